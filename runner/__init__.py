@@ -1,0 +1,5 @@
+"""Find which learning-rate schedule is best for a model, and whether the difference is real."""
+
+from runner.tasks import BatchResult
+
+__all__ = ["BatchResult"]

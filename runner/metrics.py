@@ -1,0 +1,57 @@
+"""Metrics weighted by count, and which way each one improves."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+_LOWER = {"loss", "err", "error", "mse", "rmse", "mae", "nll", "ppl", "perplexity", "wer", "cer"}
+_HIGHER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "r2", "psnr"}
+
+
+@dataclass
+class Totals:
+    """Sums over counted items. Divided once, at the end: batches hold different numbers of them."""
+
+    count: float = 0.0
+    sums: dict[str, float] = field(default_factory=dict)
+
+    def add(self, other: "Totals") -> None:
+        self.count += other.count
+        for name, value in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0.0) + value
+
+    def means(self, prefix: str) -> dict[str, float]:
+        return {
+            prefix + name: value / self.count if self.count else math.nan
+            for name, value in self.sums.items()
+        }
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.sums.get("loss", 0.0))
+
+
+def direction(metric: str) -> str | None:
+    """`min` or `max`, if the metric's name tells which is better."""
+    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    if words & _LOWER:
+        return "min"
+    return "max" if words & _HIGHER else None
+
+
+def describe(metrics: Mapping[str, float | None], *names: str) -> str:
+    """`val/loss 0.2113  val/acc 93.5%`, for those of `names` that are present."""
+    return "  ".join(
+        f"{name} {format_value(name, metrics[name])}" for name in names if name in metrics
+    )
+
+
+def format_value(metric: str, value: float | None) -> str:
+    if value is None:
+        return "nan"
+    return f"{value:.1%}" if is_accuracy(metric) else f"{value:.4g}"
+
+
+def is_accuracy(metric: str) -> bool:
+    return metric.rpartition("/")[2] == "acc"

@@ -1,0 +1,135 @@
+"""The built-in shapes without memory. Each returns the rate after warmup as a function of t.
+
+P is the peak, m the floor (`min_lr`), W the warmup, T the length and p = (t − W) / (T − W).
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Annotated
+
+from runner.errors import ConfigError
+from runner.keys import Positive, UpToOne, choice, integer, list_of, optional
+from runner.schedules.span import Curve, RateAt, Span
+from runner.schedules.units import Duration, DurationKey, OptionalDurationKey, duration
+
+FALLS: dict[str, Curve] = {
+    "linear": lambda p: 1 - p,
+    "cos": lambda p: (1 + math.cos(math.pi * p)) / 2,
+    "1-sqrt": lambda p: 1 - math.sqrt(p),
+}
+Fall = Annotated[str, choice(*FALLS)]
+
+_LAST_FIFTH = duration("20%")
+_HALF_AND_THREE_QUARTERS = (duration("50%"), duration("75%"))
+
+
+def constant(span: Span) -> RateAt:
+    """P."""
+    return lambda t: span.peak
+
+
+def linear(span: Span) -> RateAt:
+    """m + (P − m)(1 − p)."""
+    return span.along(FALLS["linear"])
+
+
+def cosine(span: Span) -> RateAt:
+    """m + (P − m)(1 + cos πp) / 2."""
+    return span.along(FALLS["cos"])
+
+
+def polynomial(span: Span, power: Positive = 2) -> RateAt:
+    """m + (P − m)(1 − p)^power."""
+    return span.along(lambda p: math.pow(1 - p, power))
+
+
+def exponential(span: Span) -> RateAt:
+    """P·(m / P)^p."""
+    if span.peak and not span.floor:
+        raise ConfigError(
+            "scheduler.min_lr=0 is never reached by an exponential decay.",
+            "Give the rate to end at (scheduler.min_lr=1%).",
+        )
+    ratio = span.floor / span.peak if span.peak else 0.0
+    return lambda t: span.peak * math.pow(ratio, span.progress(t))
+
+
+def inverse_sqrt(span: Span, timescale: OptionalDurationKey = None) -> RateAt:
+    """P·√(s / (t − W + s)), stopping at m. s is `timescale`, or else W, or else 10,000."""
+    s = span.steps(timescale) if timescale else span.warmup or 10_000
+    return lambda t: max(span.floor, span.peak * math.sqrt(s / (t - span.warmup + s)))
+
+
+def cosine_with_restarts(
+    span: Span,
+    cycles: Annotated[int | None, optional(integer(1))] = None,
+    peak_decay: UpToOne = 1,
+) -> RateAt:
+    """A cosine of frac(cycles·p). Cycle k, from 0, starts at P·peak_decay^k."""
+    updates = span.length - span.warmup
+    number = cycles or math.ceil(math.sqrt(updates / span.steps_per_epoch))
+
+    def rate_at(t: int) -> float:
+        if t >= span.length:
+            return span.floor
+        # In integers, or rounding could put a restart one update late.
+        cycle, part = divmod(number * (t - span.warmup), updates)
+        top = max(span.floor, span.peak * peak_decay**cycle)
+        return min(top, span.floor + (top - span.floor) * FALLS["cos"](part / updates))
+
+    return rate_at
+
+
+def wsd(span: Span, decay: DurationKey = _LAST_FIFTH, annealing_func: Fall = "1-sqrt") -> RateAt:
+    """Warmup, stable, decay: P, then a fall to m over the last `decay`."""
+    span.require_room(decay=decay)
+    updates, fall = span.steps(decay), FALLS[annealing_func]
+    start = span.length - updates
+
+    def rate_at(t: int) -> float:
+        if t >= span.length:
+            return span.floor
+        return span.peak if t < start else span.rescale(fall((t - start) / updates))
+
+    return rate_at
+
+
+class OneCycle:
+    """Rise by f(1 − t/W)^warmup_exp, then m + (P − m)·f(p)^annealing_exp."""
+
+    def __init__(
+        self,
+        span: Span,
+        warmup_func: Fall = "cos",
+        annealing_func: Fall = "cos",
+        warmup_exp: Positive = 1,
+        annealing_exp: Positive = 1,
+    ) -> None:
+        self.rise: Curve = lambda x: math.pow(FALLS[warmup_func](1 - x), warmup_exp)
+        self._fall = span.along(lambda p: math.pow(FALLS[annealing_func](p), annealing_exp))
+
+    def __call__(self, t: int) -> float:
+        return self._fall(t)
+
+
+class Multistep:
+    """P·gamma^(the number of milestones ≤ t), stopping at m."""
+
+    def __init__(
+        self,
+        span: Span,
+        milestones: Annotated[Sequence[Duration], list_of(duration)] = _HALF_AND_THREE_QUARTERS,
+        gamma: UpToOne = 0.1,
+    ) -> None:
+        self._span, self._gamma = span, gamma
+        self._milestones = [span.steps(milestone) for milestone in milestones]
+        for given, steps in zip(milestones, self._milestones, strict=True):
+            if steps > span.length or steps >= span.run_length:
+                span.warnings.append(
+                    f"scheduler.milestones holds {given}, which has no effect: "
+                    f"the schedule ends after update {min(span.length, span.run_length):,}."
+                )
+
+    def __call__(self, t: int) -> float:
+        cuts = sum(milestone <= t for milestone in self._milestones)
+        return max(self._span.floor, self._span.peak * self._gamma**cuts)

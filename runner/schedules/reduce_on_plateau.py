@@ -1,0 +1,80 @@
+"""The shape with memory: cut the rate when a metric stops improving."""
+
+import math
+from bisect import bisect_right
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
+
+from runner.errors import ConfigError
+from runner.keys import Natural, NonNegative, Text, choice, number_where, optional
+from runner.metrics import direction
+from runner.schedules.span import Span
+
+_factor = number_where(lambda x: 0 < x < 1, "is out of range", "more than 0 and less than 1")
+
+
+@dataclass
+class _Memory:
+    best: float | None = None
+    bad_evaluations: int = 0
+    cooldown_left: int = 0
+    cuts: list[int] = field(default_factory=list)
+
+
+class Plateau:
+    """P·factor^(the cuts so far), stopping at m. The keys mean what they do in torch."""
+
+    def __init__(
+        self,
+        span: Span,
+        monitor: Text = "val/loss",
+        mode: Annotated[str | None, optional(choice("min", "max"))] = None,
+        factor: Annotated[float, _factor] = 0.1,
+        patience: Natural = 10,
+        threshold: NonNegative = 1e-4,
+        threshold_mode: Annotated[str, choice("rel", "abs")] = "rel",
+        cooldown: Natural = 0,
+    ) -> None:
+        mode = mode or direction(monitor)
+        if mode is None:
+            raise ConfigError(
+                f"scheduler.monitor={monitor} does not say which way is better.",
+                "Add scheduler.mode=min or scheduler.mode=max.",
+            )
+        self.monitor, self.patience = monitor, patience
+        self._span, self._factor, self._cooldown = span, factor, cooldown
+        self._sign = 1 if mode == "min" else -1
+        self._threshold, self._relative = threshold, threshold_mode == "rel"
+        self._memory = _Memory()
+
+    def __call__(self, t: int) -> float:
+        cuts = bisect_right(self._memory.cuts, t)
+        return max(self._span.floor, self._span.peak * self._factor**cuts)
+
+    def observe(self, step: int, value: float) -> None:
+        """Take in the evaluation that followed update `step`. A cut applies from the next one."""
+        memory = self._memory
+        if self._improves(value):
+            memory.best, memory.bad_evaluations = value, 0
+        elif self._span.warmup < step < self._span.length:
+            memory.bad_evaluations += 1
+        if memory.cooldown_left:
+            memory.cooldown_left -= 1
+            memory.bad_evaluations = 0
+        if memory.bad_evaluations > self.patience:
+            memory.cuts.append(step)
+            memory.cooldown_left, memory.bad_evaluations = self._cooldown, 0
+
+    def _improves(self, value: float) -> bool:
+        best = self._memory.best
+        if best is None:
+            return math.isfinite(value)
+        # Of |best|: torch's best·(1 − threshold) counts a flat negative metric as improving.
+        margin = self._threshold * abs(best) if self._relative else self._threshold
+        return self._sign * value < self._sign * best - margin
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._memory)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._memory = _Memory(**{**state, "cuts": list(state["cuts"])})

@@ -1,0 +1,30 @@
+"""Randomness is derived from where a run is, never carried along.
+
+So runs that share a seed differ only in what was swept, and a run can continue from any step.
+"""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive(*place: int | str) -> int:
+    """A seed for one place, such as ("order", seed, epoch)."""
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
+
+
+def reseed(*place: int | str, device: torch.device | None = None) -> None:
+    """Seed the global generators, which are the ones that users' code draws from."""
+    seed = derive(*place)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    # Not torch.manual_seed, which is many times slower: it visits every kind of device.
+    torch.default_generator.manual_seed(seed)
+    if device is not None and device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def permutation(size: int, *place: int | str) -> torch.Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(derive(*place)))
