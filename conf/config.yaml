@@ -1,0 +1,72 @@
+defaults:
+  - _self_
+  - model: cnn
+  - task: classification
+  - optimizer: torch_adamw
+  - scheduler: one_cycle
+  - logger: wandb
+  # Last: Hydra reads this list backwards, and the optimizers ask which data was chosen.
+  - data: mnist1d
+  - override hydra/job_logging: stdout
+  - override hydra/sweeper: runner
+  - override hydra/launcher: runner
+
+seed: 0
+lr_scale: 1
+branch_from: null
+
+trainer:
+  max_epochs: 10
+  max_steps: null
+  batch_size: 32
+  gradient_accumulation_steps: 1
+  clip_grad_norm: null
+  shuffle: true
+  val_fraction: 0.1
+  test_fraction: 0
+  eval_every: null
+  checkpoint_every: null
+  keep_checkpoints: []
+  save: all
+  device: auto
+  precision: fp32
+  num_workers: 0
+
+# Every schedule takes these, yours too.
+scheduler:
+  warmup: 0
+  start_lr: 0
+  min_lr: 0
+  length: 100%
+  interval: step
+
+callbacks: {}
+
+sweep:
+  fail_fast: false
+
+compare:
+  metric: val/loss
+  mode: null
+  tune: [optimizer.lr, lr_scale]
+  by: null
+
+hydra:
+  # With microseconds, so that runs started together get a folder each.
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}_sweep
+  output_subdir: null
+  job_logging:
+    loggers:
+      matplotlib: {level: WARNING}
+  help:
+    header: |
+      runner: which learning-rate schedule is best for your model, and is the difference real?
+
+        python -m runner scheduler=one_cycle              train one run
+        python -m runner -m scheduler=a,b seed=0,1,2      sweep, then compare
+        python -m runner preview scheduler=a,b            draw the curves; train nothing
+        python -m runner compare DIR...                   compare runs and sweeps on disk
+        python -m runner resume DIR                       finish a run or a sweep

@@ -1,0 +1,6 @@
+# @package _global_
+data:
+  _target_: runner.data.mnist1d
+trainer:
+  max_epochs: 40
+  batch_size: 100

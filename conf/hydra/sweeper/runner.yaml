@@ -1,0 +1,2 @@
+_target_: hydra_plugins.runner_sweep.RunnerSweeper
+params: null

@@ -1,0 +1,2 @@
+_target_: runner.models.cnn
+channels: 25

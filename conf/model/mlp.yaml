@@ -1,0 +1,2 @@
+_target_: runner.models.mlp
+hidden: 100

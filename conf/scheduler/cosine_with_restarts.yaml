@@ -1,0 +1,4 @@
+_target_: runner.schedules.cosine_with_restarts
+warmup: 5%
+cycles: null
+peak_decay: 1

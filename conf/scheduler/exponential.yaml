@@ -1,0 +1,2 @@
+_target_: runner.schedules.exponential
+min_lr: 1%

@@ -1,0 +1,3 @@
+_target_: runner.schedules.inverse_sqrt
+warmup: 5%
+timescale: null

@@ -1,0 +1,2 @@
+_target_: runner.schedules.linear
+warmup: 5%

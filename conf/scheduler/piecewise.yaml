@@ -1,0 +1,2 @@
+_target_: runner.schedules.piecewise
+spec: ???

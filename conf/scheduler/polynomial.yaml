@@ -1,0 +1,3 @@
+_target_: runner.schedules.polynomial
+warmup: 5%
+power: 2

@@ -1,0 +1,119 @@
+"""When two configs describe the same experiment.
+
+Keys are of three kinds. Free ones (logging, checkpoints, loader workers) change no result.
+Rounding ones (the device, how an update's examples are split) change only its last digits.
+All others are the experiment.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from runner.config.settings import Settings
+from runner.errors import show
+from runner.schedules.pieces import Piece
+from runner.schedules.units import Duration, Rate
+
+_FREE = ("checkpoint_every", "keep_checkpoints", "save", "num_workers")
+ROUNDING = ("device", "batch_size", "gradient_accumulation_steps")
+
+EXAMPLES = "training examples"
+LENGTH = ("trainer.max_epochs", "trainer.max_steps")
+UPDATE_SIZE = ("trainer.batch_size", "trainer.gradient_accumulation_steps")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    # Each key's value as one would type it.
+    spelled: dict[str, str]
+    # The same keys, equal wherever two spellings mean the same.
+    resolved: dict[str, str]
+
+    @property
+    def identity(self) -> str:
+        return json.dumps(self.resolved, sort_keys=True)
+
+    def changes(self, new: "Experiment") -> dict[str, str]:
+        """For each key that makes `new` another experiment, `old -> new`."""
+        keys = [
+            key
+            for key in {**self.resolved, **new.resolved}
+            if self.resolved.get(key) != new.resolved.get(key)
+        ]
+        # Leave out what follows from another change: a warmup of 5% in a longer run,
+        # or the keys that come with another schedule.
+        keys = [key for key in keys if self.spelled.get(key) != new.spelled.get(key)] or keys
+        swapped = tuple(key.removesuffix("_target_") for key in keys if key.endswith("._target_"))
+        return {
+            key: f"{self.spelled.get(key, 'not set')} -> {new.spelled.get(key, 'not set')}"
+            for key in keys
+            if key.endswith("._target_") or not key.startswith(swapped)
+        }
+
+
+def describe_experiment(settings: Settings, examples: int | None, folder: str = "") -> Experiment:
+    """`examples` is None if the data could not be loaded. `folder` is the run's own."""
+    timeline = settings.timeline(examples or 10**9)
+    per_epoch, scheduler = timeline.steps_per_epoch, settings.scheduler
+    length = scheduler.shared.length.steps(timeline.total_steps, per_epoch)
+
+    values: dict[str, Any] = {"seed": settings.seed, "lr_scale": settings.lr_scale}
+    parts = [settings.data, settings.model, settings.task, settings.optimizer, scheduler.part]
+    for part in [*parts, *settings.callbacks.values()]:
+        keys = scheduler.keys if part is scheduler.part else part.keys
+        values.update(flatten({"_target_": part.target, **keys}, f"{part.path}."))
+    for name, value in vars(settings.trainer).items():
+        if name not in (*_FREE, "device"):
+            values[f"trainer.{name}"] = value
+    if scheduler.has_own_rates:
+        del values["optimizer.lr"]
+    values |= {"branch_from": settings.branch_from, EXAMPLES: examples}
+
+    spelled = {key: _spell(value) for key, value in values.items()}
+    values = {key: _resolve(value, length, per_epoch) for key, value in values.items()}
+    values |= dict.fromkeys(LENGTH, timeline.total_steps)
+    values |= dict.fromkeys(UPDATE_SIZE, timeline.examples_per_update)
+    values["scheduler.length"] = length
+    values["trainer.eval_every"] = timeline.between_evaluations(settings.trainer.eval_every)
+    resolved = {key: json.dumps(value, default=str) for key, value in values.items()}
+    if folder:
+        # A key set to ${hydra:runtime.output_dir} does not make every run unique.
+        for texts in (spelled, resolved):
+            texts.update({key: text.replace(folder, "RUN") for key, text in texts.items()})
+    return Experiment(spelled, resolved)
+
+
+def list_changes(changes: Mapping[str, str]) -> str:
+    return "\n".join(f"  {key}: {change}" for key, change in changes.items())
+
+
+def within(key: str, names: Iterable[str]) -> bool:
+    """Whether `key` is one of `names`, or lies in a section that is."""
+    return any(key == name or key.startswith(f"{name}.") for name in names)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple) and value and isinstance(value[0], Piece):
+        return ", ".join(piece.text for piece in value)
+    return show(value).removesuffix(".0") if isinstance(value, float) else show(value)
+
+
+def _resolve(value: Any, length: int, per_epoch: int) -> Any:
+    if isinstance(value, Duration):
+        return value.steps(length, per_epoch)
+    if isinstance(value, Rate):
+        return value.amount and [value.amount, value.of_peak]
+    if isinstance(value, Piece):
+        return [value.rate, _resolve(value.until, length, per_epoch)]
+    if isinstance(value, list | tuple):
+        return [_resolve(item, length, per_epoch) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,0 +1,134 @@
+"""Hydra's config loader, with our rules and our error messages."""
+
+from copy import deepcopy
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.config.overrides import key_of, parse
+from runner.config.settings import PARTS
+from runner.errors import ConfigError, closest
+
+
+class Loader(ConfigLoaderImpl):
+    """Differs from Hydra's in three ways.
+
+    A new key needs no `+`: our schema refuses unknown keys, and can suggest the right one.
+    A part given another `_target_` loses the default option's keys, which were not meant for it.
+    Files are composed once for each choice of options, rather than once for each job.
+    """
+
+    def __init__(self, search_path: ConfigSearchPath, flags: list[str]) -> None:
+        super().__init__(search_path)
+        self.flags = flags
+        self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._targets: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_composed": {}}
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        parsed = [parse(override) for override in overrides]
+        try:
+            if validate_sweep_overrides:
+                check_sweeps(parsed, run_mode)
+            config = self._compose(config_name, parsed, run_mode)
+            if retargeted := self._retargeted(config, {key_of(o) for o in overrides}):
+                custom = [parse(f"{group}=custom") for group in retargeted]
+                config = self._compose(config_name, custom + parsed, run_mode)
+        except MissingConfigException as error:
+            raise _missing(error) from None
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            lines = [str(error), str(error.__cause__ or "").partition("\n")[0]]
+            raise ConfigError("\n".join(filter(None, lines)).strip()) from None
+        task = [override for override in parsed if not override.is_hydra_override()]
+        config.hydra.overrides.task = [override.input_line for override in task]
+        style = config.hydra.job.config.override_dirname
+        config.hydra.job.override_dirname = get_overrides_dirname(
+            task, style.exclude_keys, style.item_sep, style.kv_sep
+        )
+        return config
+
+    def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
+        values = [o for o in parsed if self._sets_value(o)]
+        choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
+        key = (name, mode, *choices)
+        if key not in self._composed:
+            self._composed[key] = self._load_configuration_impl(name, choices, mode, True, False)
+        config = deepcopy(self._composed[key])
+        for override in values:
+            if not override.is_sweep_override():
+                if not override.is_delete():
+                    override.type = OverrideType.FORCE_ADD
+                self._apply_overrides_to_config([override], config)
+        return config
+
+    def _sets_value(self, override: Override) -> bool:
+        key = override.key_or_group
+        if override.is_hydra_override() or override.package:
+            return False
+        if "." in key or (not override.is_sweep_override() and isinstance(override.value(), dict)):
+            return True
+        # Groups may also come from a folder in hydra.searchpath, which we have not seen yet.
+        return not (self.repository.group_exists(key) or override.is_add() or "/" in key)
+
+    def _retargeted(self, config: DictConfig, typed: set[str]) -> list[str]:
+        groups = []
+        for group in PARTS:
+            option = config.hydra.runtime.choices.get(group)
+            if group in typed or option in (None, "custom"):
+                continue
+            path = f"{group}/{option}"
+            if path not in self._targets:
+                found = self.repository.load_config(path)
+                self._targets[path] = found and (
+                    _target(found.config, "_target_") or _target(found.config, f"{group}._target_")
+                )
+            if self._targets[path] and _target(config, f"{group}._target_") not in (
+                None,
+                self._targets[path],
+            ):
+                groups.append(group)
+        return groups
+
+
+def _target(config: Any, key: str) -> Any:
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)
+
+
+def check_sweeps(overrides: list[Override], mode: RunMode) -> None:
+    for override in overrides:
+        if override.is_sweep_override() and override.is_hydra_override():
+            raise ConfigError(
+                f"{override.input_line} holds several values, but Hydra's keys take one.",
+                "To keep a comma, put the value in two pairs of quotes: \"key='a,b'\".",
+            )
+        if override.is_sweep_override() and mode == RunMode.RUN:
+            raise ConfigError(
+                f"{override.input_line} holds several values.",
+                "Add -m to sweep over them. A list goes in brackets: key=[a,b].",
+            )
+
+
+def _missing(error: MissingConfigException) -> ConfigError:
+    group, _, option = (error.missing_cfg_file or "").rpartition("/")
+    if not error.options:
+        return ConfigError(str(error).partition("Config search path")[0].strip())
+    guess = closest(option, error.options)
+    hint = f"Did you mean {group}={guess}? " if guess else ""
+    return ConfigError(
+        f"{group}={option} is not an option.", f"{hint}The options are: {', '.join(error.options)}."
+    )

@@ -1,0 +1,96 @@
+"""The config's own sections. docs/config.md says what each key means."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from runner.keys import (
+    BelowOne,
+    Count,
+    Flag,
+    Invalid,
+    Natural,
+    NonNegative,
+    OptionalText,
+    choice,
+    integer,
+    list_of,
+    optional,
+    positive,
+    text,
+)
+from runner.schedules.units import Duration, OptionalDurationKey, positive_duration
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := text(value)):
+        raise Invalid("is not a device", "Use auto, cpu, cuda, or cuda:1 for the second GPU.")
+    return name
+
+
+def _tag(value: Any) -> str:
+    if not 0 < len(tag := text(value)) <= 64:
+        raise Invalid("is not 1 to 64 characters long", "wandb takes no other tags.")
+    return tag
+
+
+def tuning_metric(value: Any) -> str:
+    split, _, name = text(value).partition("/")
+    if split == "test":
+        raise Invalid(
+            "would choose rates on the test split",
+            f"Use val/{name}: the chosen runs are then scored on test/{name}.",
+        )
+    if split not in ("val", "train") or not name:
+        raise Invalid("is not a val/ or train/ metric", "Use one like val/loss or val/acc.")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class TopKeys:
+    seed: Natural = 0
+    lr_scale: NonNegative = 1.0
+    branch_from: OptionalText = None
+
+
+@dataclass(frozen=True)
+class TrainerKeys:
+    max_epochs: Count = 10
+    max_steps: Annotated[int | None, optional(integer(1))] = None
+    batch_size: Count = 32
+    gradient_accumulation_steps: Count = 1
+    clip_grad_norm: Annotated[float | None, optional(positive)] = None
+    shuffle: Flag = True
+    val_fraction: BelowOne = 0.1
+    test_fraction: BelowOne = 0.0
+    eval_every: OptionalDurationKey = None
+    checkpoint_every: OptionalDurationKey = None
+    keep_checkpoints: Annotated[tuple[Duration, ...], list_of(positive_duration)] = ()
+    save: Annotated[str, choice("all", "trainable")] = "all"
+    device: Annotated[str, _device] = "auto"
+    precision: Annotated[str, choice("fp32", "bf16", "fp16", "fp64")] = "fp32"
+    num_workers: Natural = 0
+
+
+@dataclass(frozen=True)
+class LoggerKeys:
+    mode: Annotated[str, choice("auto", "online", "offline", "disabled")] = "auto"
+    every: Count = 10
+    project: OptionalText = None
+    entity: OptionalText = None
+    name: OptionalText = None
+    group: OptionalText = None
+    tags: Annotated[tuple[str, ...], list_of(_tag)] = ()
+
+
+@dataclass(frozen=True)
+class SweepKeys:
+    fail_fast: Flag = False
+
+
+@dataclass(frozen=True)
+class CompareKeys:
+    metric: Annotated[str, tuning_metric] = "val/loss"
+    mode: Annotated[str | None, optional(choice("min", "max"))] = None
+    tune: Annotated[tuple[str, ...], list_of(text)] = ("optimizer.lr", "lr_scale")
+    by: Annotated[tuple[str, ...] | None, optional(list_of(text))] = None
