@@ -1,0 +1,1 @@
+"""What a run leaves: its folder, its wandb run and its progress bars. No torch."""

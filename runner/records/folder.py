@@ -1,0 +1,148 @@
+"""A run's folder. It belongs to one experiment, and to one process at a time."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from runner.config.experiment import describe_experiment, list_changes
+from runner.config.job import Job
+from runner.config.settings import Settings, read_settings
+from runner.errors import ConfigError
+from runner.files import shown, write_text, writing_to
+from runner.records import history, summary
+from runner.records.summary import Summary, read_summary
+
+CONFIG = "config.yaml"
+MODEL = "model.pt"
+CHECKPOINTS = "checkpoints"
+CURVES = "curves.png"
+MANIFEST = "sweep.json"
+
+_LOCK = ".lock"
+_HEADER = "# The resolved config of a run of `runner`.\n"
+_OURS = (CONFIG, summary.NAME, history.NAME, MODEL, CHECKPOINTS, CURVES)
+_ELSEWHERE = "Use another folder (hydra.run.dir=...), or leave that key out to get a new one."
+
+
+def dump_config(config: dict[str, Any]) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+    return yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
+
+
+def parse_config(text: str | bytes, source: Path) -> dict[str, Any]:
+    try:
+        config = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (yaml.YAMLError, ValueError):
+        config = None
+    if not isinstance(config, dict):
+        raise ConfigError(f"{source} does not hold a run's config.")
+    return config
+
+
+def write_config(folder: Path, config: dict[str, Any]) -> None:
+    write_text(folder / CONFIG, _HEADER + dump_config(config))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / CONFIG
+    try:
+        return parse_config(path.read_bytes(), path)
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def stored_settings(folder: Path) -> Settings:
+    config = read_config(folder)
+    try:
+        return read_settings(config)
+    except ConfigError as error:
+        raise ConfigError(f"{folder / CONFIG} is not a run's config: {error}") from None
+
+
+def is_run(folder: Path) -> bool:
+    """Also true of a run that was killed between writing its config and its summary."""
+    with suppress(OSError):
+        if (folder / summary.NAME).is_file():
+            return True
+        with (folder / CONFIG).open("rb") as file:
+            return file.readline() == _HEADER.encode()
+    return False
+
+
+def previous_run(job: Job, examples: int | None = None) -> Summary | None:
+    """The run that the job's folder already holds. Refuses one of another experiment."""
+    folder = job.folder
+    if folder.exists() and not folder.is_dir():
+        raise ConfigError(f"{shown(folder)} is a file, not a folder.", _ELSEWHERE)
+    if (folder / MANIFEST).exists():
+        raise ConfigError(f"{shown(folder)} holds a sweep.", _ELSEWHERE)
+    if not is_run(folder):
+        if foreign := [name for name in _OURS if (folder / name).exists()]:
+            raise ConfigError(
+                f"{shown(folder)} holds no run, but a {foreign[0]} that one would overwrite.",
+                _ELSEWHERE,
+            )
+        return None
+    if not (folder / summary.NAME).exists() and not (folder / history.NAME).exists():
+        return None
+    previous = read_summary(folder)
+    if previous.status == "failed" and not previous.steps:
+        # It has nothing to lose, and the fix may well be a change of config.
+        return None
+    stored = describe_experiment(
+        stored_settings(folder), previous.train_examples, previous.origin.folder
+    )
+    if changes := stored.changes(job.experiment(examples or previous.train_examples)):
+        raise ConfigError(
+            f"{shown(folder)} holds another experiment. These differ:\n{list_changes(changes)}",
+            f"{_ELSEWHERE}\nTo go on from this run with other settings, use branch_from=.",
+        )
+    return previous
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system frees this lock when its process dies, so none is ever stale."""
+    lock = FileLock(folder / _LOCK)
+    try:
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            with suppress(Timeout):
+                lock.acquire(timeout=0)
+        if not lock.is_locked:
+            raise ConfigError(
+                f"{shown(folder)} is being written by another process.",
+                "Wait for it to end, or use another folder.",
+            )
+        # Files that a killed process left half written.
+        for partial in [*folder.glob(".*.partial"), *folder.glob(f"{CHECKPOINTS}/.*.partial")]:
+            partial.unlink(missing_ok=True)
+        yield
+    finally:
+        lock.release()
+
+
+def discard(folder: Path, with_wandb: bool) -> None:
+    """Remove a run that never made an update."""
+    for name in (*_OURS, _LOCK, *(["wandb"] if with_wandb else [])):
+        if (folder / name).is_dir():
+            shutil.rmtree(folder / name, ignore_errors=True)
+        else:
+            (folder / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def removed_if_empty(folder: Path) -> Iterator[None]:
+    """Leave behind none of the folders down to this one that were made and never used."""
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for path in filter(Path.exists, new):
+                path.rmdir()

@@ -1,0 +1,55 @@
+"""metrics.jsonl: one row an update."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from runner.files import atomic_write, strict
+
+NAME = "metrics.jsonl"
+
+Row = dict[str, Any]
+
+
+def _lines(folder: Path) -> Iterator[tuple[bytes, Row]]:
+    """The rows of steps 1, 2, 3 and so on, up to the first that is torn or out of place."""
+    with suppress(FileNotFoundError, ValueError), (folder / NAME).open("rb") as file:
+        for step, line in enumerate(file, start=1):
+            row = json.loads(line)
+            if not (line.endswith(b"\n") and isinstance(row, dict) and row.get("step") == step):
+                return
+            yield line, row
+
+
+def read_history(folder: Path) -> Iterator[Row]:
+    return (row for _, row in _lines(folder))
+
+
+def copy_history(source: Path, destination: Path, steps: int) -> None:
+    with atomic_write(destination / NAME) as file:
+        file.writelines(line for line, _ in islice(_lines(source), steps))
+
+
+class History:
+    """Appends to the file, after cutting it back to the `steps` that a run continues from."""
+
+    def __init__(self, folder: Path, steps: int) -> None:
+        size = sum(len(line) for line, _ in islice(_lines(folder), steps))
+        self._file = (folder / NAME).open("ab")
+        self._file.truncate(size)
+
+    def append(self, row: Row) -> None:
+        self._file.write(json.dumps(strict(row)).encode() + b"\n")
+        self._file.flush()
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        # Only what a full disk refused is still buffered, and that has been reported.
+        with suppress(OSError):
+            self._file.close()

@@ -1,0 +1,115 @@
+"""Keeps one run's files and its wandb run up to date."""
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from runner.config.experiment import ROUNDING
+from runner.config.job import Job
+from runner.files import writing_to
+from runner.records.folder import stored_settings, write_config
+from runner.records.history import History, Row, read_history
+from runner.records.mirror import Mirror, Wandb
+from runner.records.summary import Status, Summary, git_commit, now, versions
+
+
+class Recorder:
+    def __init__(self, job: Job, previous: Summary | None, **facts: Any) -> None:
+        """`facts` are the summary's fields that the plan settles."""
+        self._job = job
+        self._history: History | None = None
+        self._mirror = Mirror(None, previous.wandb if previous else None)
+        self._last: Row | None = None
+        start = previous or Summary(
+            seed=job.settings.seed,
+            origin=job.origin,
+            timing={"started": now(), "finished": None, "seconds": 0.0},
+        )
+        self.summary = replace(
+            start,
+            status="running",
+            error=None,
+            versions=versions(),
+            git_commit=git_commit(job.origin.working_folder or "."),
+            **facts,
+        )
+        if previous:
+            self._note_changes(previous)
+        self._clock = time.monotonic() - self.summary.timing["seconds"]
+
+    def open(self, wandb: Wandb) -> None:
+        """Begin the files after `summary.steps`. Rows beyond that step are dropped."""
+        job, settings = self._job, self._job.settings
+        with writing_to(job.folder):
+            write_config(job.folder, settings.config)
+            self.save()
+            self._history = History(job.folder, self.summary.steps)
+        self._mirror = wandb.open(
+            settings.logger,
+            job.folder,
+            name=job.name or _name(job),
+            group=job.group,
+            config={**settings.config, "choices": job.origin.choices},
+            earlier=self.summary.wandb,
+        )
+        self.save()
+        if self._mirror.active:
+            # A parent's history, or rows that a kill took from wandb's buffer.
+            for row in read_history(job.folder):
+                self._send(row)
+
+    def append(self, row: Row) -> None:
+        assert self._history
+        with writing_to(self._job.folder):
+            self._history.append(row)
+        self._send(row)
+
+    def save(self) -> None:
+        self.summary.timing["seconds"] = round(time.monotonic() - self._clock, 3)
+        self.summary.wandb = self._mirror.record
+        with writing_to(self._job.folder):
+            self.summary.write(self._job.folder)
+
+    def sync(self) -> None:
+        """Put the history on the disk, as it must be before a checkpoint that relies on it."""
+        assert self._history
+        with writing_to(self._job.folder):
+            self._history.sync()
+
+    def close(self, status: Status, error: str | None = None) -> None:
+        summary = self.summary
+        summary.status, summary.error = status, error
+        summary.timing["finished"] = now()
+        try:
+            # Before wandb, which may be slow to close.
+            self.save()
+        finally:
+            if self._history:
+                self._history.close()
+            if self._last:
+                self._mirror.log(self._last, self._last["step"])
+            results = {**summary.metrics, "status": status}
+            self._mirror.close(results, exit_code=0 if status == "completed" else 1)
+        self.save()
+
+    def _send(self, row: Row) -> None:
+        self._last, step = row, row["step"]
+        due = step == 1 or step % self._job.settings.logger.every == 0
+        if due or "val/loss" in row:
+            self._mirror.log(row, step)
+
+    def _note_changes(self, previous: Summary) -> None:
+        before, after = stored_settings(self._job.folder).trainer, self._job.settings.trainer
+        pairs = {f"trainer.{k}": (getattr(before, k), getattr(after, k)) for k in ROUNDING}
+        pairs["trainer.device"] = (previous.device, self.summary.device)
+        self.summary.changes = previous.changes + [
+            {"after_step": self.summary.steps, "key": key, "from": old, "to": new}
+            for key, (old, new) in pairs.items()
+            if old != new
+        ]
+
+
+def _name(job: Job) -> str:
+    settings = job.settings
+    rate = "" if settings.peak is None else f" lr={settings.peak:g}"
+    return f"{job.option(settings.scheduler.part)}{rate} seed={settings.seed}"

@@ -1,0 +1,115 @@
+"""Starting a run from another's checkpoint."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from runner.config.experiment import LENGTH, describe_experiment, list_changes, within
+from runner.errors import ConfigError
+from runner.files import shown
+from runner.records.folder import CHECKPOINTS, is_run, stored_settings
+from runner.records.history import read_history
+from runner.records.summary import read_summary
+from runner.training import checkpoints
+from runner.training.plan import Plan
+
+# All else decides what the weights, the optimizer's state or the place in the data mean.
+_MAY_CHANGE = (
+    *LENGTH,
+    "scheduler",
+    "optimizer",
+    "lr_scale",
+    "callbacks",
+    "branch_from",
+    "trainer.eval_every",
+    "trainer.clip_grad_norm",
+    "trainer.precision",
+)
+
+
+@dataclass(frozen=True)
+class Parent:
+    folder: Path
+    checkpoint: Path
+    step: int
+    # Equal for parents that differ only in their seed, whose branches are then compared as one.
+    lineage: str
+    same_schedule: bool
+    warnings: list[str]
+
+    def state(self) -> dict[str, Any]:
+        state = checkpoints.read(self.checkpoint)
+        if not self.same_schedule:
+            state["run"]["schedule"] = {}
+        return state
+
+    def record(self) -> dict[str, Any]:
+        return {"folder": str(self.folder), "step": self.step, "lineage": self.lineage}
+
+
+def find_parent(plan: Plan) -> Parent:
+    given = plan.job.settings.branch_from
+    assert given is not None
+    folder, step, checkpoint = _locate(given)
+    if folder.resolve() == plan.job.folder.resolve():
+        raise ConfigError(f"branch_from={given} is this run's own folder.", "Use a new folder.")
+    summary = read_summary(folder)
+    theirs = describe_experiment(
+        stored_settings(folder), summary.train_examples, summary.origin.folder
+    )
+    changes = theirs.changes(plan.job.experiment(plan.timeline.examples))
+    if refused := {
+        key: change
+        for key, change in changes.items()
+        if not within(key, _MAY_CHANGE) or key == "optimizer._target_"
+    }:
+        raise ConfigError(
+            f"branch_from={given} cannot go on with these changed:\n{list_changes(refused)}",
+            "Give them the parent's values. A branch changes the schedule, the rate or the length.",
+        )
+    if step >= plan.schedule.end:
+        raise ConfigError(
+            f"branch_from={given} is at step {step:,}, and this run ends at {plan.schedule.end:,}.",
+            f"The length counts from step 1: raise it (trainer.max_steps={step + -(-step // 4)}).",
+        )
+    last = next(islice(read_history(folder), step - 1, None), None)
+    if last is None:
+        raise ConfigError(
+            f"branch_from={given} is at step {step:,}, but its metrics.jsonl ends before that.",
+            "Use an earlier checkpoint.",
+        )
+    warnings = []
+    ours = plan.schedule(step - 1)
+    if not plan.schedule.plateau and not math.isclose(ours, last["lr"], rel_tol=1e-9):
+        warnings.append(
+            f"The rate jumps at the branch: step {step:,} used {last['lr']:.4g}, where this "
+            f"schedule has {ours:.4g}. A schedule counts from step 1, not from the branch."
+        )
+    keys = {key: value for key, value in theirs.resolved.items() if key != "seed"}
+    keys["branch_from"] = summary.parent["lineage"] if summary.parent else ""
+    lineage = hashlib.sha256(json.dumps([keys, step], sort_keys=True).encode()).hexdigest()[:12]
+    same = not changes.keys() & {"scheduler._target_", "scheduler.monitor", "scheduler.mode"}
+    return Parent(folder, checkpoint, step, lineage, same, warnings)
+
+
+def _locate(given: str) -> tuple[Path, int, Path]:
+    path = Path(given).expanduser().absolute()
+    folder = path.parent.parent if path.parent.name == CHECKPOINTS else path
+    if not is_run(folder):
+        raise ConfigError(
+            f"branch_from={given} is neither a run's folder nor a checkpoint in one.",
+            f"Name one like outputs/RUN or outputs/RUN/{CHECKPOINTS}/step_1000.pt.",
+        )
+    saved = checkpoints.saved_steps(folder)
+    wanted = [step for step, file in saved.items() if path in (folder, file)]
+    if not wanted:
+        names = ", ".join(file.name for file in saved.values()) or "none"
+        raise ConfigError(
+            f"branch_from={given} names no checkpoint. {shown(folder)} has: {names}.",
+            "trainer.keep_checkpoints keeps the points that you will want to branch from.",
+        )
+    return folder, wanted[-1], saved[wanted[-1]]
