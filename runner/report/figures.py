@@ -1,0 +1,218 @@
+"""The figures of a comparison."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from runner.config.comparing import BUDGET
+from runner.metrics import is_accuracy
+from runner.report import style
+from runner.report.curves import Curve, read_curves
+from runner.report.ranking import Comparison, Entry, Ranking
+from runner.report.wording import title
+
+MOST_ENTRIES = len(style.COLOURS)
+_WIDTH = 11
+_ROWS_FOR_A_PAPER = 4
+
+
+class Figures:
+    """Call these inside `style.drawing()`."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        self._comparison = comparison
+        drawn = {entry.label for ranking in comparison.rankings for entry in _drawn(ranking)}
+        # Those that are drawn choose first, so that they do not share a colour.
+        self.looks = style.looks(sorted(comparison.labels, key=lambda label: label not in drawn))
+        self._curves: dict[int, dict[str, Curve]] = {}
+
+    def results(self, ranking: Ranking) -> Figure:
+        figure = style.new_figure(_WIDTH, _height(ranking) + _legend_height([ranking]))
+        scores, tuning = figure.subplots(1, 2)
+        self._scores(scores, ranking)
+        self._tuning(tuning, ranking)
+        self._legend(figure, [ranking], marks_divergence=True)
+        return figure
+
+    def histories(self, ranking: Ranking) -> Figure | None:
+        curves = self._read(ranking)
+        names = [n for n in _names(ranking) if any(f"train/{n}" in c for c in curves.values())]
+        names += [n for n in _names(ranking) if n not in names and _has(curves, f"val/{n}")]
+        if not names:
+            return None
+        splits = [s for s in ("train", "val") if any(_has(curves, f"{s}/{n}") for n in names)]
+        mosaic = [["lr"] * len(splits), *([f"{s}/{name}" for s in splits] for name in names)]
+        figure = style.new_figure(_WIDTH, 2.9 * len(mosaic) + _legend_height([ranking]))
+        for key, axes in figure.subplot_mosaic(mosaic).items():  # type: ignore[arg-type]
+            self._history(axes, ranking, str(key))
+        self._legend(figure, [ranking])
+        return figure
+
+    def budgets(self) -> Figure | None:
+        series = self._budget_series()
+        if not series:
+            return None
+        rankings = [ranking for group in series for ranking in group]
+        figure = style.new_figure(_WIDTH, 3.8 + _legend_height(rankings))
+        self._budgets(figure, series)
+        self._legend(figure, rankings)
+        return figure
+
+    def paper(self) -> Figure:
+        every, series = self._comparison.rankings, self._budget_series()
+        rankings = every[:_ROWS_FOR_A_PAPER]
+        heights = [_height(ranking) + 0.3 for ranking in rankings] + [3.4] * bool(series)
+        figure = style.new_figure(_WIDTH + 1, (sum(heights) or 1) + _legend_height(rankings))
+        if not rankings:
+            figure.text(0.5, 0.5, "No run has finished.", ha="center")
+            return figure
+        rows = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
+        for row, ranking in zip(rows, rankings, strict=False):
+            heading = title(ranking)
+            if len(every) > len(rankings):
+                heading += f" (one of {len(every)} rankings)"
+            row.suptitle(style.wrapped(heading, 120), x=0.005, ha="left", fontweight="bold")
+            rates, tuning, scores = row.subplots(1, 3)
+            self._history(rates, ranking, "lr")
+            self._tuning(tuning, ranking)
+            self._scores(scores, ranking)
+        if series:
+            self._budgets(rows[-1], series)
+        self._legend(figure, rankings, marks_divergence=True)
+        return figure
+
+    def _scores(self, axes: Axes, ranking: Ranking) -> None:
+        entries = _drawn(ranking)
+        for row, entry in enumerate(entries):
+            look = self.looks[entry.label]
+            if entry.mean is None:
+                place = axes.get_yaxis_transform()
+                axes.text(0.02, row, "diverged", transform=place, va="center", color="#555555")
+                continue
+            seeds = list(entry.scores.values())
+            axes.plot(seeds, [row] * len(seeds), "|", color=look.colour, markersize=8, alpha=0.6)
+            if entry.interval:
+                axes.plot(entry.interval, [row, row], color=look.colour, linewidth=2)
+            axes.plot(entry.mean, row, markersize=8, markeredgecolor="white", **look.points)
+        axes.set_yticks(range(len(entries)), [style.wrapped(e.label, 28) for e in entries])
+        axes.set(ylim=(len(entries) - 0.4, -0.6), xlabel=ranking.metric)
+        axes.set_title("each seed, mean and 95% interval")
+        axes.grid(axis="y", visible=False)
+        axes.xaxis.set_major_locator(MaxNLocator(5))
+        if is_accuracy(ranking.metric):
+            style.as_percent(axes.xaxis)
+
+    def _tuning(self, axes: Axes, ranking: Ranking) -> None:
+        entries = _drawn(ranking)
+        marked = 0
+        for entry in entries:
+            look = self.looks[entry.label]
+            tried = [c for c in entry.candidates if c.mean is not None]
+            rates = [_plotted_rate(entry, c.rate) for c in tried]
+            # With another tuned key, a rate has several points, and a line would zigzag.
+            kind = {**look.points, **({"linestyle": ""} if len(set(rates)) < len(rates) else {})}
+            axes.plot(rates, [c.mean for c in tried], **kind)  # type: ignore[arg-type]
+            if entry.chosen:
+                place = _plotted_rate(entry, entry.chosen.rate), entry.chosen.mean or 0.0
+                axes.plot(*place, "o", markersize=12, fillstyle="none", color=look.colour)
+            if lost := [_plotted_rate(entry, c.rate) for c in entry.candidates if c.diverged]:
+                # Along the top, a row for each entry: they have no value to stand at.
+                height, marked = 0.97 - 0.04 * marked, marked + 1
+                top = axes.get_xaxis_transform()
+                axes.plot(lost, [height] * len(lost), "x", color=look.colour, transform=top, mew=2)
+        rates = [_plotted_rate(entry, c.rate) for entry in entries for c in entry.candidates]
+        if min(rates) > 0:
+            style.logarithmic(axes, "x")
+            axes.set_xlim(min(rates) / 1.3, max(rates) * 1.3)
+            if len(few := sorted({float(f"{rate:.3g}") for rate in rates})) <= 7:
+                axes.set_xticks(few, [style.plain(rate) for rate in few])
+        style.scale_metric(axes, ranking.tuned_on)
+        axes.margins(y=0.1)
+        axes.set(xlabel="peak learning rate", ylabel=f"final {ranking.tuned_on}")
+        axes.set_title("tuning (the chosen rate is circled)")
+
+    def _history(self, axes: Axes, ranking: Ranking, key: str) -> None:
+        curves = self._read(ranking)
+        for label, found in reversed(curves.items()):
+            if key in found:
+                found[key].draw(axes, self.looks[label], min(0.2, 0.8 / len(curves)))
+        axes.set_title("learning rate" if key == "lr" else key)
+        style.label_steps(axes)
+        if key != "lr" and axes.lines:
+            style.scale_metric(axes, key)
+
+    def _budgets(self, figure: FigureBase, series: Sequence[Sequence[Ranking]]) -> None:
+        panels = figure.subplots(1, len(series), squeeze=False)[0]
+        for axes, rankings in zip(panels, series, strict=True):
+            points = defaultdict(list)
+            for ranking in rankings:
+                for entry in _drawn(ranking):
+                    if entry.mean is not None:
+                        points[entry.label].append((ranking.setting[BUDGET], entry))
+            for label, found in points.items():
+                look = self.looks[label]
+                axes.plot([b for b, _ in found], [e.mean for _, e in found], **look.points)
+                for budget, entry in found:
+                    if entry.interval:
+                        axes.plot([budget] * 2, entry.interval, color=look.colour, alpha=0.4)
+            style.logarithmic(axes, "x")
+            if len(budgets := [ranking.setting[BUDGET] for ranking in rankings]) <= 6:
+                axes.set_xticks(budgets, [style.plain(budget) for budget in budgets])
+            style.scale_metric(axes, rankings[0].metric)
+            axes.set(xlabel="examples seen", ylabel=rankings[0].metric)
+            axes.set_title(style.wrapped(f"{title(rankings[0], False)}, by budget", 44))
+
+    def _budget_series(self) -> list[list[Ranking]]:
+        """Rankings that differ only in their budget."""
+        groups = defaultdict(list)
+        for ranking in self._comparison.rankings:
+            if ranking.setting.get(BUDGET) and ranking.entries[0].scores:
+                groups[ranking.problem].append(ranking)
+        return [group for group in groups.values() if len(group) > 1][:_ROWS_FOR_A_PAPER]
+
+    def _legend(
+        self, figure: Figure, rankings: Sequence[Ranking], marks_divergence: bool = False
+    ) -> None:
+        entries = [entry for ranking in rankings for entry in _drawn(ranking)]
+        lost = marks_divergence and any(c.diverged for entry in entries for c in entry.candidates)
+        cross = Line2D([], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged")
+        style.legend(figure, {e.label: self.looks[e.label] for e in entries}, [cross] * lost)
+
+    def _read(self, ranking: Ranking) -> dict[str, dict[str, Curve]]:
+        for entry in _drawn(ranking):
+            if entry.chosen and id(entry) not in self._curves:
+                folders = [run.job.folder for run in entry.chosen.runs]
+                self._curves[id(entry)] = read_curves(folders, _names(ranking))
+        return {entry.label: self._curves[id(entry)] for entry in _drawn(ranking) if entry.chosen}
+
+
+def _drawn(ranking: Ranking) -> list[Entry]:
+    return ranking.entries[:MOST_ENTRIES]
+
+
+def _names(ranking: Ranking) -> list[str]:
+    return list(dict.fromkeys(["loss", "acc", ranking.metric.partition("/")[2]]))
+
+
+def _has(curves: dict[str, dict[str, Curve]], key: str) -> bool:
+    return any(key in found for found in curves.values())
+
+
+def _plotted_rate(entry: Entry, rate: float) -> float:
+    """A piecewise schedule stands at its highest rate."""
+    pieces = entry.candidates[0].runs[0].job.settings.scheduler.keys.get("spec")
+    own_rates = entry.candidates[0].peak is None
+    return rate * max(piece.rate for piece in pieces) if own_rates and pieces else rate
+
+
+def _height(ranking: Ranking) -> float:
+    return max(3.3, 1.0 + 0.3 * len(_drawn(ranking)))
+
+
+def _legend_height(rankings: Sequence[Ranking]) -> float:
+    labels = {entry.label for ranking in rankings for entry in _drawn(ranking)}
+    return 0.15 + 0.22 * -(-len(labels) // 4)

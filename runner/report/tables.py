@@ -1,0 +1,97 @@
+"""comparison.json and comparison.csv."""
+
+import csv
+import io
+from typing import Any
+
+from runner.errors import show
+from runner.report import grouping
+from runner.report.ranking import Comparison, Entry
+from runner.report.wording import title
+
+FORMAT = 1
+
+_COLUMNS = (
+    *("setting", "metric", "rank", "label", "scheduler", "lr", "tuned", "lr_at_edge", "n", "mean"),
+    *("ci95_low", "ci95_high", "diff", "diff_ci95_low", "diff_ci95_high", "p_value", "verdict"),
+)
+
+
+def as_json(comparison: Comparison) -> dict[str, Any]:
+    rankings = comparison.rankings
+    return {
+        "format": FORMAT,
+        "metric": rankings[0].metric if rankings else comparison.keys.metric,
+        "excluded": [
+            {"run": str(run.folder), "name": run.name, "status": run.status, "reason": run.reason}
+            for run in comparison.excluded
+        ],
+        "rankings": [
+            {
+                "setting": ranking.setting,
+                "metric": ranking.metric,
+                "tuned_on": ranking.tuned_on,
+                "notes": ranking.notes,
+                "entries": [_entry(entry) for entry in ranking.entries],
+            }
+            for ranking in rankings
+        ],
+    }
+
+
+def _entry(entry: Entry) -> dict[str, Any]:
+    chosen, gap = entry.chosen, entry.gap
+    return {
+        "label": entry.label,
+        "scheduler": grouping.option(entry.candidates[0].runs[0], "scheduler"),
+        "lr": chosen.peak if chosen else None,
+        "tuned": chosen.tuned if chosen else {},
+        "lr_at_edge": entry.edge is not None,
+        "trials": [
+            {
+                "lr": c.peak,
+                "tuned": c.tuned,
+                "n": len(c.runs),
+                "mean": c.mean,
+                "diverged": c.diverged,
+            }
+            for c in entry.candidates
+        ],
+        "n": len(entry.scores),
+        "mean": entry.mean,
+        "ci95": entry.interval,
+        "diff": 0.0 if gap.verdict == "best" else gap.diff,
+        "diff_ci95": gap.interval,
+        "p_value": gap.p_value,
+        "verdict": gap.verdict,
+        "runs": [str(run.job.folder) for run in chosen.runs] if chosen else [],
+    }
+
+
+def flat(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
+    """The column names, and a row for each entry of each ranking."""
+    rows = []
+    for ranking in comparison.rankings:
+        for rank, entry in enumerate(ranking.entries, start=1):
+            row = {"setting": title(ranking), "metric": ranking.metric, "rank": rank}
+            row |= (values := _entry(entry))
+            row["tuned"] = " ".join(f"{k}={show(v)}" for k, v in values["tuned"].items())
+            for name in ("ci95", "diff_ci95"):
+                row[f"{name}_low"], row[f"{name}_high"] = values[name] or (None, None)
+            rows.append([row[column] for column in _COLUMNS])
+    return list(_COLUMNS), rows
+
+
+def as_csv(comparison: Comparison) -> str:
+    columns, rows = flat(comparison)
+    buffer = io.StringIO()
+    csv.writer(buffer).writerows([columns, *([_as_text(cell) for cell in row] for row in rows)])
+    text = buffer.getvalue()
+    # Excel reads UTF-8 only after a byte-order mark.
+    return text if text.isascii() else f"\ufeff{text}"
+
+
+def _as_text(cell: Any) -> Any:
+    """Keep a spreadsheet from running a user's name as a formula."""
+    formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if formula else cell

@@ -1,0 +1,115 @@
+"""A ranking as a table and a sentence, the same for the terminal, the page and wandb."""
+
+from collections.abc import Sequence
+
+from runner import console
+from runner.config.comparing import BUDGET
+from runner.errors import show
+from runner.metrics import format_value, is_accuracy
+from runner.report.ranking import Entry, Ranking
+
+
+def title(ranking: Ranking, with_budget: bool = True) -> str:
+    setting, words = dict(ranking.setting), []
+    if "model" in setting and "data" in setting:
+        words.append(f"{setting.pop('model')} on {setting.pop('data')}")
+    if setting.get("task") == "classification":
+        del setting["task"]
+    budget = setting.pop(BUDGET, None)
+    words += [f"{key}={value}" for key, value in setting.items()]
+    if budget and with_budget:
+        words.append(f"{budget:,} examples seen")
+    return ", ".join(words) or "All runs"
+
+
+def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
+    """The headings, and a row for each entry."""
+    metric = ranking.metric
+    split, _, name = metric.partition("/")
+    beside = f"{split}/{'acc' if name == 'loss' else 'loss'}"
+    rows = []
+    for entry in ranking.entries:
+        gap, chosen = entry.gap, entry.chosen
+        other = Entry.average(chosen.values(beside)) if chosen else None
+        rows.append(
+            {
+                "entry": entry.label,
+                "peak lr": _tuned(entry),
+                "seeds": str(len(entry.scores)),
+                metric: "" if entry.mean is None else _level(metric, entry.mean),
+                "95% interval": " to ".join(_level(metric, end) for end in entry.interval or ()),
+                beside: "" if other is None else _level(beside, other),
+                "vs best": "" if gap.diff is None else _difference(metric, gap.diff),
+                "p": "" if gap.p_value is None else f"{gap.p_value:.2g}",
+                "verdict": gap.verdict,
+            }
+        )
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return headings, [[row[heading] for heading in headings] for row in rows]
+
+
+def sentence(ranking: Ranking) -> str:
+    """What won, by how much, and what cannot be told apart from it."""
+    best, *others = ranking.entries
+    if best.mean is None:
+        return "Nothing can be ranked: every entry diverged at every rate."
+    score = f"{ranking.metric} {_level(ranking.metric, best.mean)}"
+    scored = [entry for entry in others if entry.mean is not None]
+    if not scored:
+        why = "every other entry diverged" if others else "there is nothing to compare it with"
+        return f"{best.label} has {score}; {why}."
+    second = scored[0]
+    margin = _difference(ranking.metric, abs((second.mean or 0.0) - best.mean)).lstrip("+")
+    lead = f"with {score}, {margin.replace('pt', 'points')} ahead of {second.label}"
+    if second.mean == best.mean:
+        lead = f"with {score}, level with {second.label}"
+    worse, close, unknown = (
+        [entry.label for entry in scored if entry.gap.verdict == verdict]
+        for verdict in ("worse", "inconclusive", "unknown")
+    )
+    if len(worse) == len(scored):
+        gaps = "the gap is" if len(worse) == 1 else "every gap is"
+        return f"{best.label} wins {lead}, and {gaps} larger than chance explains."
+    clauses = []
+    if close:
+        clauses.append(f"it is not distinguishable from {listing(close, 'or')}")
+    if worse:
+        clauses.append(f"it {'does beat' if close else 'beats'} {listing(worse)}")
+    if unknown:
+        clauses.append(f"it shares too few seeds with {listing(unknown)} to tell")
+    return f"{best.label} comes first {lead}; {'; '.join(clauses)}."
+
+
+def listing(names: Sequence[str], joint: str = "and") -> str:
+    if len(names) > 6:
+        names = [*names[:5], console.count(len(names) - 5, "other")]
+    return f" {joint} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def aligned(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table for the terminal."""
+    lines = [[" ".join(cell.split()) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _tuned(entry: Entry) -> str:
+    if not entry.chosen:
+        return "diverged"
+    chosen = entry.chosen
+    words = [f"x{chosen.rate:g}" if chosen.peak is None else f"{chosen.peak:.4g}"]
+    if entry.edge:
+        words.append("(edge)")
+    for key, value in chosen.tuned.items():
+        varies = any(candidate.tuned.get(key) != value for candidate in entry.candidates)
+        if varies and key not in ("optimizer.lr", "lr_scale"):
+            words.append(f"{key.rpartition('.')[2]}={show(value)}")
+    return " ".join(words)
+
+
+def _level(metric: str, value: float) -> str:
+    return f"{value:.2%}" if is_accuracy(metric) else format_value(metric, value)
+
+
+def _difference(metric: str, value: float) -> str:
+    return f"{100 * value:+.2f} pt" if is_accuracy(metric) else f"{value:+.3g}"

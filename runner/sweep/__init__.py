@@ -1,0 +1,1 @@
+"""A sweep: expand the overrides, plan every job, then run the plan."""

@@ -1,0 +1,75 @@
+"""sweep.json: the jobs of a sweep, so that it can be resumed and compared without Hydra."""
+
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from runner.config.job import Job, Origin
+from runner.config.settings import read_settings
+from runner.errors import ConfigError
+from runner.files import read_record, write_json, writing_to
+from runner.records.folder import MANIFEST, dump_config, parse_config
+from runner.records.summary import known_fields
+
+FORMAT = 1
+
+
+class Abandoned(BaseException):
+    """A job failed under sweep.fail_fast. Not an Exception, after which launchers carry on."""
+
+
+@dataclass(frozen=True)
+class Listed:
+    # From the sweep's folder.
+    folder: str
+    name: str
+    origin: Origin
+    # As YAML text: JSON would lose infinities, and turn a user's number keys into strings.
+    config: str
+
+
+@dataclass
+class Manifest:
+    format: int = FORMAT
+    # The words after `python -m runner`.
+    command: list[str] = field(default_factory=list)
+    # For wandb.
+    group: str = ""
+    runs: list[Listed] = field(default_factory=list)
+
+    def jobs(self, folder: Path) -> list[Job]:
+        return [self.job(folder, listed) for listed in self.runs]
+
+    def job(self, folder: Path, listed: Listed) -> Job:
+        place = Path(os.path.normpath(folder / listed.folder))
+        settings = read_settings(parse_config(listed.config, folder / MANIFEST))
+        return Job(settings, listed.origin, place, listed.name, self.group)
+
+    def write(self, folder: Path) -> None:
+        with writing_to(folder):
+            write_json(folder / MANIFEST, asdict(self))
+
+
+def list_job(job: Job, sweep_folder: Path) -> Listed:
+    folder = os.path.relpath(job.folder, sweep_folder)
+    return Listed(folder, job.name or "", job.origin, dump_config(job.settings.config))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    record = read_record(folder / MANIFEST, FORMAT)
+    try:
+        manifest = Manifest(**known_fields(Manifest, record))
+        manifest.runs = [
+            Listed(
+                str(run["folder"]),
+                str(run["name"]),
+                Origin(**known_fields(Origin, run["origin"])),
+                str(run["config"]),
+            )
+            for run in record["runs"]
+        ]
+    except (TypeError, KeyError, ValueError):
+        manifest = Manifest()
+    if not manifest.runs:
+        raise ConfigError(f"{folder / MANIFEST} is not the list of a sweep's runs.")
+    return manifest
