@@ -17,6 +17,7 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
+from runner.config.experiment import flatten
 from runner.config.job import Job, Origin
 from runner.config.loader import Loader
 from runner.config.settings import PARTS, read_settings
@@ -75,6 +76,10 @@ def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any
         return {str(key): _plain(config[key]) for key in keys}
 
 
+def _unresolved(value: Any) -> Any:
+    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+
+
 def _plain(value: Any) -> Any:
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True, enum_to_str=True)
@@ -95,11 +100,13 @@ def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
     with open_dict(config.hydra.runtime):
         config.hydra.runtime.output_dir = str(folder)
     settings = read_settings(resolve(config))
+    raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
     chosen = config.hydra.runtime.choices
     origin = Origin(
         overrides=list(config.hydra.overrides.task._iter_ex(resolve=False)),
         flags=flags,
         choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
+        formulas={k: v for k, v in flatten(raw) if isinstance(v, str) and "${" in v},
         working_folder=config.hydra.runtime.cwd,
         folder=str(folder),
     )

@@ -18,6 +18,8 @@ class Origin:
     flags: list[str] = field(default_factory=list)
     # The option chosen in each config group.
     choices: dict[str, str] = field(default_factory=dict)
+    # The keys that were given as ${...}, with that text.
+    formulas: dict[str, str] = field(default_factory=dict)
     working_folder: str = ""
     # Where the run was first written.
     folder: str = ""

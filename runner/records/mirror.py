@@ -86,7 +86,7 @@ class Mirror:
         self._run = run
         # For the summary. `sent` is the last step that is known to have reached wandb.
         self.record = record
-        self._logged = record["sent"] if record else 0
+        self._logged = record.get("sent", 0) if record else 0
 
     @property
     def active(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from runner import console
 from runner.config.job import Job
 from runner.config.overrides import assignment, command, key_of, without
 from runner.errors import show
@@ -85,7 +86,7 @@ class Adviser:
                 needs[entry.label] = need
         if not undecided:
             return
-        text = f"{listing(reasons)}."
+        text = f"{'; '.join(reasons)}."
         runs = [run for entry in (best, *undecided) for c in entry.candidates for run in c.runs]
         # A branch must keep its parent's seed.
         if not needs or any(run.job.settings.branch_from for run in runs):
@@ -98,7 +99,10 @@ class Adviser:
         first = 1 + max(run.seed for run in runs)
         seeds = [_seed_list(range(first, first + more))]
         sweeps = [(e.chosen.runs[0].job, seeds) for e in (best, *rivals) if e.chosen]
-        yield Advice(f"{text} Add {more:,} at the chosen rates:", self._commands(sweeps, "seeds"))
+        yield Advice(
+            f"{text} Add {console.count(more, 'seed')} at the chosen rates:",
+            self._commands(sweeps, "seeds"),
+        )
 
     def _commands(self, sweeps: Sequence[tuple[Job, list[str]]], purpose: str) -> list[str]:
         merged: list[tuple[Job, list[str]]] = []
@@ -124,14 +128,14 @@ def _need(entry: Entry, tests: int) -> tuple[int | None, str]:
     """How many seeds in all, and why."""
     gap = entry.gap
     if gap.verdict == "unknown":
-        return _FIRST_SEEDS, f"{entry.label} needs seeds in common with the best"
+        return _FIRST_SEEDS, f"{entry.label} needs more seeds in common with the best"
     if gap.effect is None and not gap.diff:
         return None, f"{entry.label} scored the same as the best on every seed"
     if gap.effect is None:
-        return gap.seeds + 3, f"the gap to {entry.label} is the same on every seed, so has no test"
+        return gap.seeds + 3, f"{entry.label}'s gap is the same on every seed, so has no test"
     need = statistics.seeds_needed(gap.effect, tests, gap.seeds)
     amount = f"about {need:,}" if need else f"over {statistics.MOST_SEEDS:,}"
-    return need, f"the gap to {entry.label} would need {amount} seeds"
+    return need, f"{entry.label}'s gap needs {amount} seeds"
 
 
 def _place(job: Job) -> tuple[str, list[str]]:

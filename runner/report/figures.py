@@ -1,5 +1,6 @@
 """The figures of a comparison."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -108,6 +109,9 @@ class Figures:
 
     def _tuning(self, axes: Axes, ranking: Ranking) -> None:
         entries = _drawn(ranking)
+        every = [(_plotted_rate(e, c.rate), c.mean) for e in entries for c in e.candidates]
+        # A rate far beyond any that trained would squeeze the others into one spot.
+        limit = 10 * max((rate for rate, mean in every if mean is not None), default=0) or math.inf
         marked = 0
         for entry in entries:
             look = self.looks[entry.label]
@@ -115,23 +119,24 @@ class Figures:
             rates = [_plotted_rate(entry, c.rate) for c in tried]
             # With another tuned key, a rate has several points, and a line would zigzag.
             kind = {**look.points, **({"linestyle": ""} if len(set(rates)) < len(rates) else {})}
-            axes.plot(rates, [c.mean for c in tried], **kind)  # type: ignore[arg-type]
+            axes.plot(rates, [c.mean or 0.0 for c in tried], **kind)
             if entry.chosen:
                 place = _plotted_rate(entry, entry.chosen.rate), entry.chosen.mean or 0.0
                 axes.plot(*place, "o", markersize=12, fillstyle="none", color=look.colour)
-            if lost := [_plotted_rate(entry, c.rate) for c in entry.candidates if c.diverged]:
+            lost = [
+                min(limit, _plotted_rate(entry, c.rate)) for c in entry.candidates if c.diverged
+            ]
+            if lost:
                 # Along the top, a row for each entry: they have no value to stand at.
                 height, marked = 0.97 - 0.04 * marked, marked + 1
                 top = axes.get_xaxis_transform()
                 axes.plot(lost, [height] * len(lost), "x", color=look.colour, transform=top, mew=2)
-        rates = [_plotted_rate(entry, c.rate) for entry in entries for c in entry.candidates]
-        if min(rates) > 0:
-            style.logarithmic(axes, "x")
-            axes.set_xlim(min(rates) / 1.3, max(rates) * 1.3)
-            if len(few := sorted({float(f"{rate:.3g}") for rate in rates})) <= 7:
-                axes.set_xticks(few, [style.plain(rate) for rate in few])
+        _label_rates(axes, [rate for rate, _ in every], limit)
         style.scale_metric(axes, ranking.tuned_on)
         axes.margins(y=0.1)
+        means = [mean for _, mean in every if mean is not None]
+        if means and max(means) > 100 * min(means) > 0:
+            axes.set_ylim(min(means) / 1.5, 100 * min(means))
         axes.set(xlabel="peak learning rate", ylabel=f"final {ranking.tuned_on}")
         axes.set_title("tuning (the chosen rate is circled)")
 
@@ -207,6 +212,24 @@ def _plotted_rate(entry: Entry, rate: float) -> float:
     pieces = entry.candidates[0].runs[0].job.settings.scheduler.keys.get("spec")
     own_rates = entry.candidates[0].peak is None
     return rate * max(piece.rate for piece in pieces) if own_rates and pieces else rate
+
+
+def _label_rates(axes: Axes, rates: Sequence[float], limit: float) -> None:
+    if min(rates) <= 0:
+        return
+    style.logarithmic(axes, "x")
+    ticks = {float(f"{rate:.3g}"): style.plain(rate) for rate in rates if rate <= limit}
+    if beyond := [rate for rate in rates if rate > limit]:
+        ticks[limit] = f"≥{style.plain(min(beyond))}"
+    places = sorted(ticks)
+    spread = math.log(places[-1] / places[0])
+    axes.set_xlim(places[0] / math.exp(0.2 + spread / 20), places[-1] * math.exp(0.2 + spread / 20))
+    # From the top, leaving out any that would touch its neighbour.
+    kept = places[-1:]
+    for place in reversed(places[:-1]):
+        if math.log(kept[-1] / place) > spread / 8:
+            kept.append(place)
+    axes.set_xticks(kept, [ticks[place] for place in kept])
 
 
 def _height(ranking: Ranking) -> float:

@@ -1,12 +1,14 @@
 """Which runs are ranked together, which of them make one entry, and what each is called."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from runner.config.comparing import BUDGET
-from runner.config.experiment import EXAMPLES, LENGTH, within
+from runner.config.experiment import EXAMPLES, LENGTH, Experiment, within
 from runner.config.sections import CompareKeys
 from runner.report.collect import Record
 
@@ -20,6 +22,19 @@ def setting_keys(keys: CompareKeys) -> tuple[str, ...]:
     if keys.by is not None:
         return keys.by
     return _SAME_PROBLEM if set(keys.tune) & set(LENGTH) else (*_SAME_PROBLEM, BUDGET)
+
+
+def with_formulas(run: Record, keys: CompareKeys) -> Record:
+    """A key like `model.seed=${seed}` follows the seed, and does not make another entry."""
+    free, experiment = ("seed", *keys.tune), run.experiment
+    following = {
+        key: formula
+        for key, formula in run.job.origin.formulas.items()
+        if key in experiment.resolved and not within(key, (*free, "branch_from"))
+        if any(within(name, free) for name in re.findall(r"\$\{([\w.]+)\}", formula))
+    }
+    views = (experiment.spelled | following, experiment.resolved | following)
+    return replace(run, experiment=Experiment(*views))
 
 
 def into_rankings(runs: Sequence[Record], keys: CompareKeys) -> list[Group]:

@@ -98,7 +98,8 @@ class Comparison:
 
 
 def compare(found: Found, keys: CompareKeys) -> Comparison:
-    sign, excluded, runs = sign_of(keys), list(found.excluded), found.runs
+    sign, excluded = sign_of(keys), list(found.excluded)
+    runs = [grouping.with_formulas(run, keys) for run in found.runs]
     if runs:
         require_known_keys(keys, {key for run in runs for key in run.experiment.resolved})
     if names := {n for run in runs if run.status == "completed" for n in run.summary.metrics}:

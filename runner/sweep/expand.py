@@ -6,6 +6,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import ValueType
 from hydra.errors import HydraException
 
 from runner.config.overrides import key_of, tidy
@@ -19,7 +20,7 @@ def expand(
     parser = OverridesParser.create(config_loader=loader)
     axes: dict[str, list[str]] = {}
     for word in [*(tidy(f"{key}={value}") for key, value in params.items()), *overrides]:
-        override = parser.parse_override(word)
+        (override,) = parser.parse_overrides([word])
         key = override.get_key_element()
         if not override.is_sweep_override():
             values = [word]
@@ -32,6 +33,9 @@ def expand(
                 values = [f"{key}={value}" for value in override.sweep_string_iterator()]
             except HydraException as error:
                 raise ConfigError(f"{word} cannot be expanded: {error}") from None
+            if override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+                # A place for a user's target, not an option in its own right.
+                values = [value for value in values if value != f"{key}=custom"]
         if not values:
             raise ConfigError(f"{word} has no values, so the sweep has no jobs.", "Correct it.")
         axes[key_of(word)] = values

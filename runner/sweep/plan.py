@@ -70,7 +70,7 @@ class Planner:
         with open_dict(one.config):
             one.config.hydra.job.id = one.config.hydra.job.num = number
         folder = folder_at(one.config, "hydra.sweep.dir", "hydra.sweep.subdir")
-        if "${hydra:" in str(one.config):
+        if any("${hydra" in formula for formula in one.job.origin.formulas.values()):
             return replace(one, job=make_job(one.config, flags_of(self._context), folder))
         origin = replace(one.job.origin, folder=str(folder))
         return replace(one, job=replace(one.job, folder=folder, origin=origin))

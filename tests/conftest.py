@@ -1,0 +1,86 @@
+import os
+
+# Before torch and wandb are imported.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import signal
+from itertools import count
+
+import pytest
+from hypothesis import settings
+
+from runner.cli import main
+from runner.records.history import History
+from runner.records.mirror import connection
+
+from support import Result, toy
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def wandb_home(tmp_path_factory):
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp("wandb"))
+
+
+@pytest.fixture(autouse=True)
+def empty_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    connection.cache_clear()
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch, request):
+    """Call the command in this process. Figures take most of a small run's time, so they are
+    drawn only for tests marked `figures`."""
+    if not request.node.get_closest_marker("figures"):
+        monkeypatch.setattr("runner.report.curves.draw_run", lambda *_: None)
+        monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")
+        for name in ("results", "histories", "budgets", "paper"):
+            monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: None)
+
+    def call(*words, folder=None):
+        capfd.readouterr()
+        status = main([str(word) for word in words])
+        return Result(status, *capfd.readouterr(), folder)
+
+    return call
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Have this process sent a signal, once, as it logs a step."""
+    pending, append = {}, History.append
+
+    def spy(self, row):
+        append(self, row)
+        if row["step"] in pending:
+            os.kill(os.getpid(), pending.pop(row["step"]))
+
+    monkeypatch.setattr(History, "append", spy)
+    return lambda step, number=signal.SIGINT: pending.update({step: number})
+
+
+def _toy_command(cli, tmp_path, name, flags, key):
+    numbers = count()
+
+    def call(*overrides, folder=None, status=0):
+        folder = tmp_path / (folder or f"{name}{next(numbers)}")
+        result = cli(*flags, *toy(*overrides), f"{key}='{folder}'", folder=folder)
+        assert result.status == status, result.err[-1500:]
+        return result
+
+    return call
+
+
+@pytest.fixture
+def train(cli, tmp_path):
+    return _toy_command(cli, tmp_path, "run", [], "hydra.run.dir")
+
+
+@pytest.fixture
+def sweep(cli, tmp_path):
+    return _toy_command(cli, tmp_path, "sweep", ["-m"], "hydra.sweep.dir")

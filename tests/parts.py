@@ -1,0 +1,199 @@
+"""What a user might write: data, models, tasks, curves and callbacks for the tests."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from runner import BatchResult
+
+
+def points(size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    targets = torch.arange(size) % 3
+    inputs = torch.randn(size, 5, generator=generator) + nn.functional.one_hot(targets, 5)
+    return inputs, targets
+
+
+def blobs(size=12, val=0, test=0):
+    sizes = {"train": size, "val": val, "test": test}
+    return {k: TensorDataset(*points(n, i)) for i, (k, n) in enumerate(sizes.items()) if n}
+
+
+class Noisy(Dataset):
+    """Augments with each of the three global generators."""
+
+    def __init__(self, size):
+        self.inputs, self.targets = points(size, 0)
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        noise = torch.randn(5) + random.random() + np.random.rand()
+        return self.inputs[index] + 0.3 * noise, self.targets[index]
+
+
+def noisy(size=12, plain_copy=False):
+    return {"train": Noisy(size), "train_eval": blobs(size)["train"] if plain_copy else None}
+
+
+def tokens(size=230):
+    """Sequences with anything from none to all of their targets ignored."""
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randint(7, (size, 6), generator=generator)
+    counted = torch.randint(7, (size, 1), generator=generator)
+    return {
+        "train": TensorDataset(inputs, ((inputs + 1) % 7).where(torch.arange(6) < counted, -100))
+    }
+
+
+def token_model():
+    return nn.Sequential(nn.Embedding(7, 8), nn.Tanh(), nn.Linear(8, 7))
+
+
+def flat_tokens():
+    return nn.EmbeddingBag(7, 7)
+
+
+def table(train, val=None):
+    """Rows of numbers, for `scripted` to read its results from."""
+    return {"train": torch.tensor(train).double(), "val": val and torch.tensor(val).double()}
+
+
+class Weight(nn.Module):
+    def __init__(self, start=0.0):
+        super().__init__()
+        self.w = nn.Parameter(torch.tensor(start))
+
+
+def scripted(model, batch):
+    """An item is (count, mean loss, mean gradient, accuracy)."""
+    count, loss, gradient, accuracy = batch.T
+    shift = model.w - model.w.detach()
+    total = (count * (loss + gradient * shift)).sum()
+    return BatchResult(total, count.sum(), {"acc": (count * accuracy).sum()})
+
+
+def net(input_shape, num_classes, dropout=0.3, norm=True, fail=False):
+    if fail:
+        raise ZeroDivisionError("the user's own mistake")
+    middle = [nn.BatchNorm1d(8)] * norm + [nn.ReLU(), nn.Dropout(dropout)]
+    return nn.Sequential(nn.Linear(input_shape[0], 8), *middle, nn.Linear(8, num_classes))
+
+
+def mostly_frozen():
+    model = nn.Sequential(nn.Linear(5, 2000), nn.BatchNorm1d(2000), nn.Linear(2000, 3))
+    model.requires_grad_(False)[2].bias.requires_grad_(True)
+    return model
+
+
+def anything(**keys):
+    return nn.Linear(5, 3)
+
+
+def triangle(top=0.5):
+    return lambda progress: min(progress / top, (1 - progress) / (1 - top))
+
+
+def square(progress):
+    return 1 - progress**2
+
+
+def too_high(progress):
+    return 2.0
+
+
+def seen(model, batch):
+    """Reports which examples an update took, as a sum of powers of two."""
+    return BatchResult(model.w * 0 + (2 ** batch[:, 0]).sum(), 1)
+
+
+class Calls:
+    log = []  # noqa: RUF012
+
+    def on_before_optimize(self, ctx):
+        self.log.append(("before", ctx.step, ctx.epoch, ctx.lr, ctx.model.w.item()))
+        return f"from step {ctx.step}"
+
+    def on_after_optimize(self, ctx, returned):
+        self.log.append(("after", returned, ctx.model.w.item()))
+        ctx.log("w", ctx.model.w)
+
+    def on_after_epoch(self, ctx):
+        self.log.append(("epoch", ctx.epoch))
+
+
+class Average:
+    """A callback with state, in several types, that shows in the history."""
+
+    def __init__(self):
+        self.updates, self.mean, self.recent = 0, np.float32(0), np.zeros(2)
+
+    def on_after_optimize(self, ctx, _):
+        value = next(ctx.model.parameters()).sum().item() + random.random()
+        self.updates += 1
+        self.mean += (np.float32(value) - self.mean) / self.updates
+        self.recent = np.array([self.recent[1], value])
+        ctx.log("average", self.mean + self.recent.sum())
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Trip:
+    """Acts as TRIP=action@step[@seed] says. Not a key, so that the experiment stays the same."""
+
+    def __init__(self, seed=0):
+        self.seed = seed
+
+    def on_before_optimize(self, ctx):
+        action, step, *seed = os.environ.get("TRIP", "none@0").split("@")
+        if ctx.step != int(step) or seed not in ([], [str(self.seed)]):
+            return
+        if action == "raise":
+            raise ZeroDivisionError("the user's own mistake")
+        if action == "wait":
+            Path("waiting").touch()
+            while Path("waiting").exists():
+                time.sleep(0.02)
+        else:
+            os.kill(os.getpid(), getattr(signal, action))
+
+
+class Slow:
+    def on_before_optimize(self, ctx):
+        time.sleep(float(os.environ.get("PAUSE", 0)))
+
+
+class Logs:
+    def __init__(self, name, values=(0,)):
+        self.name, self.values = name, values
+
+    def on_after_optimize(self, ctx, _):
+        ctx.log(self.name, self.values[(ctx.step - 1) % len(self.values)])
+
+
+class Misspelt:
+    def on_after_epochs(self, ctx):
+        raise AssertionError
+
+
+class KeepsAnObject(Average):
+    def state_dict(self):
+        return {"where": Path()}
+
+
+def sgd_with_groups(params, lr, tensor=False):
+    first, *rest = params
+    groups = [{"params": [first]}, {"params": rest, "lr": lr / 10}]
+    return torch.optim.SGD(groups, lr=torch.tensor(lr) if tensor else lr)

@@ -1,0 +1,220 @@
+import codecs
+from pathlib import Path
+
+import pytest
+import yaml
+
+from runner.config.parts import read_part
+from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TrainerKeys
+from runner.config.settings import read_section
+from runner.schedules.schedule import SharedKeys
+
+from support import PROJECT, launch, toy
+
+MISTAKES = [
+    ("scheduler.warmpu=5", "scheduler.warmpu=5", "Did you mean scheduler.warmup?"),
+    ("+scheduler.warmpu=5", "scheduler.warmpu=5", "Did you mean scheduler.warmup?"),
+    ("+trainer.epochs=5", "trainer.epochs=5", "trainer.max_epochs"),
+    ("lr=0.1", "lr=0.1", "Did you mean optimizer.lr?"),
+    ("optimiser=sgd", "optimiser=sgd", "Did you mean optimizer?"),
+    ("scheduler=cosin", "scheduler=cosin", "Did you mean scheduler=cosine?"),
+    ("optimizer.lr=-1", "optimizer.lr=-1", "0 or more"),
+    ("optimizer.lr=nan", "optimizer.lr=nan", "not finite"),
+    ("optimizer.lr=1e-4x", "optimizer.lr=1e-4x", "not a number"),
+    ("optimizer.betas=[0.9]", "optimizer.betas=[0.9]", "2 values"),
+    ("lr_scale=inf", "lr_scale=inf", "not finite"),
+    ("scheduler.warmup=1.0", "scheduler.warmup=1.0", "100%"),
+    ("scheduler.warmup=150%", "scheduler.warmup=150%", "Shorten"),
+    ("scheduler.warmup=50ep", "is 150 updates, but the run has 6", "trainer.max_epochs"),
+    ("scheduler=wsd scheduler.warmup=4 scheduler.decay=4", "scheduler.decay=4", "Shorten"),
+    ("scheduler.min_lr=5", "scheduler.min_lr=5", "above the peak"),
+    ("scheduler=exponential scheduler.min_lr=0", "scheduler.min_lr=0", "1%"),
+    ("scheduler=piecewise", "scheduler.spec is required", "scheduler.spec="),
+    ("scheduler=piecewise scheduler.spec=0.1:5,0.2:3", "0.2:3", "rising bounds"),
+    ("scheduler=plateau", "no val split", "trainer.val_fraction"),
+    ("scheduler=plateau data.val=3 scheduler.monitor=val/err", "val/err", "val/acc"),
+    ("scheduler._target_=parts.too_high", "gave 2.0", "from 0 to 1"),
+    ("trainer.batch_size=0", "trainer.batch_size=0", "1 or more"),
+    ("trainer.device=cuda:99", "trainer.device=cuda:99", "trainer.device=cpu"),
+    ("trainer.precision=fp8", "trainer.precision=fp8", "bf16"),
+    ("trainer.val_fraction=0.99", "leaves none", "Lower it"),
+    ("seed=0,1", "seed=0,1", "Add -m"),
+    ("seed=${nowhere}", "seed", "nowhere"),
+    ("seed=[1", "seed=[1", "key=value"),
+    ("sweeep", "sweeep", "--help"),
+    ("model._target_=nowhere.Net", "module nowhere", "nowhere.py"),
+    ("model._target_=parts.nett", "parts.nett", "Did you mean net?"),
+    ("model._target_=parts.net model.dropuot=0", "model.dropuot=0", "model.dropout?"),
+    ("model._target_=parts.triangle", "returned a function", "Module"),
+    ("data._target_=parts.table", "needs a value for train", "data.train="),
+    ("data._target_=parts.anything", "not a mapping", "'train'"),
+    (
+        "data._target_=parts.tokens model._target_=parts.flat_tokens",
+        "task=classification got logits",
+        "one integer target",
+    ),
+    ("callbacks.a._target_=parts.Misspelt", "on_after_epochs", "on_after_epoch?"),
+    ("callbacks.a._target_=parts.Logs callbacks.a.name=train/loss", "train/loss", "another name"),
+    ("callbacks.a._target_=parts.KeepsAnObject", "PosixPath", "state_dict"),
+]
+
+
+@pytest.mark.parametrize(("words", "problem", "fix"), MISTAKES, ids=[m[0] for m in MISTAKES])
+def test_a_mistake_gets_a_few_lines_and_leaves_nothing(cli, words, problem, fix):
+    result = cli(*toy(*words.split()))
+    assert result.status == 2
+    assert problem in result.err
+    assert fix in result.err
+    assert "Traceback" not in result.err
+    assert len(result.err.splitlines()) <= 4
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "optimizer.lr=-1",
+        "trainer.max_steps=5 scheduler.warmup=6",
+        "-m scheduler=cosine,wsd scheduler.decai=5,6",
+    ],
+)
+def test_a_mistake_in_our_keys_is_reported_before_torch_is_imported(words):
+    result = launch(*words.split(), python=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
+    assert result.status == 2
+    assert "hydra" in imported
+    assert "torch" not in imported
+
+
+def test_an_exception_in_a_users_code_keeps_its_traceback(train):
+    run = train("model._target_=parts.net", "model.fail=true", status=1)
+    assert "parts.py" in run.err
+    assert "ZeroDivisionError: the user's own mistake" in run.err
+    assert run.summary["status"] == "failed"
+    assert "ZeroDivisionError" in run.summary["error"]
+
+
+def test_a_failed_import_inside_a_users_module_is_theirs(train, tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import not_installed\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert 'broken.py", line 1' in train("model._target_=broken.Net", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("words", "warning"),
+    [
+        ("scheduler=multistep scheduler.milestones=[2,99]", "holds 99"),
+        ("scheduler=piecewise scheduler.spec=0.1:99", "cut to update 6"),
+        ("scheduler=piecewise scheduler.spec=0.1 optimizer.lr=1", "optimizer.lr=1 has no effect"),
+        ("scheduler=constant scheduler.start_lr=1%", "there is no warmup"),
+        ("trainer.max_steps=3 trainer.max_epochs=7", "trainer.max_steps replaces it"),
+        ("scheduler=plateau data.val=3", "can never cut"),
+        ("trainer.keep_checkpoints=[99]", "holds 99"),
+    ],
+)
+def test_a_setting_without_effect_gets_a_warning(train, words, warning):
+    assert warning in train(*words.split()).err
+
+
+def test_an_ordinary_run_has_no_warning(train):
+    assert train().err == ""
+
+
+def shown(cli, *words):
+    result = cli("--cfg", "job", *words)
+    assert result.status == 0, result.err
+    return yaml.safe_load(result.out)
+
+
+@pytest.mark.parametrize("optimizer", ["torch_adamw", "reference_adamw"])
+def test_the_toys_settings_do_not_follow_people_to_their_own_data(cli, optimizer):
+    def settings(*words):
+        config = shown(cli, f"optimizer={optimizer}", *words)
+        trainer = config["trainer"]
+        return trainer["max_epochs"], trainer["batch_size"], config["optimizer"]["lr"]
+
+    assert settings() == (40, 100, 0.03)
+    assert settings("data._target_=parts.blobs") == (10, 32, 0.001)
+
+
+def test_the_files_and_the_code_agree_on_defaults(cli):
+    config = shown(cli, "data=custom")
+    schemas = {"trainer": TrainerKeys, "logger": LoggerKeys, "sweep": SweepKeys}
+    for name, schema in {**schemas, "compare": CompareKeys}.items():
+        assert read_section(schema, config, name) == schema()
+        assert config[name].keys() == vars(schema()).keys()
+    for group in ("model", "optimizer", "scheduler"):
+        for path in (PROJECT / "conf" / group).glob("*.yaml"):
+            values = yaml.safe_load(path.read_text())
+            values.pop("defaults", None)
+            if values and "???" not in values.values():
+                shared = vars(SharedKeys())
+                bare = read_part(group, {"_target_": values["_target_"]}, shared)
+                assert read_part(group, values, shared) == bare, path
+
+
+def test_nested_targets_are_built(train):
+    layers = "[{_target_:torch.nn.Linear,in_features:5,out_features:3},{_target_:torch.nn.Tanh}]"
+    run = train("model._target_=torch.nn.Sequential", f"model._args_={layers}")
+    assert run.weights.keys() == {"0.weight", "0.bias"}
+
+
+PRESET = "# @package _global_\n# Größe\nseed: 7\n"
+
+
+def preset(content, name="mine.yaml"):
+    path = Path("configs/experiment", name)
+    path.parent.mkdir(parents=True)
+    path.write_bytes(content)
+    return "-cd", "configs", "+experiment=mine"
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        (codecs.BOM_UTF8 + PRESET.encode(),),
+        (PRESET.encode("utf-16"),),
+        (PRESET.encode("cp1252"),),
+        (PRESET.replace("\n", "\r\n").encode(),),
+        (f"---\n{PRESET}".encode(),),
+        (PRESET.encode(), "mine.yml"),
+    ],
+)
+def test_yaml_works_as_people_save_it(cli, saved):
+    assert shown(cli, *preset(*saved))["seed"] == 7
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("trainer:\n\tmax_epochs: 3", "line 3"),
+        ("seed: [1", "not valid YAML"),
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("- 1", "holds a list"),
+        ("scheduler:\n  warmpu: 5", "Did you mean scheduler.warmup?"),
+        ("defaults:\n  - override /scheduler: piecewise\nscheduler:\n  spec: 1:30", '"1:30"'),
+    ],
+)
+def test_bad_yaml_gets_a_few_lines(cli, text, message):
+    result = cli(*preset(f"# @package _global_\n{text}\n".encode()))
+    assert result.status == 2
+    assert message in result.err
+    assert len(result.err.splitlines()) <= 4
+
+
+def test_a_users_option_wins_over_ours_but_their_config_yaml_does_not(cli):
+    Path("configs/scheduler").mkdir(parents=True)
+    Path("configs/config.yaml").write_text("another_project: true\n")
+    Path("configs/scheduler/one_cycle.yaml").write_text("_target_: parts.triangle\ntop: 0.2\n")
+    assert shown(cli, "-cd", "configs")["scheduler"]["top"] == 0.2
+
+
+@pytest.mark.parametrize("name", ["größe 1", "~tilde", "a=b"])
+def test_text_needs_no_inner_quotes(cli, name):
+    assert shown(cli, f"logger.name={name}")["logger"]["name"] == name
+
+
+def test_help_lists_commands_and_options(cli):
+    result = cli("--help")
+    assert "python -m runner resume DIR" in result.out
+    assert "cosine_with_restarts" in result.out
