@@ -5,7 +5,6 @@ defaults:
   - optimizer: torch_adamw
   - scheduler: one_cycle
   - logger: wandb
-  # Last: Hydra reads this list backwards, and the optimizers ask which data was chosen.
   - data: mnist1d
   - override hydra/job_logging: stdout
   - override hydra/sweeper: runner
@@ -25,11 +24,15 @@ trainer:
   val_fraction: 0.1
   test_fraction: 0
   eval_every: null
+  max_eval_batches: null
   checkpoint_every: null
   keep_checkpoints: []
   save: all
   device: auto
   precision: fp32
+  compile: false
+  tf32: false
+  deterministic: false
   num_workers: 0
 
 # Every schedule takes these, yours too.
@@ -40,10 +43,14 @@ scheduler:
   length: 100%
   interval: step
 
+param_groups: {}
 callbacks: {}
 
 sweep:
   fail_fast: false
+  stack: auto
+  share_prefix: true
+  workers: auto
 
 compare:
   metric: val/loss
@@ -68,5 +75,6 @@ hydra:
         python -m runner scheduler=one_cycle              train one run
         python -m runner -m scheduler=a,b seed=0,1,2      sweep, then compare
         python -m runner preview scheduler=a,b            draw the curves; train nothing
+        python -m runner find-lr                          a range test, and a rate to try
         python -m runner compare DIR...                   compare runs and sweeps on disk
         python -m runner resume DIR                       finish a run or a sweep

@@ -13,20 +13,26 @@ from runner.errors import RunnerError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
+# Set in all of torchrun's processes but the first, which speaks for them.
+muted = False
+
+
 def say(text: str) -> None:
-    _write(text, sys.stdout)
+    if not muted:
+        _write(text, sys.stdout)
 
 
 def warn(text: str) -> None:
-    _write(_labelled("warning", text), sys.stderr)
+    if not muted:
+        _write(_labelled("warning", text), sys.stderr)
 
 
 def report(error: BaseException) -> None:
     """Show one of our errors as its few lines, and anything else with its traceback."""
-    if isinstance(error, RunnerError):
-        _write(_labelled("error", str(error)), sys.stderr)
-    else:
+    if not isinstance(error, RunnerError):
         _write("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+    elif not muted:
+        _write(_labelled("error", str(error)), sys.stderr)
 
 
 def count(number: int, noun: str) -> str:
@@ -41,5 +47,6 @@ def _labelled(label: str, text: str) -> str:
 def _write(text: str, stream: TextIO) -> None:
     text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
     encoding = stream.encoding or "utf-8"
-    tqdm.write(text.encode(encoding, "replace").decode(encoding), file=stream)
+    # With its newline, in one write: a sweep's workers share the stream.
+    tqdm.write(text.encode(encoding, "replace").decode(encoding) + "\n", file=stream, end="")
     stream.flush()

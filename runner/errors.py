@@ -13,11 +13,15 @@ class RunnerError(Exception):
         super().__init__(f"{problem}\n{fix}" if fix else problem)
 
 
-class WriteError(RunnerError):
+class Fatal(RunnerError):
+    """An error that every further job of a sweep would meet too."""
+
+
+class WriteError(Fatal):
     """A folder that is full or read-only."""
 
 
-class ConfigError(RunnerError):
+class ConfigError(RunnerError, ValueError):
     """Bad config or input."""
 
     exit_status = 2

@@ -112,6 +112,12 @@ def text(value: Any) -> str:
     return show(value)
 
 
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise Invalid("is a single value, not a set of keys", "Write it like {key:value}.")
+    return value or {}
+
+
 def choice(*options: str) -> Parser:
     def parse(value: Any) -> str:
         if value not in options:
@@ -153,6 +159,7 @@ NonNegative = Annotated[float, non_negative]
 Positive = Annotated[float, positive]
 BelowOne = Annotated[float, below_one]
 UpToOne = Annotated[float, up_to_one]
+Betas = Annotated[tuple[float, float], list_of(below_one, length=2)]
 Natural = Annotated[int, integer(0)]
 Count = Annotated[int, integer(1)]
 Flag = Annotated[bool, flag]

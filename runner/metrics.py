@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 _LOWER = {"loss", "err", "error", "mse", "rmse", "mae", "nll", "ppl", "perplexity", "wer", "cer"}
 _HIGHER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "r2", "psnr"}
@@ -11,13 +12,16 @@ _HIGHER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou"
 
 @dataclass
 class Totals:
-    """Sums over counted items. Divided once, at the end: batches hold different numbers of them."""
+    """Sums over counted items. Divided once, at the end: batches hold different numbers of them.
 
-    count: float = 0.0
-    sums: dict[str, float] = field(default_factory=dict)
+    On a GPU they are tensors until they are fetched.
+    """
+
+    count: Any = 0.0
+    sums: dict[str, Any] = field(default_factory=dict)
 
     def add(self, other: "Totals") -> None:
-        self.count += other.count
+        self.count = self.count + other.count
         for name, value in other.sums.items():
             self.sums[name] = self.sums.get(name, 0.0) + value
 
@@ -55,3 +59,29 @@ def format_value(metric: str, value: float | None) -> str:
 
 def is_accuracy(metric: str) -> bool:
     return metric.rpartition("/")[2] == "acc"
+
+
+class Smoother:
+    """A moving average of a noisy loss, which can tell when it has blown up."""
+
+    _KEEP = 0.9
+    # Before this many values, the average is mostly noise.
+    SETTLING = 10
+
+    def __init__(self) -> None:
+        self.values: list[float] = []
+        self._sum = self._weight = 0.0
+
+    def add(self, loss: float) -> None:
+        if math.isfinite(loss):
+            self._sum = self._KEEP * self._sum + loss
+            self._weight = self._KEEP * self._weight + 1
+        self.values.append(self._sum / self._weight if self._weight else math.nan)
+
+    @property
+    def blown_up(self) -> bool:
+        """At four times its lowest value, and above where it began."""
+        if len(self.values) <= self.SETTLING:
+            return False
+        lowest = min(self.values[self.SETTLING :])
+        return self.values[-1] > max(lowest + 3 * abs(lowest), self.values[self.SETTLING])

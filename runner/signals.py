@@ -3,20 +3,24 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from runner import console
 from runner.errors import Stopped
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# What submitit has SLURM send before it takes a node away.
+PREEMPTION = (signal.SIGUSR2,) if hasattr(signal, "SIGUSR2") else ()
 
 
 class Stop:
     """Holds the first signal until the work can act on it. A second SIGINT exits at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: Sequence[int] = SIGNALS, quiet: bool = False) -> None:
         self.signal: int | None = None
+        self._numbers, self._quiet = numbers, quiet
         self._process = os.getpid()
 
     @property
@@ -29,7 +33,7 @@ class Stop:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        with _handling(self._note):
+        with _handling(self._numbers, self._note):
             yield
 
     def _note(self, number: int, frame: Any) -> None:
@@ -39,8 +43,9 @@ class Stop:
             os._exit(128 + number)
         if self.signal is None:
             self.signal = number
-            # Not print: the signal may have arrived in the middle of one.
-            os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit at once.\n")
+            if not (self._quiet or console.muted):
+                # Not print: the signal may have arrived in the middle of one.
+                os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit at once.\n")
 
 
 @contextmanager
@@ -50,14 +55,14 @@ def raising() -> Iterator[None]:
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)
 
-    with _handling(stop):
+    with _handling(SIGNALS, stop):
         yield
 
 
 @contextmanager
-def _handling(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     # Only the main thread may set handlers.
-    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = numbers if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

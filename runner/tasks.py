@@ -11,14 +11,9 @@ from runner.errors import ConfigError
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-__all__ = ["BatchResult", "classification"]
+__all__ = ["BatchResult", "classification", "regression"]
 
 IGNORED_TARGET = -100
-# What a run of a built-in task logs.
-LOGGED = (
-    *(kind + name for kind in ("val/", "train/", "train/cur_") for name in ("loss", "acc")),
-    "train/grad_norm",
-)
 
 
 @dataclass(frozen=True)
@@ -38,12 +33,7 @@ def classification() -> Task:
     import torch
 
     def score(model: nn.Module, batch: Any) -> BatchResult:
-        if not isinstance(batch, list | tuple) or len(batch) != 2:
-            raise ConfigError(
-                "task=classification needs (input, target) items, but the data gives others.",
-                "Return pairs from the dataset, or use your own task (task._target_=...).",
-            )
-        inputs, targets = batch
+        inputs, targets = _pair(batch, "classification")
         logits = model(inputs)
         if targets.is_floating_point() or logits.shape[:-1].numel() != targets.numel():
             raise ConfigError(
@@ -51,11 +41,50 @@ def classification() -> Task:
                 f"{targets.dtype} targets of shape {tuple(targets.shape)}.",
                 "It needs one integer target for each row of logits, with the classes last.",
             )
-        logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long()
+        if logits.ndim != 2 or targets.ndim != 1 or targets.dtype != torch.int64:
+            logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long()
         loss_sum = torch.nn.functional.cross_entropy(
             logits, targets, ignore_index=IGNORED_TARGET, reduction="sum"
         )
-        correct = (logits.argmax(dim=1) == targets).sum()
+        correct = (logits.detach().argmax(dim=1) == targets).sum()
         return BatchResult(loss_sum, (targets != IGNORED_TARGET).sum(), {"acc": correct})
 
     return score
+
+
+def regression() -> Task:
+    """Squared error, averaged over each example's outputs. Also logs the absolute error, `mae`."""
+
+    def score(model: nn.Module, batch: Any) -> BatchResult:
+        inputs, targets = _pair(batch, "regression")
+        outputs, count = model(inputs), len(targets)
+        # Not left to broadcasting, which would compare (n, 1) with (n,) as n by n.
+        if outputs.numel() != targets.numel():
+            raise ConfigError(
+                f"task=regression got outputs of shape {tuple(outputs.shape)} "
+                f"and targets of shape {tuple(targets.shape)}.",
+                "It needs one output for each number in the target.",
+            )
+        # Half precision could not hold a large square.
+        wide = outputs.float() if outputs.element_size() < 4 else outputs
+        errors = wide.reshape(count, -1) - targets.reshape(count, -1)
+        mae = errors.detach().abs().mean(dim=1).sum()
+        return BatchResult(errors.square().mean(dim=1).sum(), count, {"mae": mae})
+
+    return score
+
+
+def logged_by(task: str) -> list[str]:
+    """The metrics in a run of a built-in task."""
+    names = ("loss", "acc" if task == "classification" else "mae")
+    kinds = ("val/", "train/", "train/cur_")
+    return [*(kind + name for kind in kinds for name in names), "train/grad_norm"]
+
+
+def _pair(batch: Any, task: str) -> Any:
+    if not isinstance(batch, list | tuple) or len(batch) != 2:
+        raise ConfigError(
+            f"task={task} needs (input, target) items, but the data gives others.",
+            "Return pairs from the dataset, or use your own task (task._target_=...).",
+        )
+    return batch

@@ -197,3 +197,72 @@ def sgd_with_groups(params, lr, tensor=False):
     first, *rest = params
     groups = [{"params": [first]}, {"params": rest, "lr": lr / 10}]
     return torch.optim.SGD(groups, lr=torch.tensor(lr) if tensor else lr)
+
+
+FORWARDS = []
+
+
+class Counted(nn.Sequential):
+    """Notes each training pass in a list that is not the model's."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 3))
+
+    def forward(self, x):
+        if self.training:
+            FORWARDS.append(len(x))
+        return super().forward(x)
+
+
+class Annealed(nn.Linear):
+    """Keeps a count that no state_dict holds."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (1 + 1 / (1 + self.calls))
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(7, 8), nn.Linear(8, 7)
+        self.head.weight = self.embedding.weight
+        self.frozen = nn.Linear(8, 8).requires_grad_(False)
+
+    def forward(self, x):
+        return self.head(self.frozen(self.embedding(x)).tanh())
+
+
+class Branching(nn.Linear):
+    """Has a parameter that only some batches reach, and one that none does."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.rare, self.never = nn.Parameter(torch.ones(5)), nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        large = x[:, :1] > 2
+        return super().forward(torch.where(large, x * self.rare, x) if large.any() else x)
+
+
+def breaks_late(progress):
+    # Not at the hundredths that are tried before training.
+    if progress > 0.5 and round(100 * progress, 6) % 1:
+        raise ZeroDivisionError("the user's own mistake")
+    return 1
+
+
+class OnRank(Trip):
+    """Trips on one rank only."""
+
+    def on_before_optimize(self, ctx):
+        if os.environ.get("RANK") == os.environ.get("TRIP_RANK"):
+            super().on_before_optimize(ctx)
+
+    def on_after_optimize(self, ctx, _):
+        with Path(f"rank{os.environ.get('RANK', '')}.log").open("a") as file:
+            print(ctx.step, ctx.lr, file=file)

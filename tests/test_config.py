@@ -53,6 +53,22 @@ MISTAKES = [
         "task=classification got logits",
         "one integer target",
     ),
+    ("data._target_=parts.tokens", "targets of shape (6,)", "model=gpt"),
+    ("model=gpt", "inputs of shape (5,)", "data=text"),
+    ("model=resnet", "(channels, height, width)", "shape (5,)"),
+    ("scheduler=adafactor", "optimizer=torch_adamw", "optimizer=adafactor"),
+    ("optimizer=adafactor optimizer.relative_step=true", "one_cycle", "scheduler=adafactor"),
+    ("optimizer=adafactor scheduler=adafactor scheduler.warmup=2", "honoured", "Remove"),
+    ("optimizer=schedule_free scheduler.cycle_momentum=true", "no momentum", "Remove"),
+    ("scheduler=torch scheduler.name=StepLr", "StepLr", "StepLR?"),
+    ("scheduler=torch scheduler.name=StepLR", "step_size", "scheduler.args"),
+    ("scheduler=torch scheduler.name=StepLR scheduler.args.gama=1", "gama", "args.gamma?"),
+    ("scheduler=sequence scheduler.phases=[{name:cosin}]", "phases.0.name=cosin", "cosine?"),
+    ("scheduler=sequence scheduler.phases=[{name:wsd,length:9}]", "from update 1 to 9", "length"),
+    ("scheduler=sequence scheduler.phases=[{name:wsd,decai:1}]", "phases.0.decai", "decay?"),
+    ("param_groups.a.match=[tail.*]", "matches no parameter", "head.weight, head.bias"),
+    ("param_groups.a.match=[*] param_groups.b.match=[*.bias]", "both match head.bias", "narrow"),
+    ("optimizer=prodigy param_groups.a={match:[*.bias],lr:10%}", "prodigy", "a.optimizer="),
     ("callbacks.a._target_=parts.Misspelt", "on_after_epochs", "on_after_epoch?"),
     ("callbacks.a._target_=parts.Logs callbacks.a.name=train/loss", "train/loss", "another name"),
     ("callbacks.a._target_=parts.KeepsAnObject", "PosixPath", "state_dict"),
@@ -147,6 +163,8 @@ def test_the_files_and_the_code_agree_on_defaults(cli):
         for path in (PROJECT / "conf" / group).glob("*.yaml"):
             values = yaml.safe_load(path.read_text())
             values.pop("defaults", None)
+            if isinstance(values.get("lr"), str):
+                values["lr"] = values["lr"].rstrip("}").rpartition(",")[2]
             if values and "???" not in values.values():
                 shared = vars(SharedKeys())
                 bare = read_part(group, {"_target_": values["_target_"]}, shared)
@@ -202,11 +220,12 @@ def test_bad_yaml_gets_a_few_lines(cli, text, message):
     assert len(result.err.splitlines()) <= 4
 
 
-def test_a_users_option_wins_over_ours_but_their_config_yaml_does_not(cli):
-    Path("configs/scheduler").mkdir(parents=True)
-    Path("configs/config.yaml").write_text("another_project: true\n")
-    Path("configs/scheduler/one_cycle.yaml").write_text("_target_: parts.triangle\ntop: 0.2\n")
-    assert shown(cli, "-cd", "configs")["scheduler"]["top"] == 0.2
+@pytest.mark.parametrize(("folder", "flags"), [("configs", ["-cd", "configs"]), ("conf", [])])
+def test_a_users_option_wins_over_ours_but_their_config_yaml_does_not(cli, folder, flags):
+    Path(folder, "scheduler").mkdir(parents=True)
+    Path(folder, "config.yaml").write_text("another_project: true\n")
+    Path(folder, "scheduler/one_cycle.yaml").write_text("_target_: parts.triangle\ntop: 0.2\n")
+    assert shown(cli, *flags)["scheduler"]["top"] == 0.2
 
 
 @pytest.mark.parametrize("name", ["größe 1", "~tilde", "a=b"])
@@ -218,3 +237,13 @@ def test_help_lists_commands_and_options(cli):
     result = cli("--help")
     assert "python -m runner resume DIR" in result.out
     assert "cosine_with_restarts" in result.out
+
+
+def test_numbers_and_durations_may_be_spelled_loosely(train):
+    clean = train("optimizer.lr=0.001", "scheduler.warmup=10%", "scheduler.length=2ep")
+    text = (
+        'optimizer:\n  lr: "1e-3"\nscheduler:\n  warmup: 10 %\n  length: 2 epochs\nlr_scale: 1e0\n'
+    )
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/loose.yaml").write_text(f"# @package _global_\n{text}")
+    assert train("+experiment=loose").record == clean.record

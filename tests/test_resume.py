@@ -22,6 +22,12 @@ HARD = (
 )
 NEEDS = {
     "scheduler=piecewise": ["scheduler.spec=0.1:4, 0.01"],
+    "scheduler=adafactor": ["optimizer=adafactor"],
+    "scheduler=sequence": [
+        "scheduler.phases=[{name:one_cycle,length:4,cycle_momentum:true},"
+        "{name:plateau,patience:0,threshold:0.5}]"
+    ],
+    "scheduler=torch": ["scheduler.name=OneCycleLR"],
     "scheduler=plateau": ["scheduler.patience=1", "scheduler.threshold=0.5"],
 }
 
@@ -46,6 +52,12 @@ def stopped(train, interrupt):
     [
         *options("scheduler"),
         *options("optimizer"),
+        [
+            "scheduler.name=ReduceLROnPlateau",
+            "scheduler=torch",
+            "scheduler.args={patience:0,threshold:0.5}",
+        ],
+        ["param_groups.head={match:[4.*],optimizer:schedule_free,scheduler:cosine}"],
         ["trainer.num_workers=2"],
         ["trainer.precision=fp16"],
         ["trainer.precision=bf16"],

@@ -4,3 +4,5 @@ data:
 trainer:
   max_epochs: 40
   batch_size: 100
+suited_lr:
+  adamw: 0.03

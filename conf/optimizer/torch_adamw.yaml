@@ -1,9 +1,5 @@
-defaults:
-  - _self_
-  - optional adamw_rate@_here_: ${data}
-
 _target_: runner.optim.torch_adamw
-lr: 0.001
+lr: ${oc.select:suited_lr.adamw,0.001}
 betas: [0.9, 0.999]
 eps: 1.0e-8
 weight_decay: 0.01

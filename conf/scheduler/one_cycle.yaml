@@ -6,3 +6,6 @@ warmup_func: cos
 annealing_func: cos
 warmup_exp: 1
 annealing_exp: 1
+cycle_momentum: false
+base_momentum: 0.85
+max_momentum: 0.95

@@ -5,19 +5,23 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from runner import console, signals
+from runner import console, ranks, signals
 from runner.errors import RunnerError, Stopped
 from runner.files import showing_from_here
 
 # Each is a module here, imported only when it is asked for: `compare` must not pay for torch.
-_COMMANDS = ("compare", "preview", "resume")
+_COMMANDS = ("compare", "find-lr", "preview", "resume")
 
 
 def main(words: Sequence[str]) -> int:
+    return ranks.leave(_dispatch(words))
+
+
+def _dispatch(words: Sequence[str]) -> int:
     name, words = (words[0], words[1:]) if words and words[0] in _COMMANDS else ("launch", words)
     try:
         with signals.raising(), showing_from_here():
-            return int(import_module(f"runner.cli.{name}").main(list(words)))
+            return int(import_module(f"runner.cli.{name.replace('-', '_')}").main(list(words)))
     except Stopped as stopped:
         return stopped.exit_status
     except RunnerError as error:

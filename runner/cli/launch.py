@@ -1,12 +1,14 @@
 """`python -m runner [-m] key=value ...`, and Hydra's flags that only show something."""
 
 from functools import partial
+from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from runner import ranks
 from runner.cli.arguments import Request, read_request
 from runner.cli.results import conclude_sweep, run_alone
 from runner.config.compose import as_hydra_job, flags_of, folder_at, make_job, resolve, result_of
@@ -28,12 +30,23 @@ def main(words: list[str]) -> int:
     return (_sweep if sweeping else _run)(request, config, context)
 
 
+def run_once(overrides: list[str]) -> Path:
+    """One run, for `runner.run`. Returns its folder."""
+    request = read_request(overrides)
+    config = request.compose()
+    if request.flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
+        raise ConfigError("runner.run trains one run.", "Sweep with python -m runner -m.")
+    _run(request, config, HydraContext(request.hydra.config_loader, Callbacks(config)))
+    return Path(config.hydra.runtime.output_dir)
+
+
 def _run(request: Request, config: DictConfig, context: HydraContext) -> int:
     check_sweeps(list(map(parse, request.overrides)), RunMode.RUN)
     config.hydra.mode = RunMode.RUN
-    folder = folder_at(config, "hydra.run.dir")
+    folder = _agreed_folder(config, "hydra.run.dir")
     job = make_job(config, flags_of(context), folder)
-    previous_run(job)
+    if ranks.world_size() == 1:
+        previous_run(job)
     context.callbacks.on_run_start(config=config, config_name=request.config_name)
     with removed_if_empty(folder):
         returned = as_hydra_job(context, config, folder, partial(run_alone, job))
@@ -43,12 +56,22 @@ def _run(request: Request, config: DictConfig, context: HydraContext) -> int:
     return int(result_of(returned))
 
 
+def _agreed_folder(config: DictConfig, key: str) -> Path:
+    """Each of torchrun's processes reads its own clock for ${now}, so all take rank 0's."""
+    if ranks.world_size() > 1:
+        from runner.training.processes import join
+
+        folder_at(config, key)
+        OmegaConf.set_cache(config, join().lead(lambda: OmegaConf.get_cache(config)))
+    return folder_at(config, key)
+
+
 def _sweep(request: Request, config: DictConfig, context: HydraContext) -> int:
-    from runner.sweep.launching import train_elsewhere
+    from runner.sweep.elsewhere import train_elsewhere
 
     config.hydra.mode = RunMode.MULTIRUN
     config.hydra.overrides.hydra.append("hydra.mode=MULTIRUN")
-    folder = folder_at(config, "hydra.sweep.dir")
+    folder = _agreed_folder(config, "hydra.sweep.dir")
     keys = read_section(CompareKeys, resolve(config, ["compare"]), "compare")
 
     def sweep() -> None:

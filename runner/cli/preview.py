@@ -23,7 +23,7 @@ def main(words: list[str]) -> int:
         console.say(f"{__doc__}\nIt takes the overrides that a run or a sweep does.")
         return 0
     config, loader = request.compose(), request.hydra.config_loader
-    planner = Planner(HydraContext(loader, Callbacks()), config)
+    planner = Planner(HydraContext(loader, Callbacks()), config, elsewhere=True)
     overrides = [word for word in request.overrides if not parse(word).is_hydra_override()]
     params = OmegaConf.select(config, "hydra.sweeper.params") or {}
     read = planner.read(expand(params, overrides, loader))
@@ -34,11 +34,15 @@ def main(words: list[str]) -> int:
     planned = named(distinct(planner.check(read, Services(), strict=True)), "")
     sketches = []
     for one in _one_for_each_curve(planned):
-        assert one.schedule
-        sketches.append(sketch := Sketch.of(one.job.name or "", one.schedule))
-        console.say(f"{sketch.label}: {sketch.length:,} updates, peak {one.schedule.peak:g}")
-        console.say(f"  {one.durations}")
-        if one.schedule.plateau:
+        assert one.schedules
+        schedule, name = one.schedules.main, one.job.name or ""
+        if schedule.shape.left_to_optimizer:
+            console.say(f"{name}: {schedule.end:,} updates")
+            console.say("  This curve depends on training: Adafactor chooses each rate.\n")
+            continue
+        sketches.append(sketch := Sketch.of(name, schedule))
+        console.say(f"{name}: {sketch.length:,} updates, peak {schedule.peak:g}\n  {one.durations}")
+        if sketch.depends_on_training:
             console.say(
                 "  This curve depends on training. It is drawn as if it never cut the rate."
             )
@@ -50,9 +54,10 @@ def main(words: list[str]) -> int:
             console.say(f"      and {len(planned) - _RUNS_LISTED:,} more")
     warn_once(planned)
     console.say(f"This would take {overview(planned, len(read))}.")
-    path = _folder(planner.folder, request.overrides) / "preview.png"
-    draw(sketches, path)
-    console.say(f"Picture: {shown(path)}")
+    if sketches:
+        path = _folder(planner.folder, request.overrides) / "preview.png"
+        draw(sketches, path)
+        console.say(f"Picture: {shown(path)}")
     return 0
 
 
@@ -60,9 +65,8 @@ def _one_for_each_curve(planned: Sequence[Planned]) -> list[Planned]:
     """Seeds share a curve, and rates only scale it: show the first of each."""
     first: dict[str, Planned] = {}
     for one in planned:
-        keys = one.job.experiment(one.examples).resolved
-        shape = {key: value for key, value in keys.items() if key.startswith("scheduler.")}
-        first.setdefault(f"{shape} {one.schedule and one.schedule.end}", one)
+        shape = {key: value for key, value in one.resolved.items() if key.startswith("scheduler.")}
+        first.setdefault(f"{shape} {one.updates}", one)
     return named(list(first.values()), "")
 
 

@@ -1,10 +1,12 @@
 """Carrying out a run or a sweep, and saying how it ended."""
 
+import shlex
+import signal
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from runner import console
+from runner import console, ranks
 from runner.config.job import Job
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys
@@ -18,7 +20,8 @@ from runner.sweep.manifest import Abandoned, read_manifest
 
 
 def run_alone(job: Job) -> int:
-    summary = previous_run(job)
+    # Under torchrun, only rank 0 may look.
+    summary = previous_run(job) if ranks.world_size() == 1 else None
     repeated = summary and summary.finished
     if summary and repeated:
         console.say(f"{shown(job.folder)} holds this run already; there is nothing to train.")
@@ -28,12 +31,15 @@ def run_alone(job: Job) -> int:
 
         services = Services()
         try:
-            summary = train(job, services)
+            (summary,) = train([job], services)
         except WriteError as error:
             raise _with_resume(error, job.folder) from None
-        if summary.status == "interrupted":
-            console.say(f"Interrupted after step {summary.steps:,}. {_resume(job.folder)}")
-            services.stop.raise_if_requested()
+        if not (summary and summary.finished):
+            if summary:
+                console.say(f"Interrupted after step {summary.steps:,}. {_resume(job.folder)}")
+            raise Stopped(services.stop.signal or signal.SIGINT)
+    if ranks.rank():
+        return 0
     if not repeated or not (job.folder / CURVES).exists():
         from runner.report.curves import draw_run
 
@@ -72,6 +78,10 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -
         raise
     except (Exception, Stopped) as error:
         ending = error
+    if ranks.rank():
+        if ending:
+            raise ending
+        return 0
 
     from runner.report.collect import collect
     from runner.report.publish import mirror, publish
@@ -100,6 +110,9 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -
 
 
 def _resume(folder: Path) -> str:
+    if ranks.world_size() > 1:
+        words = shlex.join(["-m", "runner", "resume", shown(folder)])
+        return f"To go on, give torchrun the same options and:\n  {words}"
     return f"To go on:\n  {command(['resume', shown(folder)])}"
 
 

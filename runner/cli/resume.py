@@ -16,6 +16,7 @@ from runner.config.job import Job, Origin
 from runner.config.overrides import parse, tidy
 from runner.config.settings import read_settings
 from runner.errors import ConfigError
+from runner.ranks import world_size
 from runner.records import summary
 from runner.records.folder import MANIFEST, is_run, read_config
 from runner.sweep.manifest import read_manifest
@@ -40,15 +41,15 @@ def main(words: list[str]) -> int:
         raise ConfigError(f"{arguments.folder} {what}.", "Name one like outputs/RUN.")
     has_summary = (folder / summary.NAME).exists()
     origin = summary.read_summary(folder).origin if has_summary else Origin(folder=str(folder))
-    job = _changed(Job(read_settings(read_config(folder)), origin, folder), overrides)
+    job = _changed(Job(read_settings(read_config(folder), world_size()), origin, folder), overrides)
     with _in_project(job):
         return run_alone(job)
 
 
 def _sweep(folder: Path, overrides: list[str]) -> int:
     manifest = read_manifest(folder)
-    stored = manifest.jobs(folder)
-    jobs = [_changed(job, overrides) for job in stored]
+    stored = manifest.jobs(folder, manifest.processes)
+    jobs = [_changed(job, overrides) for job in manifest.jobs(folder, world_size())]
     for before, after in zip(stored, jobs, strict=True):
         after.require_same_experiment(before)
 
@@ -56,7 +57,7 @@ def _sweep(folder: Path, overrides: list[str]) -> int:
         from runner.sweep.execute import continue_sweep
 
         with _in_project(jobs[0]):
-            continue_sweep(folder, jobs)
+            continue_sweep(folder, dict(enumerate(jobs)), manifest)
 
     return conclude_sweep(sweep, folder, jobs[0].settings.compare)
 
@@ -77,7 +78,7 @@ def _changed(job: Job, overrides: list[str]) -> Job:
         else:
             OmegaConf.update(config, key, override.value(), force_add=True)
     values: Any = OmegaConf.to_container(config)
-    return replace(job, settings=read_settings(values))
+    return replace(job, settings=read_settings(values, world_size()))
 
 
 @contextmanager

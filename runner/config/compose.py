@@ -20,10 +20,12 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from runner.config.experiment import flatten
 from runner.config.job import Job, Origin
 from runner.config.loader import Loader
+from runner.config.options import BUILT_IN
 from runner.config.settings import PARTS, read_settings
-from runner.config.source import BUILT_IN, ConfigFolder
+from runner.config.source import ConfigFolder
 from runner.errors import ConfigError
 from runner.files import writing_to
+from runner.ranks import world_size
 
 
 def start_hydra(config_dir: str | None, config_name: str | None) -> Hydra:
@@ -31,15 +33,16 @@ def start_hydra(config_dir: str | None, config_name: str | None) -> Hydra:
     Plugins.instance().register(ConfigFolder)
     search_path = create_config_search_path(f"runner://{BUILT_IN}")
     flags = ["-cn", config_name] if config_name else []
-    if config_dir:
-        if not Path(config_dir).is_dir():
-            raise ConfigError(
-                f"-cd {config_dir} is not a folder.", "Name the one that holds your configs."
-            )
-        search_path.prepend(
-            "user", f"runner://{Path(config_dir).absolute()}", SearchPathQuery(provider="main")
+    if config_dir and not Path(config_dir).expanduser().is_dir():
+        raise ConfigError(
+            f"-cd {config_dir} is not a folder.", "Name the one that holds your configs."
         )
-        flags += ["-cd", config_dir]
+    # Each goes just before ours, so -cd wins over conf/, and both over the built-in options.
+    for name in filter(None, (config_dir, "conf")):
+        folder = Path(name).expanduser().resolve()
+        if folder.is_dir() and folder != BUILT_IN.resolve():
+            search_path.prepend("user", f"runner://{folder}", SearchPathQuery(provider="main"))
+    flags += ["-cd", config_dir] if config_dir else []
     return Hydra("runner", Loader(search_path, flags))
 
 
@@ -99,7 +102,7 @@ def folder_at(config: DictConfig, *keys: str) -> Path:
 def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
     with open_dict(config.hydra.runtime):
         config.hydra.runtime.output_dir = str(folder)
-    settings = read_settings(resolve(config))
+    settings = read_settings(resolve(config), world_size())
     raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
     chosen = config.hydra.runtime.choices
     origin = Origin(

@@ -12,15 +12,17 @@ from typing import Any
 
 from runner.config.settings import Settings
 from runner.errors import show
+from runner.schedules.phases import Phase
 from runner.schedules.pieces import Piece
 from runner.schedules.units import Duration, Rate
 
 _FREE = ("checkpoint_every", "keep_checkpoints", "save", "num_workers")
-ROUNDING = ("device", "batch_size", "gradient_accumulation_steps")
+_HARDWARE = ("device", "compile", "tf32", "deterministic")
+ROUNDING = (*_HARDWARE, "batch_size", "gradient_accumulation_steps")
 
 EXAMPLES = "training examples"
 LENGTH = ("trainer.max_epochs", "trainer.max_steps")
-UPDATE_SIZE = ("trainer.batch_size", "trainer.gradient_accumulation_steps")
+UPDATE_SIZE = ("trainer.batch_size", "trainer.gradient_accumulation_steps", "processes")
 
 
 @dataclass(frozen=True)
@@ -59,16 +61,22 @@ def describe_experiment(settings: Settings, examples: int | None, folder: str = 
     length = scheduler.shared.length.steps(timeline.total_steps, per_epoch)
 
     values: dict[str, Any] = {"seed": settings.seed, "lr_scale": settings.lr_scale}
-    parts = [settings.data, settings.model, settings.task, settings.optimizer, scheduler.part]
-    for part in [*parts, *settings.callbacks.values()]:
-        keys = scheduler.keys if part is scheduler.part else part.keys
-        values.update(flatten({"_target_": part.target, **keys}, f"{part.path}."))
+    for part in settings.parts:
+        values.update(flatten({"_target_": part.target, **part.keys}, f"{part.path}."))
+    values.update(flatten(vars(scheduler.shared), "scheduler."))
+    for group in settings.param_groups.values():
+        values.update(flatten(vars(group.keys), f"{group.path}."))
+        if group.scheduler:
+            values.update(flatten(vars(group.scheduler.shared), f"{group.path}.scheduler."))
     for name, value in vars(settings.trainer).items():
-        if name not in (*_FREE, "device"):
+        if name not in (*_FREE, *_HARDWARE):
             values[f"trainer.{name}"] = value
     if scheduler.has_own_rates:
         del values["optimizer.lr"]
+    if scheduler.kind == "adafactor":
+        del values["lr_scale"]
     values |= {"branch_from": settings.branch_from, EXAMPLES: examples}
+    values["processes"] = settings.processes
 
     spelled = {key: _spell(value) for key, value in values.items()}
     values = {key: _resolve(value, length, per_epoch) for key, value in values.items()}
@@ -114,6 +122,10 @@ def _resolve(value: Any, length: int, per_epoch: int) -> Any:
         return value.amount and [value.amount, value.of_peak]
     if isinstance(value, Piece):
         return [value.rate, _resolve(value.until, length, per_epoch)]
+    if isinstance(value, Phase):
+        # Shares are of the phase's own length, so only their ratios are compared.
+        keys = {key: _resolve(item, 10**9, per_epoch) for key, item in value.keys.items()}
+        return [_resolve([value.length, value.peak], length, per_epoch), keys]
     if isinstance(value, list | tuple):
         return [_resolve(item, length, per_epoch) for item in value]
     return int(value) if isinstance(value, float) and value.is_integer() else value

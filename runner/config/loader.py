@@ -8,9 +8,10 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.experiment import flatten
 from runner.config.overrides import key_of, parse
 from runner.config.settings import PARTS
 from runner.errors import ConfigError, closest
@@ -51,6 +52,8 @@ class Loader(ConfigLoaderImpl):
                 config = self._compose(config_name, custom + parsed, run_mode)
         except MissingConfigException as error:
             raise _missing(error) from None
+        except ConfigError:
+            raise
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             lines = [str(error), str(error.__cause__ or "").partition("\n")[0]]
             raise ConfigError("\n".join(filter(None, lines)).strip()) from None
@@ -68,6 +71,7 @@ class Loader(ConfigLoaderImpl):
         key = (name, mode, *choices)
         if key not in self._composed:
             self._composed[key] = self._load_configuration_impl(name, choices, mode, True, False)
+            _settle_rates(self._composed[key])
         config = deepcopy(self._composed[key])
         for override in values:
             if not override.is_sweep_override():
@@ -103,6 +107,15 @@ class Loader(ConfigLoaderImpl):
             ):
                 groups.append(group)
         return groups
+
+
+def _settle_rates(config: DictConfig) -> None:
+    """Put the data option's `suited_lr` into the optimizers that ask for it, then drop it."""
+    for key, value in flatten(OmegaConf.to_container(config)):  # type: ignore[arg-type]
+        if isinstance(value, str) and value.startswith("${oc.select:suited_lr."):
+            OmegaConf.update(config, key, OmegaConf.select(config, key))
+    with open_dict(config):
+        config.pop("suited_lr", None)
 
 
 def _target(config: Any, key: str) -> Any:

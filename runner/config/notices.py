@@ -2,24 +2,26 @@
 
 from collections.abc import Collection
 
-from runner import schedules
 from runner.config.job import Job
 from runner.config.overrides import key_of
-from runner.schedules.schedule import Schedule
+from runner.schedules.bundle import Schedules
+from runner.schedules.reduce_on_plateau import Plateau
 from runner.timeline import Timeline
 
 
 def notices(
-    job: Job, timeline: Timeline, schedule: Schedule, given_splits: Collection[str]
+    job: Job, timeline: Timeline, schedules: Schedules, given_splits: Collection[str]
 ) -> list[str]:
+    schedule = schedules.main
     settings, trainer, span = job.settings, job.settings.trainer, schedule.span
     every = timeline.between_evaluations(trainer.eval_every)
-    shape = settings.scheduler.part.built_in
+    kind = settings.scheduler.kind
     # Said only of keys that were typed: a default or a preset may well carry an idle one.
     idle = {
         "scheduler.start_lr": not span.warmup and "there is no warmup",
-        "scheduler.min_lr": shape is schedules.constant and "the rate never decays",
+        "scheduler.min_lr": kind == "constant" and "the rate never decays",
         "optimizer.lr": settings.scheduler.has_own_rates and "the schedule brings its own rates",
+        "lr_scale": kind == "adafactor" and "Adafactor chooses the rate",
         "trainer.max_epochs": trainer.max_steps and "trainer.max_steps replaces it",
         "trainer.eval_every": every > schedule.end and "it is longer than the run",
     }
@@ -36,9 +38,9 @@ def notices(
             )
     evaluations = -(-schedule.end // every)
     # The first evaluation sets the best value, and a cut after the last comes too late.
-    if schedule.plateau and schedule.plateau.patience + 3 > evaluations:
+    if isinstance(schedule.shape, Plateau) and schedule.shape.patience + 3 > evaluations:
         found.append(
-            f"scheduler.patience={schedule.plateau.patience} can never cut the rate in this "
+            f"scheduler.patience={schedule.shape.patience} can never cut the rate in this "
             f"run's {evaluations} evaluations. Lower it, or trainer.eval_every."
         )
-    return span.warnings + found
+    return [warning for each in schedules.all for warning in each.span.warnings] + found

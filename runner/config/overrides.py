@@ -1,5 +1,6 @@
 """Overrides as people type them, put into Hydra's grammar."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterable, Sequence
@@ -22,9 +23,11 @@ def tidy(word: str) -> str:
             f"{word} is neither a command nor an override.",
             "Write key=value, with no spaces around = or after commas. --help lists the commands.",
         )
-    if key == "experiment":
+    if key in ("experiment", "param_groups") and not value.startswith("{"):
         word = f"+{word}"
-    if equals and not _SYNTAX.search(value):
+    if _is_one_path(key, value):
+        word = f"{key}={quote(value)}"
+    elif equals and not _SYNTAX.search(value):
         # The commas of a piecewise spec are its own, not a sweep's.
         if key.endswith("scheduler.spec"):
             word = f"{key}={quote(value)}"
@@ -33,6 +36,17 @@ def tidy(word: str) -> str:
             word = f"{key}={','.join(items)}"
     parse(word)
     return word
+
+
+def _is_one_path(key: str, value: str) -> bool:
+    """Commas and brackets in the name of a file are its own."""
+    if re.fullmatch(r"[\w./-]*", value, re.ASCII) or value[0] in "'\"":
+        return False
+    if key.lstrip("+") in ("hydra.run.dir", "hydra.sweep.dir"):
+        return True
+    return key.endswith(("path", "dir", "root", "branch_from")) and os.path.exists(  # noqa: PTH110
+        os.path.expanduser(value)  # noqa: PTH111
+    )
 
 
 def parse(word: str) -> Override:

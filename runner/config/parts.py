@@ -41,10 +41,11 @@ class Part:
         return f"{self.path}._target_={self.target}"
 
 
-def read_part(path: str, values: Any, shared: Iterable[str] = ()) -> Part:
+def read_part(path: str, values: Any, shared: Iterable[str] = (), group: str = "") -> Part:
     """Check a part's keys as far as that can be done without running anyone's code.
 
-    `shared` names keys of the same section that are not the target's.
+    `shared` names keys of the same section that are not the target's. `group` says what kind
+    of part it is, where its path does not.
     """
     target = values.get("_target_") if isinstance(values, Mapping) else None
     if not isinstance(target, str):
@@ -53,7 +54,7 @@ def read_part(path: str, values: Any, shared: Iterable[str] = ()) -> Part:
             f"{given} no class or function to call.",
             f"Give its dotted path: {path}._target_=my_module.my_function.",
         )
-    group, shared = path.rpartition(".")[2], set(shared)
+    group, shared = group or path, set(shared)
     given_keys = {k: v for k, v in values.items() if k != "_target_" and k not in shared}
     common = _COMMON.get(group, {})
     keys = given_keys
@@ -62,7 +63,7 @@ def read_part(path: str, values: Any, shared: Iterable[str] = ()) -> Part:
         owner = f"{path}={target.rpartition('.')[2]}"
         keys = read_keys(built_in, keys, f"{path}.", owner=owner, also_known={*shared, *common})
     if built_in or group == "optimizer":
-        for name in common.keys() & given_keys.keys():
+        for name in (common.keys() & given_keys.keys()) - (keys.keys() if built_in else set()):
             keys[name] = read_value(common[name], given_keys[name], f"{path}.{name}")
     if group == "optimizer" and "lr" not in keys:
         raise ConfigError(f"{path}.lr is required: it is the peak rate.", f"Add {path}.lr=0.001.")
@@ -72,7 +73,13 @@ def read_part(path: str, values: Any, shared: Iterable[str] = ()) -> Part:
 def _built_in(group: str, target: str) -> Callable[..., Any] | None:
     module = _MODULES.get(group)
     package, _, name = target.rpartition(".")
-    if module and package == module.__name__ and name in module.__all__ and name.islower():
+    if (
+        module
+        and package == module.__name__
+        and name in module.__all__
+        and name.islower()
+        and name != "build"
+    ):
         found: Callable[..., Any] = getattr(module, name)
         return found
     return None

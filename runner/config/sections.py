@@ -12,7 +12,9 @@ from runner.keys import (
     Natural,
     NonNegative,
     OptionalText,
+    Parser,
     choice,
+    flag,
     integer,
     list_of,
     optional,
@@ -26,6 +28,16 @@ def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := text(value)):
         raise Invalid("is not a device", "Use auto, cpu, cuda, or cuda:1 for the second GPU.")
     return name
+
+
+def _or_auto(parser: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        try:
+            return None if value in ("auto", None) else parser(value)
+        except Invalid as error:
+            raise Invalid(error.problem, f"{error.fix} Or use auto.") from None
+
+    return parse
 
 
 def _tag(value: Any) -> str:
@@ -64,11 +76,15 @@ class TrainerKeys:
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
     eval_every: OptionalDurationKey = None
+    max_eval_batches: Annotated[int | None, optional(integer(1))] = None
     checkpoint_every: OptionalDurationKey = None
     keep_checkpoints: Annotated[tuple[Duration, ...], list_of(positive_duration)] = ()
     save: Annotated[str, choice("all", "trainable")] = "all"
     device: Annotated[str, _device] = "auto"
     precision: Annotated[str, choice("fp32", "bf16", "fp16", "fp64")] = "fp32"
+    compile: Flag = False
+    tf32: Flag = False
+    deterministic: Flag = False
     num_workers: Natural = 0
 
 
@@ -86,6 +102,10 @@ class LoggerKeys:
 @dataclass(frozen=True)
 class SweepKeys:
     fail_fast: Flag = False
+    # None is `auto`.
+    stack: Annotated[bool | None, _or_auto(flag)] = None
+    share_prefix: Flag = True
+    workers: Annotated[int | None, _or_auto(integer(1))] = None
 
 
 @dataclass(frozen=True)

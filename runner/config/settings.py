@@ -5,16 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from runner.config.groups import Group, paired, read_group
 from runner.config.parts import Part, read_part
 from runner.config.scheduling import Scheduling, read_scheduling
 from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TopKeys, TrainerKeys
 from runner.errors import ConfigError, UnknownKeyError, show
 from runner.keys import keys_of, read_keys
-from runner.schedules.schedule import Schedule
+from runner.schedules.bundle import Schedules
 from runner.timeline import Timeline
 
 PARTS = ("data", "model", "task", "optimizer", "scheduler")
-_SECTIONS = (*PARTS, "trainer", "logger", "callbacks", "sweep", "compare")
+_SECTIONS = (*PARTS, "trainer", "logger", "param_groups", "callbacks", "sweep", "compare")
 
 T = TypeVar("T")
 
@@ -31,11 +32,14 @@ class Settings:
     task: Part
     optimizer: Part
     scheduler: Scheduling
+    param_groups: dict[str, Group]
     callbacks: dict[str, Part]
     trainer: TrainerKeys
     logger: LoggerKeys
     sweep: SweepKeys
     compare: CompareKeys
+    # How many share the run. Not a key: torchrun says.
+    processes: int
 
     @property
     def lr(self) -> float:
@@ -48,24 +52,53 @@ class Settings:
 
     def timeline(self, examples: int) -> Timeline:
         trainer = self.trainer
-        per_update = trainer.batch_size * trainer.gradient_accumulation_steps
+        per_update = trainer.batch_size * trainer.gradient_accumulation_steps * self.processes
         return Timeline(examples, per_update, trainer.max_epochs, trainer.max_steps)
 
-    def schedule(self, timeline: Timeline) -> Schedule:
-        return self.scheduler.bind(self.lr, self.lr_scale, timeline)
+    @property
+    def parts(self) -> list[Part]:
+        groups = self.param_groups.values()
+        schedulers = [self.scheduler, *(group.scheduler for group in groups if group.scheduler)]
+        return [
+            *(self.data, self.model, self.task, self.optimizer),
+            *(group.optimizer for group in groups if group.optimizer),
+            *(scheduler.part for scheduler in schedulers),
+            *self.callbacks.values(),
+        ]
+
+    def schedules(self, timeline: Timeline) -> Schedules:
+        main = self.scheduler.bind(self.lr, self.lr_scale, timeline)
+        groups = {}
+        for name, group in self.param_groups.items():
+            peak = group.peak(main.span.peak)
+            if group.scheduler or not main.span.peak:
+                scheduling = group.scheduler or self.scheduler
+                groups[name] = scheduling.bind(peak, self.lr_scale, timeline), 1.0
+            else:
+                groups[name] = main, peak / main.span.peak
+        return Schedules(main, groups)
 
 
-def read_settings(config: dict[str, Any]) -> Settings:
+def read_settings(config: dict[str, Any], processes: int = 1) -> Settings:
     """Runs no code that the config names. A key that it lacks takes its default."""
     _refuse_strays(config)
+    top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
+    scheduler = read_scheduling("scheduler", config.get("scheduler"))
+    optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
     settings = Settings(
         config=config,
-        **read_keys(TopKeys, config, "", also_known=_SECTIONS),
+        processes=processes,
+        **top,
         data=read_part("data", config.get("data")),
         model=read_part("model", config.get("model")),
         task=read_part("task", config.get("task")),
-        optimizer=read_part("optimizer", config.get("optimizer")),
-        scheduler=read_scheduling("scheduler", config.get("scheduler")),
+        optimizer=optimizer,
+        scheduler=scheduler,
+        param_groups={
+            str(name): read_group(f"param_groups.{name}", values, optimizer, scheduler)
+            for name, values in _mapping(config, "param_groups").items()
+            if values is not None
+        },
         callbacks={
             str(name): read_part(f"callbacks.{name}", values)
             for name, values in _mapping(config, "callbacks").items()

@@ -13,9 +13,6 @@ from omegaconf.errors import OmegaConfBaseException
 from runner.errors import ConfigError
 
 _SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
-_PACKAGE = Path(__file__).parent.parent
-# Inside the package once installed; beside it in a checkout.
-BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 
 class ConfigFolder(ConfigSource):

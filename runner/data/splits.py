@@ -1,8 +1,8 @@
 """From what a data target returns to the train, val and test splits."""
 
 import math
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
+from runner.data.pairs import Batched, Mapped, Tensors
+from runner.data.tokens import Windows
 from runner.errors import ConfigError, closest
 from runner.seeding import permutation, reseed
 
@@ -27,11 +29,10 @@ class Split:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def batch(self, positions: torch.Tensor, *stream: int | str) -> Any:
-        """The items at `positions`. Each one's randomness comes from `stream` and its row."""
-        rows = self.rows[positions]
-        if self.collate is None and type(self.dataset) is TensorDataset:
-            return [tensor[rows] for tensor in self.dataset.tensors]
+    def batch(self, rows: torch.Tensor, *stream: int | str) -> Any:
+        """The dataset's items at `rows`. Each one's randomness comes from `stream` and its row."""
+        if self.collate is None and isinstance(self.dataset, Batched):
+            return self.dataset.take(rows)
         items = []
         for row in rows.tolist():
             reseed(*stream, row)
@@ -46,12 +47,16 @@ class Data:
     test: Split | None
     # Those of val and test that the target returned itself.
     given: frozenset[str]
+    warnings: list[str]
+
+    def example(self, position: int, key: str) -> torch.Tensor:
+        """The first item's input (0) or target (1). `key` is what it is needed for."""
+        return _tensor_in(self._first, position, key)
 
     @cached_property
-    def input_shape(self) -> tuple[int, ...]:
+    def _first(self) -> Any:
         reseed("inspect")
-        item = self.train.dataset[int(self.train.rows[0])]
-        return tuple(_tensor_in(item, 0, "input_shape").shape)
+        return self.train.dataset[int(self.train.rows[0])]
 
     @cached_property
     def num_classes(self) -> int:
@@ -60,20 +65,43 @@ class Data:
         splits = [split for split in (self.train, self.val, self.test) if split]
         return 1 + max(_highest_target(split) for split in splits)
 
+    def on(self, device: torch.device, room: int) -> "Data":
+        """With the datasets that are plain tensors moved to a GPU, if they take under `room`."""
+        splits = {"train": self.train, "val": self.val, "test": self.test}
+        plain = {
+            name: split
+            for name, split in splits.items()
+            if split and isinstance(split.dataset, Tensors) and not split.collate
+        }
+        datasets = {split.dataset for split in plain.values()}
+        if sum(tensor.nbytes for dataset in datasets for tensor in dataset.tensors) > room:
+            return self
+        moved = {dataset: dataset.to(device) for dataset in datasets}
+        changes: dict[str, Any] = {
+            name: Split(moved[split.dataset], split.rows.to(device), None)
+            for name, split in plain.items()
+        }
+        return replace(self, **changes)
+
 
 def make_splits(returned: Any, target: str, val_fraction: float, test_fraction: float) -> Data:
     """Hold val and test out of train where they are missing, the same way for every seed."""
     parts = _checked(returned, f"data._target_={target}")
     collate = parts.get("collate_fn")
+    wrapped: dict[int, Tensors] = {}
 
     def split(dataset: Any, rows: torch.Tensor | None = None) -> Split:
         rows = torch.arange(len(dataset)) if rows is None else rows.sort().values
         while type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
+        if type(dataset) is TensorDataset:
+            dataset = wrapped.setdefault(id(dataset), Tensors(dataset.tensors))
         return Split(dataset, rows, collate)
 
     size = len(parts["train"])
-    left = permutation(size, "held out")
+    # Neighbouring windows of a text are alike, so there the end is held out.
+    ordered = isinstance(parts["train"], Windows)
+    left = torch.arange(size - 1, -1, -1) if ordered else permutation(size, "held out")
     held: dict[str, Split] = {}
     # Test first, so that it does not depend on the size of val.
     for name, fraction in (("test", test_fraction), ("val", val_fraction)):
@@ -90,7 +118,41 @@ def make_splits(returned: Any, target: str, val_fraction: float, test_fraction: 
             held[name] = split(parts.get("train_eval", parts["train"]), left[:wanted])
             left = left[wanted:]
     given = frozenset(parts.keys() & {"val", "test"})
-    return Data(split(parts["train"], left), held.get("val"), held.get("test"), given)
+    warnings = [
+        f"Reading a {name} item twice gave different values, as augmentation would. Its noise is "
+        f"held fixed. Return {repr(name) if name in given else repr('train_eval')} without it."
+        for name, part in held.items()
+        if _is_random(part)
+    ]
+    return Data(split(parts["train"], left), held.get("val"), held.get("test"), given, warnings)
+
+
+def _is_random(split: Split) -> bool:
+    if isinstance(split.dataset, Batched):
+        return False
+    # Several tries, since a flip changes nothing half the time.
+    for row in split.rows[:3].tolist():
+        readings = []
+        for attempt in range(4):
+            reseed("twice", attempt, row)
+            readings.append(list(_numbers_in(split.dataset[row])))
+        if any(reading != readings[0] for reading in readings):
+            return True
+    return False
+
+
+def _numbers_in(item: Any) -> Iterator[object]:
+    if isinstance(item, Mapping):
+        item = list(item.values())
+    if isinstance(item, list | tuple):
+        for part in item:
+            yield from _numbers_in(part)
+    elif isinstance(item, torch.Tensor):
+        yield item.detach().cpu().to_dense().double().numpy().tobytes()
+    elif isinstance(item, int | float | str | bytes):
+        yield repr(item)
+    elif hasattr(item, "tobytes"):
+        yield item.tobytes()
 
 
 def _checked(returned: Any, source: str) -> dict[str, Any]:
@@ -126,11 +188,11 @@ def _checked(returned: Any, source: str) -> dict[str, Any]:
 
 def _highest_target(split: Split) -> int:
     dataset = split.dataset
-    if type(dataset) is TensorDataset:
-        return int(_tensor_in(dataset.tensors, 1, "num_classes")[split.rows].max())
     # Image datasets list their classes, which saves decoding every file.
     if isinstance(getattr(dataset, "classes", None), Sized):
         return len(dataset.classes) - 1
+    if isinstance(dataset, Tensors | Mapped):
+        return int(dataset.tensors[1].max())
     rows = split.rows.tolist()
     return max(int(_tensor_in(dataset[row], 1, "num_classes").max()) for row in rows)
 

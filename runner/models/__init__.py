@@ -3,12 +3,12 @@
 import math
 from typing import TYPE_CHECKING
 
-from runner.keys import Count
+from runner.keys import BelowOne, Count
 
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["cnn", "gru", "linear", "mlp"]
+__all__ = ["cnn", "gpt", "gru", "linear", "mlp", "resnet"]
 
 
 def linear(input_shape: tuple[int, ...], num_classes: int) -> "nn.Module":
@@ -24,8 +24,13 @@ def mlp(input_shape: tuple[int, ...], num_classes: int, hidden: Count = 100) -> 
 
 
 def cnn(input_shape: tuple[int, ...], num_classes: int, channels: Count = 25) -> "nn.Module":
+    """For a signal, MNIST-1D's. For an image, two blocks of convolution and pooling."""
+    from runner.models.images import two_blocks
     from runner.models.mnist1d import CNN
 
+    # Two dimensions are a greyscale image if square, and otherwise channels and length.
+    if len(input_shape) > 2 or (len(input_shape) == 2 and input_shape[0] == input_shape[1] >= 4):
+        return two_blocks(input_shape, num_classes, channels)
     return CNN(input_shape, num_classes, channels)
 
 
@@ -33,3 +38,24 @@ def gru(input_shape: tuple[int, ...], num_classes: int, hidden: Count = 6) -> "n
     from runner.models.mnist1d import GRU
 
     return GRU(input_shape, num_classes, hidden)
+
+
+def resnet(
+    input_shape: tuple[int, ...], num_classes: int, channels: Count = 16, blocks: Count = 1
+) -> "nn.Module":
+    from runner.models import images
+
+    return images.resnet(input_shape, num_classes, channels, blocks)
+
+
+def gpt(
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    width: Count = 128,
+    layers: Count = 2,
+    heads: Count = 4,
+    dropout: BelowOne = 0,
+) -> "nn.Module":
+    from runner.models.transformer import GPT
+
+    return GPT(input_shape[-1], num_classes, width, layers, heads, dropout)

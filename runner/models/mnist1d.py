@@ -11,7 +11,7 @@ class Linear(nn.Module):
         self.head = nn.Linear(features, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits: Tensor = self.head(x.reshape(len(x), -1))
+        logits: Tensor = self.head(_flat(x, self.head))
         return logits
 
 
@@ -25,7 +25,7 @@ class MLP(nn.Module):
         self.head = nn.Linear(hidden, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.stem(x.reshape(len(x), -1)).relu()
+        x = self.stem(_flat(x, self.head)).relu()
         logits: Tensor = self.head(x + self.middle(x).relu())
         return logits
 
@@ -63,6 +63,11 @@ class GRU(nn.Module):
         outputs, _ = self.gru(x.reshape(-1, *self.signal).transpose(1, 2))
         logits: Tensor = self.head(outputs.flatten(1))
         return logits
+
+
+def _flat(x: Tensor, like: nn.Linear) -> Tensor:
+    x = x if x.ndim == 2 else x.reshape(len(x), -1)
+    return x if x.is_floating_point() else x.to(like.weight.dtype)
 
 
 def _signal(model: str, shape: tuple[int, ...], shortest: int) -> tuple[int, int]:

@@ -1,23 +1,45 @@
-"""The built-in optimizers. Their keys can be checked without importing torch."""
+"""The built-in optimizers, whose keys can be checked without importing torch.
+
+The functions are the `_target_`s in stored configs, so their names never change.
+"""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated, Any
 
-from runner.keys import BelowOne, Flag, NonNegative, below_one, list_of
+from runner.keys import BelowOne, Betas, Count, Flag, NonNegative, choice
+from runner.optim.borrowed import adafactor, dadapt_adam, prodigy, schedule_free
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import nn
     from torch.optim import Optimizer
 
     from runner.optim.reference import ReferenceAdamW
+    from runner.optim.scheduler import Scheduler, SchedulerGroup
 
-__all__ = ["ReferenceAdamW", "reference_adamw", "sgd", "torch_adamw"]
+__all__ = [
+    "ReferenceAdamW",
+    "Scheduler",
+    "SchedulerGroup",
+    "adafactor",
+    "dadapt_adam",
+    "muon",
+    "prodigy",
+    "reference_adamw",
+    "schedule_free",
+    "sgd",
+    "torch_adamw",
+]
 
-Betas = Annotated[tuple[float, float], list_of(below_one, length=2)]
+_NEED_TORCH = {
+    "ReferenceAdamW": "reference",
+    "Scheduler": "scheduler",
+    "SchedulerGroup": "scheduler",
+}
 
 
 def torch_adamw(
-    params: Sequence["Tensor"],
+    params: Sequence[Any],
     lr: NonNegative = 1e-3,
     betas: Betas = (0.9, 0.999),
     eps: NonNegative = 1e-8,
@@ -27,12 +49,13 @@ def torch_adamw(
     """torch's AdamW, fused where it can be."""
     import torch
 
-    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in params)
+    tensors = [p for item in params for p in (item["params"] if isinstance(item, dict) else [item])]
+    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in tensors)
     return torch.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
 
 
 def reference_adamw(
-    params: Sequence["Tensor"],
+    params: Sequence[Any],
     lr: NonNegative = 1e-3,
     betas: Betas = (0.9, 0.999),
     eps: NonNegative = 1e-6,
@@ -45,7 +68,7 @@ def reference_adamw(
 
 
 def sgd(
-    params: Sequence["Tensor"],
+    params: Sequence[Any],
     lr: NonNegative = 0.1,
     momentum: BelowOne = 0.9,
     weight_decay: NonNegative = 0.0,
@@ -58,9 +81,32 @@ def sgd(
     return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov)
 
 
-def __getattr__(name: str) -> Any:
-    if name == "ReferenceAdamW":
-        from runner.optim.reference import ReferenceAdamW
+def muon(
+    params: Sequence[Any],
+    model: "nn.Module",
+    lr: NonNegative = 1e-3,
+    weight_decay: NonNegative = 0.01,
+    momentum: BelowOne = 0.95,
+    nesterov: Flag = True,
+    ns_steps: Count = 5,
+    adjust_lr_fn: Annotated[str, choice("match_rms_adamw", "original")] = "match_rms_adamw",
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+) -> "Optimizer":
+    """`betas` and `eps` are those of the AdamW that takes what Muon does not."""
+    from runner.optim.matrices import MuonWithAdamW
 
-        return ReferenceAdamW
+    both = {"lr": lr, "weight_decay": weight_decay}
+    own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
+    return MuonWithAdamW(
+        params,
+        model,
+        both | own | {"adjust_lr_fn": adjust_lr_fn},
+        both | {"betas": betas, "eps": eps},
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_TORCH:
+        return getattr(import_module(f"{__name__}.{_NEED_TORCH[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

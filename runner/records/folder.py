@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from runner.config.experiment import describe_experiment, list_changes
+from runner.config.experiment import UPDATE_SIZE, describe_experiment, list_changes
 from runner.config.job import Job
 from runner.config.settings import Settings, read_settings
 from runner.errors import ConfigError
@@ -56,10 +56,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def stored_settings(folder: Path) -> Settings:
+def stored_settings(folder: Path, processes: int) -> Settings:
     config = read_config(folder)
     try:
-        return read_settings(config)
+        return read_settings(config, processes)
     except ConfigError as error:
         raise ConfigError(f"{folder / CONFIG} is not a run's config: {error}") from None
 
@@ -95,12 +95,15 @@ def previous_run(job: Job, examples: int | None = None) -> Summary | None:
         # It has nothing to lose, and the fix may well be a change of config.
         return None
     stored = describe_experiment(
-        stored_settings(folder), previous.train_examples, previous.origin.folder
+        stored_settings(folder, previous.processes), previous.train_examples, previous.origin.folder
     )
     if changes := stored.changes(job.experiment(examples or previous.train_examples)):
         raise ConfigError(
             f"{shown(folder)} holds another experiment. These differ:\n{list_changes(changes)}",
-            f"{_ELSEWHERE}\nTo go on from this run with other settings, use branch_from=.",
+            "Keep trainer.batch_size × trainer.gradient_accumulation_steps × processes at "
+            f"{previous.examples_per_update}."
+            if changes.keys() <= set(UPDATE_SIZE)
+            else f"{_ELSEWHERE}\nTo go on from this run with other settings, use branch_from=.",
         )
     return previous
 

@@ -8,18 +8,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.files import atomic_write, strict
+from runner.files import atomic_write, strict, writing_to
 
 NAME = "metrics.jsonl"
 
 Row = dict[str, Any]
+
+_decode = json.JSONDecoder().raw_decode
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
 def _lines(folder: Path) -> Iterator[tuple[bytes, Row]]:
     """The rows of steps 1, 2, 3 and so on, up to the first that is torn or out of place."""
     with suppress(FileNotFoundError, ValueError), (folder / NAME).open("rb") as file:
         for step, line in enumerate(file, start=1):
-            row = json.loads(line)
+            row = _decode(line.decode())[0]
             if not (line.endswith(b"\n") and isinstance(row, dict) and row.get("step") == step):
                 return
             yield line, row
@@ -39,12 +42,21 @@ class History:
 
     def __init__(self, folder: Path, steps: int) -> None:
         size = sum(len(line) for line, _ in islice(_lines(folder), steps))
+        self._folder = folder
         self._file = (folder / NAME).open("ab")
         self._file.truncate(size)
 
     def append(self, row: Row) -> None:
-        self._file.write(json.dumps(strict(row)).encode() + b"\n")
-        self._file.flush()
+        try:
+            line = _encode(row)
+        except ValueError:
+            line = _encode(strict(row))
+        try:
+            self._file.write(f"{line}\n".encode())
+            self._file.flush()
+        except OSError:
+            with writing_to(self._folder):
+                raise
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from multiprocessing import parent_process
 from typing import Any
 
 from tqdm import tqdm
@@ -22,7 +23,7 @@ def bar(name: str, total: int, done: int = 0, timed: bool = True) -> "tqdm[Any]"
         total=total,
         initial=done,
         leave=False,
-        disable=not sys.stderr.isatty(),
+        disable=console.muted or bool(parent_process()) or not sys.stderr.isatty(),
         dynamic_ncols=True,
         bar_format=_FORMAT.replace("TIMES", " [{elapsed}<{remaining}]" if timed else ""),
         miniters=1,
@@ -73,7 +74,7 @@ class Progress:
 
     def _training(self, row: Row, prefix: str) -> str:
         metrics = describe(row, "train/loss", "train/acc").replace("train/", prefix)
-        return f"lr {row['lr']:.3g}  {metrics}"
+        return metrics if row["lr"] is None else f"lr {row['lr']:.3g}  {metrics}"
 
     def _held_out(self) -> str:
         return describe(self._validation, "val/loss", "val/acc")

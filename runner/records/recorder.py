@@ -14,9 +14,13 @@ from runner.records.summary import Status, Summary, git_commit, now, versions
 
 
 class Recorder:
-    def __init__(self, job: Job, previous: Summary | None, **facts: Any) -> None:
-        """`facts` are the summary's fields that the plan settles."""
-        self._job = job
+    def __init__(
+        self, job: Job, previous: Summary | None, writes: bool = True, **facts: Any
+    ) -> None:
+        """`facts` are the summary's fields that the plan settles. Only rank 0 `writes`."""
+        self._job, self.writes = job, writes
+        self.opened = self.is_open = False
+        self._examples, self._seconds = 0, 0.0
         self._history: History | None = None
         self._mirror = Mirror(None, previous.wandb if previous else None)
         self._last: Row | None = None
@@ -33,13 +37,17 @@ class Recorder:
             git_commit=git_commit(job.origin.working_folder or "."),
             **facts,
         )
-        if previous:
+        self.last_step = self.summary.steps
+        if previous and writes:
             self._note_changes(previous)
         self._clock = time.monotonic() - self.summary.timing["seconds"]
 
     def open(self, wandb: Wandb) -> None:
         """Begin the files after `summary.steps`. Rows beyond that step are dropped."""
         job, settings = self._job, self._job.settings
+        self.opened = self.is_open = True
+        if not self.writes:
+            return
         with writing_to(job.folder):
             write_config(job.folder, settings.config)
             self.save()
@@ -52,23 +60,29 @@ class Recorder:
             config={**settings.config, "choices": job.origin.choices},
             earlier=self.summary.wandb,
         )
-        self.save()
         if self._mirror.active:
+            self.save()
             # A parent's history, or rows that a kill took from wandb's buffer.
             for row in read_history(job.folder):
                 self._send(row)
 
     def append(self, row: Row) -> None:
-        assert self._history
-        with writing_to(self._job.folder):
+        if self._history:
             self._history.append(row)
-        self._send(row)
+            self._send(row)
+        self.last_step = row["step"]
+
+    def note_pace(self, examples: int, seconds: float) -> None:
+        self._examples, self._seconds = self._examples + examples, self._seconds + seconds
+        if self._examples:
+            self.summary.examples_per_second = round(self._examples / self._seconds, 1)
 
     def save(self) -> None:
         self.summary.timing["seconds"] = round(time.monotonic() - self._clock, 3)
         self.summary.wandb = self._mirror.record
-        with writing_to(self._job.folder):
-            self.summary.write(self._job.folder)
+        if self.writes:
+            with writing_to(self._job.folder):
+                self.summary.write(self._job.folder)
 
     def sync(self) -> None:
         """Put the history on the disk, as it must be before a checkpoint that relies on it."""
@@ -78,7 +92,7 @@ class Recorder:
 
     def close(self, status: Status, error: str | None = None) -> None:
         summary = self.summary
-        summary.status, summary.error = status, error
+        summary.status, summary.error, self.is_open = status, error, False
         summary.timing["finished"] = now()
         try:
             # Before wandb, which may be slow to close.
@@ -90,7 +104,8 @@ class Recorder:
                 self._mirror.log(self._last, self._last["step"])
             results = {**summary.metrics, "status": status}
             self._mirror.close(results, exit_code=0 if status == "completed" else 1)
-        self.save()
+        if summary.wandb:
+            self.save()
 
     def _send(self, row: Row) -> None:
         self._last, step = row, row["step"]
@@ -99,9 +114,12 @@ class Recorder:
             self._mirror.log(row, step)
 
     def _note_changes(self, previous: Summary) -> None:
-        before, after = stored_settings(self._job.folder).trainer, self._job.settings.trainer
+        before, after = stored_settings(self._job.folder, 1).trainer, self._job.settings.trainer
         pairs = {f"trainer.{k}": (getattr(before, k), getattr(after, k)) for k in ROUNDING}
         pairs["trainer.device"] = (previous.device, self.summary.device)
+        pairs["processes"] = (previous.processes, self.summary.processes)
+        pairs["threads"] = (previous.threads, self.summary.threads)
+        pairs["sweep.stack"] = (bool(previous.stack), bool(self.summary.stack))
         self.summary.changes = previous.changes + [
             {"after_step": self.summary.steps, "key": key, "from": old, "to": new}
             for key, (old, new) in pairs.items()

@@ -38,6 +38,11 @@ class Summary:
     timing: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     device: str | None = None
+    processes: int = 1
+    threads: int | None = None
+    stack: dict[str, int] | None = None
+    examples_per_second: float | None = None
+    peak_memory_bytes: int | None = None
     git_commit: str | None = None
     origin: Origin = field(default_factory=Origin)
     changes: list[dict[str, Any]] = field(default_factory=list)
@@ -62,6 +67,7 @@ def read_summary(folder: Path) -> Summary:
         whole = (
             record["status"] in get_args(Status)
             and isinstance(record["steps"], int)
+            and summary.processes >= 1
             and all(isinstance(count, int | None) for count in counts)
             and all(isinstance(value, int | float | None) for value in summary.metrics.values())
         )

@@ -47,7 +47,8 @@ class Adviser:
     def _rates(self, ranking: Ranking) -> Iterator[Advice]:
         sweeps, reasons = [], []
         for entry in ranking.entries:
-            if entry.chosen and not (entry.edge and entry.chosen.rate):
+            fixed = entry.candidates[0].runs[0].job.settings.scheduler.kind == "adafactor"
+            if fixed or (entry.chosen and not (entry.edge and entry.chosen.rate)):
                 continue
             rates = sorted({candidate.rate for candidate in entry.candidates} - {0.0})
             if entry.edge == "highest":
@@ -141,9 +142,9 @@ def _need(entry: Entry, tests: int) -> tuple[int | None, str]:
 def _place(job: Job) -> tuple[str, list[str]]:
     """The folder that a job's command must be run from, if it matters, and its flags."""
     settings = job.settings
-    parts = [settings.data, settings.model, settings.task, settings.optimizer]
-    ours = all(part.built_in for part in (*parts, settings.scheduler.part))
-    anywhere = ours and not (settings.callbacks or settings.branch_from or job.origin.flags)
+    ours = all(part.built_in and not part.keys.get("path") for part in settings.parts)
+    own_configs = job.origin.flags or Path(job.origin.working_folder, "conf").is_dir()
+    anywhere = ours and not (settings.branch_from or own_configs)
     return "" if anywhere else job.origin.working_folder, job.origin.flags
 
 

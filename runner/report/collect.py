@@ -119,7 +119,7 @@ def _walk(
 def _read(folder: Path) -> Record | Excluded:
     try:
         summary = read_summary(folder)
-        job = Job(stored_settings(folder), summary.origin, folder)
+        job = Job(stored_settings(folder, summary.processes), summary.origin, folder)
     except ConfigError as error:
         reason = str(error).partition("\n")[0].replace(f"{folder}{os.sep}", "")
         return Excluded(folder, "skipped", reason)

@@ -154,7 +154,7 @@ def _label(run: Record, varying: set[tuple[str, str]]) -> str:
         if own or ("", part) in varying:
             words += [option(run, part), *own]
     for key, value in shown.items():
-        name = key.removeprefix("trainer.").removeprefix("callbacks.")
+        name = key.removeprefix("trainer.").removeprefix("callbacks.").removeprefix("param_groups.")
         words.append(f"+{name[:-9]}" if name.endswith("._target_") else f"{name}={value}")
     return " ".join(words)
 

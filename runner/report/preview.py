@@ -28,7 +28,7 @@ class Sketch:
         peak = min(schedule.span.warmup, schedule.end - 1)
         times = sorted({*range(0, schedule.end, stride), peak, schedule.end - 1})
         rates = [schedule(t) for t in times]
-        return cls(label, [t + 1 for t in times], rates, schedule.plateau is not None)
+        return cls(label, [t + 1 for t in times], rates, bool(schedule.shape.monitors))
 
     @property
     def length(self) -> int:

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Literal
 
 import numpy as np
-from scipy import stats
+from scipy.special import nctdtr, stdtr, stdtrit
 
 ALPHA = 0.05
 POWER = 0.8
@@ -35,7 +35,7 @@ def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
     n = len(values)
     if n < 2:
         return None
-    half = float(stats.t.isf(alpha / 2, n - 1)) * stdev(values) / math.sqrt(n)
+    half = -float(stdtrit(n - 1, alpha / 2)) * stdev(values) / math.sqrt(n)
     return fmean(values) - half, fmean(values) + half
 
 
@@ -67,7 +67,7 @@ def _gap(ours: Mapping[int, float], best: Mapping[int, float], tests: int, sign:
     if spread <= 1e-12 * max(abs(best[seed]) + abs(ours[seed]) for seed in shared):
         return Gap("inconclusive", n, mean)
     effect = abs(mean) / spread
-    p_value = min(1.0, tests * 2 * float(stats.t.sf(effect * math.sqrt(n), n - 1)))
+    p_value = min(1.0, tests * 2 * float(stdtr(n - 1, -effect * math.sqrt(n))))
     verdict: Verdict = "worse" if p_value < ALPHA and sign * mean > 0 else "inconclusive"
     return Gap(verdict, n, mean, interval(differences, ALPHA / tests), p_value, effect)
 
@@ -75,6 +75,7 @@ def _gap(ours: Mapping[int, float], best: Mapping[int, float], tests: int, sign:
 def seeds_needed(effect: float, tests: int, have: int) -> int | None:
     """The fewest seeds that show a true gap of this size 80% of the time; None if over 1,000."""
     n = np.arange(have + 1, max(MOST_SEEDS, have + 1) + 1)
-    critical = stats.t.isf(ALPHA / tests / 2, n - 1)
-    enough = n[stats.nct.sf(critical, n - 1, effect * np.sqrt(n)) >= POWER]
+    critical = -stdtrit(n - 1, ALPHA / tests / 2)
+    # Far in its tail, the chance of a miss comes out as NaN, which is no miss.
+    enough = n[~(nctdtr(n - 1, effect * np.sqrt(n), critical) > 1 - POWER)]
     return int(enough[0]) if len(enough) else None

@@ -98,6 +98,8 @@ def _tuned(entry: Entry) -> str:
         return "diverged"
     chosen = entry.chosen
     words = [f"x{chosen.rate:g}" if chosen.peak is None else f"{chosen.peak:.4g}"]
+    if chosen.runs[0].job.settings.scheduler.kind == "adafactor":
+        words = ["its own"]
     if entry.edge:
         words.append("(edge)")
     for key, value in chosen.tuned.items():

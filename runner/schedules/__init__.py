@@ -1,8 +1,13 @@
-"""Learning-rate schedules: pure maths, no torch.
+"""Learning-rate schedules: pure maths. Only `torch` imports torch, when it is used.
 
-These names are the `_target_`s in stored configs, so they never change.
+But for `build`, these names are the `_target_`s in stored configs, so they never change.
 """
 
+from collections.abc import Callable
+from typing import Any
+
+from runner.schedules.borrowed import Adafactor as adafactor
+from runner.schedules.borrowed import Torch as torch
 from runner.schedules.curves import Multistep as multistep
 from runner.schedules.curves import OneCycle as one_cycle
 from runner.schedules.curves import (
@@ -15,10 +20,13 @@ from runner.schedules.curves import (
     polynomial,
     wsd,
 )
+from runner.schedules.phases import Phases as sequence
 from runner.schedules.pieces import Piecewise as piecewise
 from runner.schedules.reduce_on_plateau import Plateau as plateau
 
 __all__ = [
+    "adafactor",
+    "build",
     "constant",
     "cosine",
     "cosine_with_restarts",
@@ -30,5 +38,22 @@ __all__ = [
     "piecewise",
     "plateau",
     "polynomial",
+    "sequence",
+    "torch",
     "wsd",
 ]
+
+
+def build(
+    name: str,
+    /,
+    *,
+    total_steps: int,
+    peak: float = 1.0,
+    steps_per_epoch: int | None = None,
+    **keys: Any,
+) -> Callable[[int], float]:
+    """The rate of `scheduler=name` as a function of t, the number of updates already made."""
+    from runner.config.scheduling import build_schedule
+
+    return build_schedule(name, total_steps, peak, steps_per_epoch, keys)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from runner.errors import ConfigError
-from runner.keys import Positive, UpToOne, choice, integer, list_of, optional
-from runner.schedules.span import Curve, RateAt, Span
+from runner.keys import BelowOne, Flag, Positive, UpToOne, choice, integer, list_of, optional
+from runner.schedules.span import Curve, RateAt, Shape, Span
 from runner.schedules.units import Duration, DurationKey, OptionalDurationKey, duration
 
 FALLS: dict[str, Curve] = {
@@ -94,7 +94,7 @@ def wsd(span: Span, decay: DurationKey = _LAST_FIFTH, annealing_func: Fall = "1-
     return rate_at
 
 
-class OneCycle:
+class OneCycle(Shape):
     """Rise by f(1 − t/W)^warmup_exp, then m + (P − m)·f(p)^annealing_exp."""
 
     def __init__(
@@ -104,16 +104,34 @@ class OneCycle:
         annealing_func: Fall = "cos",
         warmup_exp: Positive = 1,
         annealing_exp: Positive = 1,
+        cycle_momentum: Flag = False,
+        base_momentum: BelowOne = 0.85,
+        max_momentum: BelowOne = 0.95,
     ) -> None:
-        self.rise: Curve = lambda x: math.pow(FALLS[warmup_func](1 - x), warmup_exp)
-        self._fall = span.along(lambda p: math.pow(FALLS[annealing_func](p), annealing_exp))
+        self._span = span
+        self._rise: Curve = lambda x: math.pow(FALLS[warmup_func](1 - x), warmup_exp)
+        self._fall: Curve = lambda p: math.pow(FALLS[annealing_func](p), annealing_exp)
+        self._momenta = (max_momentum, base_momentum) if cycle_momentum else None
 
     def __call__(self, t: int) -> float:
-        return self._fall(t)
+        return self._span.rescale(self._fall(self._span.progress(t)))
+
+    def rise(self, share: float) -> float:
+        return self._rise(share)
+
+    def momentum(self, t: int) -> float | None:
+        """From max_momentum down to base_momentum at the peak, and back."""
+        if not self._momenta:
+            return None
+        span, (high, low) = self._span, self._momenta
+        height = self._rise(t / span.warmup) if t < span.warmup else self._fall(span.progress(t))
+        return high + (low - high) * height
 
 
-class Multistep:
+class Multistep(Shape):
     """P·gamma^(the number of milestones ≤ t), stopping at m."""
+
+    staircase = True
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from runner.errors import show
 from runner.keys import Invalid, non_negative
-from runner.schedules.span import LengthError, Span
+from runner.schedules.span import LengthError, Shape, Span
 from runner.schedules.units import Duration, positive_duration
 
 _FORMAT = "Write rate:until entries with rising bounds, like 0.001:100, 1e-5:1000, 1e-6."
@@ -63,8 +63,10 @@ def _parse_entry(entry: str) -> Piece:
         raise Invalid(f"has the entry '{entry}', whose {part} {error.problem}", error.fix) from None
 
 
-class Piecewise:
+class Piecewise(Shape):
     """Each entry's rate, up to and including its bound. The last bound ends the run."""
+
+    staircase = announced = True
 
     def __init__(self, span: Span, spec: Annotated[Sequence[Piece], parse_spec]) -> None:
         self._rates = [max(span.floor, piece.rate) for piece in spec]

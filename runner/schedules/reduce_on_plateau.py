@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import asdict, dataclass, field
-from typing import Annotated, Any
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
 
 from runner.errors import ConfigError
 from runner.keys import Natural, NonNegative, Text, choice, number_where, optional
 from runner.metrics import direction
-from runner.schedules.span import Span
+from runner.schedules.span import Shape, Span
 
 _factor = number_where(lambda x: 0 < x < 1, "is out of range", "more than 0 and less than 1")
 
@@ -21,8 +22,10 @@ class _Memory:
     cuts: list[int] = field(default_factory=list)
 
 
-class Plateau:
+class Plateau(Shape):
     """P·factor^(the cuts so far), stopping at m. The keys mean what they do in torch."""
+
+    announced = True
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Plateau:
                 f"scheduler.monitor={monitor} does not say which way is better.",
                 "Add scheduler.mode=min or scheduler.mode=max.",
             )
-        self.monitor, self.patience = monitor, patience
+        self.monitors, self.patience = (monitor,), patience
         self._span, self._factor, self._cooldown = span, factor, cooldown
         self._sign = 1 if mode == "min" else -1
         self._threshold, self._relative = threshold, threshold_mode == "rel"
@@ -51,9 +54,8 @@ class Plateau:
         cuts = bisect_right(self._memory.cuts, t)
         return max(self._span.floor, self._span.peak * self._factor**cuts)
 
-    def observe(self, step: int, value: float) -> None:
-        """Take in the evaluation that followed update `step`. A cut applies from the next one."""
-        memory = self._memory
+    def observe(self, step: int, metrics: Mapping[str, float]) -> None:
+        memory, value = self._memory, metrics[self.monitors[0]]
         if self._improves(value):
             memory.best, memory.bad_evaluations = value, 0
         elif self._span.warmup < step < self._span.length:
@@ -72,9 +74,3 @@ class Plateau:
         # Of |best|: torch's best·(1 − threshold) counts a flat negative metric as improving.
         margin = self._threshold * abs(best) if self._relative else self._threshold
         return self._sign * value < self._sign * best - margin
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self._memory)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._memory = _Memory(**{**state, "cuts": list(state["cuts"])})

@@ -2,17 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 from runner.errors import ConfigError
 from runner.keys import choice
-from runner.schedules.curves import Multistep, OneCycle
-from runner.schedules.pieces import Piecewise
-from runner.schedules.reduce_on_plateau import Plateau
-from runner.schedules.span import Curve, RateAt, Span
+from runner.schedules.span import Curve, RateAt, Shape, Span
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
 
-Shape = Callable[[Span], RateAt]
+Draw = Callable[[Span], RateAt]
 
 _NO_STEPS, _WHOLE_RUN, _ZERO = duration(0), duration("100%"), rate(0)
 
@@ -31,14 +28,16 @@ class Schedule:
 
     def __init__(
         self,
-        shape: Shape,
+        draw: Draw,
         keys: SharedKeys,
         *,
         peak: float,
         total_steps: int,
         steps_per_epoch: int,
         scale: float = 1.0,
+        offset: int = 0,
     ) -> None:
+        """`offset` is the number of updates before this schedule's first."""
         for name, given in (("start_lr", keys.start_lr), ("min_lr", keys.min_lr)):
             if given.value(peak) > peak:
                 raise ConfigError(
@@ -52,61 +51,54 @@ class Schedule:
             length=keys.length.steps(total_steps, steps_per_epoch),
             run_length=total_steps,
             steps_per_epoch=steps_per_epoch,
+            by_epoch=keys.interval == "epoch",
         )
         self.span.require_room()
-        self._shape = shape(self.span)
-        self._start, self._scale = keys.start_lr.value(peak), scale
-        self._by_epoch = keys.interval == "epoch"
+        drawn = draw(self.span)
+        self.shape = drawn if isinstance(drawn, Shape) else _Function(drawn)
+        self._start, self._scale, self._offset = keys.start_lr.value(peak), scale, offset
         self.peak = peak * scale
-        self.plateau = self._shape if isinstance(self._shape, Plateau) else None
         # The number of updates that the run makes.
-        self.end = self._shape.end if isinstance(self._shape, Piecewise) else total_steps
+        self.end = self.shape.end or total_steps
 
     def __call__(self, t: int) -> float:
         span = self.span
-        if t < span.warmup:
-            return self._scale * self._warming(t)
-        if t >= span.length:
-            t = span.length
-        elif self._by_epoch:
-            t = max(span.warmup, t - t % span.steps_per_epoch)
-        return self._scale * self._shape(t)
+        if t >= span.warmup:
+            return self._scale * self.shape(self._held(t))
+        # start + (r − start)·t/W, where r is the peak, or a staircase's own rate at t.
+        goal = self.shape(t) if self.shape.staircase else span.peak
+        return self._scale * (self._start + (goal - self._start) * self.shape.rise(t / span.warmup))
 
-    def _warming(self, t: int) -> float:
-        """start + (r − start)·t/W, where r is the peak, or a staircase's own rate at t."""
-        shape, share = self._shape, t / self.span.warmup
-        goal = shape(t) if isinstance(shape, Multistep | Piecewise) else self.span.peak
-        if isinstance(shape, OneCycle):
-            share = shape.rise(share)
-        return self._start + (goal - self._start) * share
+    def momentum(self, t: int) -> float | None:
+        """None leaves the optimizer's own."""
+        return self.shape.momentum(t if t < self.span.warmup else self._held(t))
+
+    def _held(self, t: int) -> int:
+        span = self.span
+        if t >= span.length:
+            return span.length
+        if span.by_epoch:
+            return max(span.warmup, t - (t + self._offset) % span.steps_per_epoch)
+        return t
 
     def announces(self, t: int) -> bool:
         """Whether the rate changes at t in a way that is worth a line in the terminal."""
-        stairs = isinstance(self._shape, Piecewise | Plateau)
-        return stairs and t > self.span.warmup and self(t) != self(t - 1)
+        return self.shape.announced and t > self.span.warmup and self(t) != self(t - 1)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Take in the evaluation that followed update `step`."""
-        if self.plateau:
-            self.require_monitor_among(list(metrics))
-            self.plateau.observe(step, metrics[self.plateau.monitor])
-
-    def require_monitor_among(self, names: list[str]) -> None:
-        if self.plateau and self.plateau.monitor not in names:
-            raise ConfigError(
-                f"scheduler.monitor={self.plateau.monitor} is not a metric of this run.",
-                f"Use one of: {', '.join(name for name in names if '/' in name)}.",
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.plateau.state_dict() if self.plateau else {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.plateau and state:
-            self.plateau.load_state_dict(state)
+        """Take in the evaluation that followed update `step`. A cut applies from the next one."""
+        self.shape.observe(step, metrics)
 
 
-def user_shape(curve: Curve, target: str) -> Shape:
+class _Function(Shape):
+    def __init__(self, rate_at: RateAt) -> None:
+        self._rate_at = rate_at
+
+    def __call__(self, t: int) -> float:
+        return self._rate_at(t)
+
+
+def user_shape(curve: Curve, target: str) -> Draw:
     """The shape of a user's function from p in [0, 1] to a factor in [0, 1]."""
 
     def checked(progress: float) -> float:

@@ -1,6 +1,6 @@
 """The frame that a schedule's shape is drawn in: its peak, floor, warmup and length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -18,6 +18,33 @@ class LengthError(ConfigError):
     """A mistake that shows only once durations are counted in updates."""
 
 
+class Shape:
+    """The rate after warmup, for a shape that has more to say than a plain function of t can."""
+
+    # Warmup leads up to the shape's own rate at each t, rather than to the peak.
+    staircase = False
+    # Each change of rate gets a line in the terminal.
+    announced = False
+    left_to_optimizer = False
+    # The metrics that it watches.
+    monitors: tuple[str, ...] = ()
+    # The update after which it ends the run.
+    end: int | None = None
+
+    def __call__(self, t: int) -> float:
+        raise NotImplementedError
+
+    def rise(self, share: float) -> float:
+        """How far the rate has risen after this share of the warmup."""
+        return share
+
+    def momentum(self, t: int) -> float | None:
+        return None
+
+    def observe(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Take in the evaluation that followed update `step`."""
+
+
 @dataclass
 class Span:
     peak: float
@@ -26,6 +53,7 @@ class Span:
     length: int
     run_length: int
     steps_per_epoch: int
+    by_epoch: bool
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

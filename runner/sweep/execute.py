@@ -1,70 +1,112 @@
-"""Running a sweep's plan in this process, one job after another."""
+"""Running a sweep's plan: skip finished runs, continue broken ones and retry failed ones."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Generator, Mapping
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
+import torch
+from hydra.types import HydraContext
+from omegaconf import DictConfig
 from tqdm import tqdm
 
 from runner import console
 from runner.config.job import Job
-from runner.errors import WriteError
 from runner.metrics import describe
-from runner.records.folder import locked, previous_run
+from runner.records.folder import previous_run
 from runner.records.progress import bar
 from runner.records.summary import Summary
-from runner.sweep.manifest import Abandoned
-from runner.training.plan import Services, plan_run
-from runner.training.train import train
-
-Work = Callable[[], Summary]
+from runner.sweep.layout import held
+from runner.sweep.manifest import Abandoned, Manifest
+from runner.sweep.tasks import Results, Task, perform
+from runner.sweep.workers import in_workers
+from runner.training.devices import gpus
+from runner.training.plan import Services
 
 
 def execute(
-    jobs: Sequence[Job],
-    lengths: Sequence[int],
+    jobs: Mapping[int, Job],
+    manifest: Manifest,
     services: Services,
-    around: Callable[[int, Work], Summary] = lambda index, work: work(),
+    context: HydraContext | None = None,
+    configs: Mapping[int, DictConfig] | None = None,
 ) -> None:
-    """Skip finished jobs, continue broken ones and retry failed ones.
-
-    `lengths` are in updates, for the estimate of the time left. `around` wraps each job.
-    """
-    left = {}
-    for index, job in enumerate(jobs):
-        previous = previous_run(job)
-        if not (previous and previous.finished):
-            left[index] = max(1, lengths[index] - (previous.steps if previous else 0))
+    """`jobs` and `configs` are by number in the manifest."""
+    with services.processes.together():
+        left = services.processes.lead(lambda: _updates_left(jobs, manifest))
     done = len(jobs) - len(left)
     if done:
         console.say(f"{done:,} of {console.count(len(jobs), 'run')} had finished already.")
-    pace = _Pace(sum(left.values()))
-    with closing(bar("sweep", len(jobs), done, timed=False)) as progress:
-        for index, updates in left.items():
-            job = jobs[index]
-            outcome = attempt(job, partial(around, index, partial(train, job, services, True)))
-            done += 1
-            time_left = pace.after(updates)
+    settings = next(iter(jobs.values())).settings
+    tasks = []
+    for unit in manifest.units:
+        whole = jobs.keys() >= set(unit.runs)
+        allowed = settings.sweep.share_prefix
+        if unit.stacked:
+            allowed = settings.sweep.stack is not False and settings.processes == 1
+        for runs in [unit.runs] if whole and allowed else [[number] for number in unit.runs]:
+            if left.keys() & runs:
+                config = configs[runs[0]] if configs else None
+                tasks.append(
+                    Task({n: jobs[n] for n in runs}, unit.stacked and len(runs) > 1, config)
+                )
+
+    pace, failed = _Pace(sum(left.values())), False
+    outcomes = _outcomes(tasks, manifest, settings.sweep.workers, services, context)
+    with closing(bar("sweep", len(jobs), done, timed=False)) as progress, closing(outcomes):
+        for results in outcomes:
+            numbers = [number for number in results if number in left]
+            time_left = pace.after(sum(left[number] for number in numbers))
+            for number in numbers:
+                done += 1
+                timed = bool(progress.disable) and number == numbers[-1] and done < len(jobs)
+                line = f"{jobs[number].name}: {result_line(jobs[number], results[number])}"
+                console.say(f"[{done}/{len(jobs)}] {line}" + f"  ({time_left})" * timed)
             progress.set_postfix_str(time_left, refresh=False)
-            progress.update()
-            ending = f"  ({time_left})" if progress.disable and done < len(jobs) else ""
-            console.say(f"[{done}/{len(jobs)}] {job.name}: {result_line(job, outcome)}{ending}")
-            services.stop.raise_if_requested()
-            if outcome is None and job.settings.sweep.fail_fast:
-                raise Abandoned
+            progress.update(len(numbers))
+            if None in results.values() and settings.sweep.fail_fast:
+                failed = True
+                tasks.clear()
+    services.stop.raise_if_requested()
+    if failed:
+        raise Abandoned
 
 
-def attempt(job: Job, work: Work) -> Summary | None:
-    """Report a failure when it happens, and carry on. A full disk would fail every job."""
+def _outcomes(
+    tasks: list[Task],
+    manifest: Manifest,
+    asked: int | None,
+    services: Services,
+    context: HydraContext | None,
+) -> Generator[Results]:
+    # The threads that the plan gave each run, since their number decides the rounding.
+    available = torch.get_num_threads()
+    threads = manifest.threads or available
+    # A sweep may be resumed on a smaller machine.
+    workers = asked or min(manifest.workers, gpus() or max(1, available // threads))
+    if min(workers, len(tasks)) > 1 and not manifest.solitary and services.processes.size == 1:
+        threads = min(threads, max(1, available // min(workers, len(tasks))))
+        yield from in_workers(tasks, workers, threads, services, context)
+        return
+    if threads != available:
+        torch.set_num_threads(threads)
     try:
-        return work()
-    except WriteError:
-        raise
-    except Exception as error:
-        console.report(error)
-        return None
+        while tasks and not services.stopping():
+            yield perform(tasks.pop(0), services, context)
+    finally:
+        if threads != available:
+            torch.set_num_threads(available)
+
+
+def _updates_left(jobs: Mapping[int, Job], manifest: Manifest) -> dict[int, int]:
+    left = {}
+    for number, job in jobs.items():
+        previous = previous_run(job)
+        if not (previous and previous.finished):
+            left[number] = max(
+                1, manifest.runs[number].updates - (previous.steps if previous else 0)
+            )
+    return left
 
 
 def result_line(job: Job, summary: Summary | None) -> str:
@@ -79,31 +121,17 @@ def result_line(job: Job, summary: Summary | None) -> str:
     return describe(summary.metrics, *names)
 
 
-def continue_sweep(folder: Path, jobs: Sequence[Job]) -> None:
+def continue_sweep(folder: Path, jobs: Mapping[int, Job], manifest: Manifest) -> None:
     services = Services()
-    with locked(folder):
-        execute(jobs, [_length(job, services) for job in jobs], services)
-
-
-def _length(job: Job, services: Services) -> int:
-    previous = previous_run(job)
-    if previous and previous.planned_steps:
-        return previous.planned_steps
-    try:
-        return plan_run(job, services).schedule.end
-    except Exception:
-        return 1  # It is reported when the job's turn comes.
+    with held(folder, services.processes):
+        execute(jobs, manifest, services)
 
 
 class _Pace:
     def __init__(self, updates: int) -> None:
-        self._left, self._clock = updates, time.monotonic()
-        self._samples: list[tuple[int, float]] = []
+        self._total, self._made, self._start = updates, 0, time.monotonic()
 
     def after(self, updates: int) -> str:
-        before, self._clock = self._clock, time.monotonic()
-        self._samples.append((updates, self._clock - before))
-        self._left -= updates
-        # The first job also pays for imports.
-        made, seconds = map(sum, zip(*(self._samples[1:] or self._samples), strict=True))
-        return f"about {tqdm.format_interval(self._left * seconds / made)} left"
+        self._made += updates
+        seconds = (time.monotonic() - self._start) * (self._total / max(1, self._made) - 1)
+        return f"about {tqdm.format_interval(seconds)} left"

@@ -1,26 +1,22 @@
-"""What our Hydra sweeper and launcher do, and what a job does under another launcher."""
+"""What our Hydra sweeper and launcher do."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, TaskFunction
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from runner import console
-from runner.config.compose import as_hydra_job, flags_of, folder_at, make_job, result_of
-from runner.config.job import Job
+from runner import console, ranks
+from runner.config.compose import flags_of, result_of
+from runner.errors import ConfigError
 from runner.files import shown
-from runner.records.folder import MANIFEST, locked, previous_run
-from runner.records.summary import Summary
+from runner.records.folder import previous_run
+from runner.sweep.elsewhere import score
 from runner.sweep.expand import expand
-from runner.sweep.layout import lay_out
-from runner.sweep.manifest import Abandoned, read_manifest
+from runner.sweep.layout import earlier_manifest, held, lay_out
+from runner.sweep.manifest import Manifest
 from runner.sweep.plan import Planned, Planner, distinct, overview, warn_once
 
 if TYPE_CHECKING:
@@ -36,26 +32,34 @@ def sweep(
     params: Mapping[str, Any],
     overrides: Sequence[str],
 ) -> None:
-    planner = Planner(context, master)
+    ours = master.hydra.launcher._target_ == _OUR_LAUNCHER
+    if not ours and ranks.world_size() > 1:
+        raise ConfigError("Another launcher cannot run under torchrun.", "Remove hydra/launcher=.")
+    planner = Planner(context, master, elsewhere=not ours)
     read = planner.read(expand(params, overrides, context.config_loader))
 
     from runner.training.plan import Services
 
     services = Services()
-    planned = distinct(planner.check(read, services))
+    processes, folder = services.processes, planner.folder
     command = ["-m", *flags_of(context), *overrides]
-    # Once to refuse a wrong folder before touching it, and again under its lock.
-    lay_out(planner, planned, command)
-    with locked(planner.folder):
-        planned, manifest = lay_out(planner, planned, command)
-        manifest.write(planner.folder)
-        console.say(f"Sweep of {overview(planned, len(read))}, in {shown(planner.folder)}")
-        warn_once(planned)
-        if master.hydra.launcher._target_ == _OUR_LAUNCHER:
-            _execute(context, planned, services)
+    with processes.together():
+        checked = distinct(planner.check(read, services))
+        # Once to refuse a wrong folder before touching it, and again under its lock.
+        lay_out(planner, checked, processes.lead(lambda: earlier_manifest(folder)), command)
+    with held(folder, processes):
+        with processes.together():
+            manifest = processes.lead(lambda: earlier_manifest(folder))
+            planned = lay_out(planner, checked, manifest, command)
+        console.say(f"Sweep of {overview(list(planned.values()), len(read))}, in {shown(folder)}")
+        warn_once(list(planned.values()))
+        if ours:
+            _arrange_and_execute(context, planner, planned, manifest, services)
             return
+        manifest.alone(planned)
+        manifest.write(folder)
         launcher = Plugins.instance().instantiate_launcher(context, task, master)
-        for returned in launcher.launch([one.job.origin.overrides for one in planned], 0):
+        for returned in launcher.launch([one.job.origin.overrides for one in planned.values()], 0):
             result_of(returned)
 
 
@@ -69,61 +73,50 @@ def launch(
     from runner.training.plan import Services
 
     services = Services()
-    checked = planner.check(read, services)
+    processes = services.processes
     command = ["-m", *flags_of(context), *master.hydra.overrides.task._iter_ex(resolve=False)]
-    with locked(planner.folder):
-        planned, manifest = lay_out(planner, distinct(checked), command, whole=False)
-        manifest.write(planner.folder)
-        warn_once(planned)
-        _execute(context, planned, services)
-    scores = {one.identity: _score(one.job, previous_run(one.job)) for one in planned}
+    with processes.together():
+        checked = planner.check(read, services)
+    with held(planner.folder, processes):
+        with processes.together():
+            manifest = processes.lead(lambda: earlier_manifest(planner.folder))
+            planned = lay_out(planner, distinct(checked), manifest, command, whole=False)
+        warn_once(list(planned.values()))
+        _arrange_and_execute(context, planner, planned, manifest, services)
+    scores = processes.lead(
+        lambda: {one.identity: score(one.job, previous_run(one.job)) for one in planned.values()}
+    )
     return [
-        JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=scores[one.identity])
+        JobReturn(overrides, status=JobStatus.COMPLETED, _return_value=scores.get(one.identity))
         for overrides, one in zip(jobs, checked, strict=True)
     ]
 
 
-def _execute(context: HydraContext, planned: Sequence[Planned], services: "Services") -> None:
-    from runner.sweep.execute import Work, execute
+def _arrange_and_execute(
+    context: HydraContext,
+    planner: Planner,
+    planned: Mapping[int, Planned],
+    manifest: Manifest,
+    services: "Services",
+) -> None:
+    import torch
 
-    def around(index: int, work: Work) -> Summary:
-        one = planned[index]
-        summary: Summary = result_of(as_hydra_job(context, one.config, one.job.folder, work))
-        return summary
+    from runner.sweep.execute import execute
+    from runner.sweep.units import Arranger
 
-    lengths = [one.schedule.end if one.schedule else 1 for one in planned]
-    execute([one.job for one in planned], lengths, services, around)
-
-
-def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
-    """The task function that other launchers call, perhaps in another process."""
-    from runner.sweep.execute import attempt, result_line
-    from runner.training.plan import Services
-    from runner.training.train import train
-
-    hydra: Any = HydraConfig.get()
-    folder = Path(hydra.runtime.output_dir)
-    whole = OmegaConf.create({"hydra": hydra, **dict(config.items_ex(resolve=False))})
-    OmegaConf.set_readonly(whole.hydra, False)
-    OmegaConf.copy_cache(config, whole)
-    job = make_job(whole, flags, folder)
-    sweep_folder = folder_at(whole, "hydra.sweep.dir")
-    job = replace(job, name=" ".join(job.origin.overrides), group=sweep_folder.name)
-    if (sweep_folder / MANIFEST).exists():
-        manifest = read_manifest(sweep_folder)
-        names = {sweep_folder / listed.folder: listed.name for listed in manifest.runs}
-        job = replace(job, name=names.get(folder, job.name), group=manifest.group)
-
-    services = Services()
-    summary = attempt(job, partial(train, job, services, True))
-    console.say(f"{job.name}: {result_line(job, summary)}")
-    services.stop.raise_if_requested()
-    if summary is None and job.settings.sweep.fail_fast:
-        raise Abandoned
-    return _score(job, summary)
-
-
-def _score(job: Job, summary: Summary | None) -> float | None:
-    """What a sweeper that searches gets back from a job."""
-    completed = summary and summary.status == "completed"
-    return summary.metrics.get(job.settings.compare.metric) if summary and completed else None
+    with services.processes.together():
+        arranger = Arranger(planned, services, planner.solitary)
+        # Runs that an earlier command arranged stay as they were.
+        first = not manifest.units
+        units = arranger.units(manifest.unarranged(planned))
+        manifest.units += units
+        manifest.solitary = bool(planner.solitary)
+        if first:
+            manifest.workers = arranger.workers(units)
+            if manifest.workers > 1:
+                manifest.threads = max(1, torch.get_num_threads() // manifest.workers)
+        for line in arranger.describe(units, manifest.workers):
+            console.say(f"  {line}")
+        services.processes.lead(lambda: manifest.write(planner.folder))
+    jobs = {number: one.job for number, one in planned.items()}
+    execute(jobs, manifest, services, context, {n: one.config for n, one in planned.items()})

@@ -1,30 +1,39 @@
 """Giving a sweep's jobs their folders, beside any that an earlier command left there."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from runner import ranks
 from runner.config.experiment import list_changes
 from runner.errors import ConfigError
 from runner.files import shown
-from runner.records.folder import MANIFEST, is_run, previous_run
+from runner.records.folder import MANIFEST, is_run, locked, previous_run
 from runner.sweep.manifest import Manifest, list_job, read_manifest
 from runner.sweep.plan import Planned, Planner, named
+
+if TYPE_CHECKING:
+    from runner.training.processes import Processes
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."
 
 
 def lay_out(
-    planner: Planner, planned: Sequence[Planned], command: list[str], whole: bool = True
-) -> tuple[list[Planned], Manifest]:
-    """Earlier jobs keep their numbers, and new ones follow.
+    planner: Planner,
+    planned: Sequence[Planned],
+    manifest: Manifest,
+    command: list[str],
+    whole: bool = True,
+) -> dict[int, Planned]:
+    """Add the jobs to the manifest. Earlier jobs keep their numbers, and new ones follow.
 
     If `planned` is the `whole` sweep, it must include every earlier job.
     """
     folder = planner.folder
-    manifest = _earlier(folder)
-    earlier = manifest.jobs(folder)
+    earlier = manifest.jobs(folder, manifest.processes)
     # The earlier jobs are measured against today's data. Each run's own folder checks that too.
     numbers = {
         job.experiment(examples).identity: number
@@ -54,16 +63,26 @@ def lay_out(
                 _ELSEWHERE,
             )
     listed = dict(enumerate(manifest.runs)) | {
-        n: list_job(p.job, folder) for n, p in placed.items()
+        n: list_job(p.job, folder, p.updates) for n, p in placed.items()
     }
     manifest.runs, manifest.command = [listed[n] for n in sorted(listed)], command
+    manifest.processes = ranks.world_size()
     _require_own_folders(manifest)
-    for one in placed.values():
+    for one in placed.values() if ranks.rank() == 0 else ():
         previous_run(one.job, one.examples)
-    return [placed[number] for number in sorted(placed)], manifest
+    return dict(sorted(placed.items()))
 
 
-def _earlier(folder: Path) -> Manifest:
+@contextmanager
+def held(folder: Path, processes: "Processes") -> Iterator[None]:
+    """The sweep's folder, locked by rank 0."""
+    with ExitStack() as lock:
+        with processes.together():
+            processes.lead(lambda: lock.enter_context(locked(folder)))
+        yield
+
+
+def earlier_manifest(folder: Path) -> Manifest:
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"{shown(folder)} is a file, not a folder.", _ELSEWHERE)
     if is_run(folder):

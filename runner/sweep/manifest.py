@@ -1,6 +1,7 @@
 """sweep.json: the jobs of a sweep, so that it can be resumed and compared without Hydra."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -26,6 +27,15 @@ class Listed:
     origin: Origin
     # As YAML text: JSON would lose infinities, and turn a user's number keys into strings.
     config: str
+    updates: int
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Runs that train together, by number: as a stack, or else sharing their first updates."""
+
+    runs: list[int]
+    stacked: bool = False
 
 
 @dataclass
@@ -36,13 +46,27 @@ class Manifest:
     # For wandb.
     group: str = ""
     runs: list[Listed] = field(default_factory=list)
+    processes: int = 1
+    units: list[Unit] = field(default_factory=list)
+    workers: int = 1
+    # For each worker, if there are several.
+    threads: int | None = None
+    # Whether Hydra's settings need every run to have this process to itself.
+    solitary: bool = False
 
-    def jobs(self, folder: Path) -> list[Job]:
-        return [self.job(folder, listed) for listed in self.runs]
+    def unarranged(self, numbers: Iterable[int]) -> list[int]:
+        arranged = {number for unit in self.units for number in unit.runs}
+        return [number for number in numbers if number not in arranged]
 
-    def job(self, folder: Path, listed: Listed) -> Job:
+    def alone(self, numbers: Iterable[int]) -> None:
+        self.units += [Unit([number]) for number in self.unarranged(numbers)]
+
+    def jobs(self, folder: Path, processes: int) -> list[Job]:
+        return [self._job(folder, listed, processes) for listed in self.runs]
+
+    def _job(self, folder: Path, listed: Listed, processes: int) -> Job:
         place = Path(os.path.normpath(folder / listed.folder))
-        settings = read_settings(parse_config(listed.config, folder / MANIFEST))
+        settings = read_settings(parse_config(listed.config, folder / MANIFEST), processes)
         return Job(settings, listed.origin, place, listed.name, self.group)
 
     def write(self, folder: Path) -> None:
@@ -50,9 +74,9 @@ class Manifest:
             write_json(folder / MANIFEST, asdict(self))
 
 
-def list_job(job: Job, sweep_folder: Path) -> Listed:
+def list_job(job: Job, sweep_folder: Path, updates: int) -> Listed:
     folder = os.path.relpath(job.folder, sweep_folder)
-    return Listed(folder, job.name or "", job.origin, dump_config(job.settings.config))
+    return Listed(folder, job.name or "", job.origin, dump_config(job.settings.config), updates)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -65,9 +89,11 @@ def read_manifest(folder: Path) -> Manifest:
                 str(run["name"]),
                 Origin(**known_fields(Origin, run["origin"])),
                 str(run["config"]),
+                int(run["updates"]),
             )
             for run in record["runs"]
         ]
+        manifest.units = [Unit(**known_fields(Unit, unit)) for unit in record["units"]]
     except (TypeError, KeyError, ValueError):
         manifest = Manifest()
     if not manifest.runs:

@@ -1,11 +1,13 @@
 """Checking every job of a sweep before the first one trains."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from hydra.types import HydraContext
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner import console
 from runner.config.comparing import require_known_keys, require_metric_among, sign_of
@@ -14,8 +16,8 @@ from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.errors import ConfigError, UnknownKeyError
-from runner.schedules.schedule import Schedule
-from runner.tasks import LOGGED
+from runner.schedules.bundle import Schedules
+from runner.tasks import logged_by
 
 if TYPE_CHECKING:
     from runner.training.plan import Services
@@ -29,19 +31,36 @@ class Planned:
     dropped: dict[str, UnknownKeyError] = field(default_factory=dict)
     # None if a user's code raised: the job then fails when its turn comes, and the rest go on.
     examples: int | None = None
-    schedule: Schedule | None = None
+    schedules: Schedules | None = None
+    # The step that it branches from, or 0.
+    origin: int = 0
     durations: str = ""
     warnings: list[str] = field(default_factory=list)
 
     @property
+    def updates(self) -> int:
+        return self.schedules.main.end - self.origin if self.schedules else 0
+
+    @cached_property
+    def resolved(self) -> dict[str, str]:
+        return self.job.experiment(self.examples).resolved
+
+    @property
     def identity(self) -> str:
-        return self.job.experiment(self.examples).identity
+        return json.dumps(self.resolved, sort_keys=True)
 
 
 class Planner:
-    def __init__(self, context: HydraContext, master: DictConfig) -> None:
-        self._context, self._master = context, master
+    def __init__(self, context: HydraContext, master: DictConfig, elsewhere: bool = False) -> None:
+        """`elsewhere` says that the jobs may run on other machines, with other devices."""
+        self._context, self._master, self._elsewhere = context, master, elsewhere
         self.folder = folder_at(master, "hydra.sweep.dir")
+
+    @property
+    def solitary(self) -> str | None:
+        """The setting of Hydra's that works on one job at a time, if one is on."""
+        keys = ("hydra.callbacks", "hydra.job.chdir", "hydra.output_subdir")
+        return next((f"{k} is set" for k in keys if OmegaConf.select(self._master, k)), None)
 
     def read(self, jobs: Sequence[Sequence[str]]) -> list[Planned]:
         """Compose each job, and find the mistakes that need neither data nor torch."""
@@ -54,7 +73,8 @@ class Planner:
         if all(
             one.job.settings.task.built_in and not one.job.settings.callbacks for one in planned
         ):
-            require_metric_among(settings.compare, LOGGED)
+            tasks = {one.job.settings.task.name for one in planned}
+            require_metric_among(settings.compare, {n for task in tasks for n in logged_by(task)})
         return planned
 
     def check(
@@ -109,14 +129,18 @@ class Planner:
     def _check(self, one: Planned, services: "Services", strict: bool) -> Planned:
         from runner.training.assembly import build_model
         from runner.training.branch import find_parent
+        from runner.training.grouping import sort_parameters
         from runner.training.plan import plan_run
 
         settings, overrides = one.job.settings, one.job.origin.overrides
         try:
-            plan = plan_run(one.job, services)
+            here = replace(settings, trainer=replace(settings.trainer, device="cpu"))
+            plan = plan_run(
+                replace(one.job, settings=here) if self._elsewhere else one.job, services
+            )
             if settings.model.built_in:
-                build_model(settings, plan.data)
-            warnings = plan.warnings + (find_parent(plan).warnings if settings.branch_from else [])
+                sort_parameters(settings.param_groups, build_model(settings, plan.data))
+            parent = find_parent(plan) if settings.branch_from else None
         except UnknownKeyError as error:
             return self._check(self._without(overrides, one.dropped, error), services, strict)
         except ConfigError as error:
@@ -128,9 +152,10 @@ class Planner:
         return replace(
             one,
             examples=plan.timeline.examples,
-            schedule=plan.schedule,
+            schedules=plan.schedules,
+            origin=parent.step if parent else 0,
             durations=plan.durations(),
-            warnings=warnings,
+            warnings=plan.warnings + (parent.warnings if parent else []),
         )
 
 
@@ -155,7 +180,7 @@ def named(planned: Sequence[Planned], group: str) -> list[Planned]:
 
 
 def overview(planned: Sequence[Planned], asked: int) -> str:
-    updates = sum(one.schedule.end for one in planned if one.schedule)
+    updates = sum(one.updates for one in planned)
     text = f"{console.count(len(planned), 'run')}, {console.count(updates, 'update')}"
     if asked > len(planned):
         text += f" (of {asked:,} jobs, {asked - len(planned):,} repeat another's experiment)"

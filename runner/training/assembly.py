@@ -1,19 +1,23 @@
-"""Building a run's model, task, optimizer and callbacks from their targets."""
+"""Building a run's model, task, optimizers and callbacks from their targets."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 
 from runner.config import targets
-from runner.config.parts import Part
 from runner.config.settings import Settings
 from runner.data.splits import Data
 from runner.errors import ConfigError
+from runner.optim.borrowed import PACKAGES
+from runner.optim.together import Optimizers
 from runner.seeding import reseed
 from runner.tasks import Task
 from runner.training.callbacks import Callbacks
 from runner.training.devices import Placement
+from runner.training.fit import fact
+from runner.training.grouping import build_optimizers
 
 _FROM_DATA = ("input_shape", "num_classes")
 
@@ -22,48 +26,67 @@ _FROM_DATA = ("input_shape", "num_classes")
 class Assembly:
     model: torch.nn.Module
     task: Task
-    optimizer: torch.optim.Optimizer
+    optimizers: Optimizers
     callbacks: Callbacks
+
+    def unsaved_state(self) -> list[Any]:
+        """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
+        found: list[Any] = [parameter.requires_grad for parameter in self.model.parameters()]
+        for owner in (*self.model.modules(), self.task, *self.callbacks.stateless):
+            for name, value in getattr(owner, "__dict__", {}).items():
+                if isinstance(value, int | float | str | None):
+                    found.append((name, value))
+                elif not isinstance(owner, torch.nn.Module):
+                    size = len(value) if isinstance(value, list | dict | set) else None
+                    found.append((name, id(value), size, getattr(value, "_version", None)))
+        return found
 
 
 def check_targets(settings: Settings) -> None:
     """Find what can be found without calling any of them."""
     targets.check(settings.data)
     targets.check(settings.model, supplied=_FROM_DATA)
-    targets.check(settings.optimizer, positional=1)
     targets.lacking(settings.task)
     for part in settings.callbacks.values():
         targets.check(part)
+    groups = settings.param_groups.values()
+    for part in (settings.optimizer, *(group.optimizer for group in groups if group.optimizer)):
+        targets.check(part, positional=1)
+        if part.built_in and (package := PACKAGES.get(part.name)) and not find_spec(package):
+            raise ConfigError(
+                f"{part} needs its makers' package, which is not installed.",
+                f"Install it: python -m pip install {package}",
+            )
 
 
 def assemble(settings: Settings, data: Data, placement: Placement) -> Assembly:
     model = placement.module(build_model(settings, data))
+    task = build_task(settings, placement)
+    return Assembly(model, task, build_optimizers(settings, model), Callbacks(settings.callbacks))
+
+
+def build_task(settings: Settings, placement: Placement) -> Task:
     reseed("parts", settings.seed, device=placement.device)
-    task = targets.function(settings.task, arguments=2)
+    task: Task = targets.function(settings.task, arguments=2)
     if isinstance(task, torch.nn.Module):
         placement.module(task)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if not trainable:
-        raise ConfigError(f"{settings.model} has no parameter to train.", "Unfreeze one.")
-    optimizer = targets.bind(settings.optimizer)(trainable)
-    _require(torch.optim.Optimizer, optimizer, settings.optimizer)
-    return Assembly(model, task, optimizer, Callbacks(settings.callbacks))
+    return task
 
 
 def build_model(settings: Settings, data: Data) -> torch.nn.Module:
     part = settings.model
     named = targets.parameters(part) or {}
-    facts = {key: getattr(data, key) for key in _FROM_DATA if key in named and key not in part.keys}
+    facts = {
+        key: fact(key, settings, data)
+        for key in _FROM_DATA
+        if key in named and key not in part.keys
+    }
     # On the CPU, so that a seed gives the same weights on every device.
     reseed("weights", settings.seed)
-    model: torch.nn.Module = targets.bind(part, **facts)()
-    _require(torch.nn.Module, model, part)
+    model = targets.bind(part, **facts)()
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(
+            f"{part} returned a {type(model).__name__}.", "It must return a torch.nn.Module."
+        )
     # Pretrained models arrive in eval mode. One that is mixed was set so on purpose.
     return model if model.training else model.train()
-
-
-def _require(kind: type, built: Any, part: Part) -> None:
-    if not isinstance(built, kind):
-        raise ConfigError(
-            f"{part} returned a {type(built).__name__}.", f"It must return a torch {kind.__name__}."
-        )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -26,9 +27,11 @@ _MAY_CHANGE = (
     "callbacks",
     "branch_from",
     "trainer.eval_every",
+    "trainer.max_eval_batches",
     "trainer.clip_grad_norm",
     "trainer.precision",
 )
+_GROUP_SETTING = re.compile(r"param_groups\.[^.]+\.(lr|weight_decay|(scheduler|optimizer)\..*)")
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,7 @@ class Parent:
     step: int
     # Equal for parents that differ only in their seed, whose branches are then compared as one.
     lineage: str
-    same_schedule: bool
     warnings: list[str]
-
-    def state(self) -> dict[str, Any]:
-        state = checkpoints.read(self.checkpoint)
-        if not self.same_schedule:
-            state["run"]["schedule"] = {}
-        return state
 
     def record(self) -> dict[str, Any]:
         return {"folder": str(self.folder), "step": self.step, "lineage": self.lineage}
@@ -59,13 +55,14 @@ def find_parent(plan: Plan) -> Parent:
         raise ConfigError(f"branch_from={given} is this run's own folder.", "Use a new folder.")
     summary = read_summary(folder)
     theirs = describe_experiment(
-        stored_settings(folder), summary.train_examples, summary.origin.folder
+        stored_settings(folder, summary.processes), summary.train_examples, summary.origin.folder
     )
     changes = theirs.changes(plan.job.experiment(plan.timeline.examples))
     if refused := {
         key: change
         for key, change in changes.items()
-        if not within(key, _MAY_CHANGE) or key == "optimizer._target_"
+        if key.endswith("optimizer._target_")
+        or not (within(key, _MAY_CHANGE) or _GROUP_SETTING.fullmatch(key))
     }:
         raise ConfigError(
             f"branch_from={given} cannot go on with these changed:\n{list_changes(refused)}",
@@ -84,7 +81,8 @@ def find_parent(plan: Plan) -> Parent:
         )
     warnings = []
     ours = plan.schedule(step - 1)
-    if not plan.schedule.plateau and not math.isclose(ours, last["lr"], rel_tol=1e-9):
+    known = not plan.schedules.depends_on_training and last.get("lr") is not None
+    if known and not math.isclose(ours, last["lr"], rel_tol=1e-9):
         warnings.append(
             f"The rate jumps at the branch: step {step:,} used {last['lr']:.4g}, where this "
             f"schedule has {ours:.4g}. A schedule counts from step 1, not from the branch."
@@ -92,8 +90,7 @@ def find_parent(plan: Plan) -> Parent:
     keys = {key: value for key, value in theirs.resolved.items() if key != "seed"}
     keys["branch_from"] = summary.parent["lineage"] if summary.parent else ""
     lineage = hashlib.sha256(json.dumps([keys, step], sort_keys=True).encode()).hexdigest()[:12]
-    same = not changes.keys() & {"scheduler._target_", "scheduler.monitor", "scheduler.mode"}
-    return Parent(folder, checkpoint, step, lineage, same, warnings)
+    return Parent(folder, checkpoint, step, lineage, warnings)
 
 
 def _locate(given: str) -> tuple[Path, int, Path]:

@@ -20,7 +20,8 @@ class Context:
     """What a callback is passed."""
 
     model: torch.nn.Module
-    lr: float
+    # None before an update whose rate Adafactor chooses.
+    lr: float | None
     step: int
     epoch: int
     logged: dict[str, float] = field(default_factory=dict, repr=False)
@@ -42,6 +43,7 @@ class Callbacks:
     def __init__(self, parts: Mapping[str, Part]) -> None:
         self._parts = parts
         self._all = {name: _build(part) for name, part in parts.items()}
+        self.stateless = [each for each in self._all.values() if not hasattr(each, "state_dict")]
 
     def before_optimize(self, context: Context) -> dict[str, Any]:
         return {name: hook(context) for name, hook in self._each("on_before_optimize")}

@@ -3,7 +3,7 @@
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +36,12 @@ def saved_steps(folder: Path) -> dict[int, Path]:
     return dict(sorted((int(m[1]), path) for path in paths if (m := _NAME.fullmatch(path.name))))
 
 
+def path_of(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step_{step}.pt"
+
+
 def save(folder: Path, state: Mapping[str, Any]) -> None:
-    path = folder / CHECKPOINTS / f"step_{state['step']}.pt"
-    write_tensors(path, {"format": FORMAT, **pack(state)})
+    write_tensors(path_of(folder, state["step"]), {"format": FORMAT, **pack(state)})
 
 
 def write_tensors(path: Path, value: Any) -> None:
@@ -72,19 +75,18 @@ def read(path: Path) -> dict[str, Any]:
     raise Damaged(f"{shown(path)} is damaged, or is not a checkpoint.")
 
 
-def latest(folder: Path) -> dict[str, Any] | None:
-    """The newest checkpoint that is whole, and that the history reaches."""
+def usable_steps(folder: Path) -> Iterator[int]:
+    """Those of the checkpoints that are whole, and that the history reaches, newest first."""
     rows = sum(1 for _ in read_history(folder))
     for step, path in reversed(saved_steps(folder).items()):
         try:
-            state = read(path)
-            if step <= rows:
-                return state
-            problem = f"{shown(path)} is ahead of metrics.jsonl, which ends at step {rows:,}."
+            read(path)
+            if step > rows:
+                raise Damaged(f"{shown(path)} is ahead of metrics.jsonl, which ends at {rows:,}.")
         except Damaged as error:
-            problem = str(error)
-        console.warn(f"{problem} Going back to what was saved before it.")
-    return None
+            console.warn(f"{error} Going back to what was saved before it.")
+        else:
+            yield step
 
 
 def pack(value: Any, where: str = "") -> Any:

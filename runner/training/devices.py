@@ -1,14 +1,18 @@
 """Choosing a device, and putting models and batches on it."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
 
 from runner.config.sections import TrainerKeys
-from runner.errors import ConfigError
+from runner.console import count
+from runner.errors import ConfigError, RunnerError
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -16,17 +20,60 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    precision: str
+    trainer: TrainerKeys
+
+    @property
+    def precision(self) -> str:
+        return self.trainer.precision
 
     @property
     def name(self) -> str:
         if self.device.type == "cuda":
-            return f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+            return f"cuda ({torch.cuda.get_device_name(self.device)})"
         return str(self.device)
 
-    def autocast(self) -> torch.autocast:
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the device works on while the host queues more, so that reading a value waits."""
+        return self.device.type == "cuda"
+
+    def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST.get(self.precision)
-        return torch.autocast(self.device.type, dtype, enabled=dtype is not None)
+        return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
+
+    @contextmanager
+    def configured(self) -> Iterator[None]:
+        """Set torch's global switches for one run, and explain running out of memory."""
+        trainer, cudnn, matmul = self.trainer, torch.backends.cudnn, torch.backends.cuda.matmul
+        before = matmul.allow_tf32, cudnn.allow_tf32
+        matmul.allow_tf32 = cudnn.allow_tf32 = trainer.tf32
+        switched = trainer.deterministic and not torch.are_deterministic_algorithms_enabled()
+        if switched:
+            torch.use_deterministic_algorithms(True)
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise _out_of_memory(self) from None
+        finally:
+            matmul.allow_tf32, cudnn.allow_tf32 = before
+            if switched:
+                torch.use_deterministic_algorithms(False)
+
+    def peak_memory(self) -> int | None:
+        """In bytes: the run's tensors on a GPU, or the whole process on a CPU."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            return None
+        import resource
+
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def free_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
 
     def module(self, module: torch.nn.Module) -> torch.nn.Module:
         return (module.double() if self.precision == "fp64" else module).to(self.device)
@@ -43,21 +90,50 @@ class Placement:
         elif dtype == torch.float64:
             # NumPy's default, which a model's float32 weights would refuse.
             dtype = torch.float32
-        return tensor.to(self.device, dtype)
+        if tensor.device == self.device:
+            return tensor if dtype == tensor.dtype else tensor.to(dtype)
+        # From pinned memory the copy is queued, and the host goes on to the next batch.
+        pinned = tensor.pin_memory() if tensor.is_cpu and self.runs_ahead else tensor
+        return pinned.to(self.device, non_blocking=self.runs_ahead).to(dtype)
 
 
-def place(trainer: TrainerKeys) -> Placement:
-    available = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if trainer.device == "cpu" or (trainer.device == "auto" and not available):
-        return Placement(torch.device("cpu"), trainer.precision)
-    index = int(trainer.device.partition(":")[2] or 0)
+def _out_of_memory(placement: Placement) -> RunnerError:
+    size = placement.trainer.batch_size
+    problem = f"{placement.name} ran out of memory at trainer.batch_size={size}."
+    if size == 1:
+        return RunnerError(problem, "Try trainer.precision=bf16, or a smaller model.")
+    # A divisor, so that an update keeps its examples.
+    factor = next(n for n in range(2, size + 1) if size % n == 0)
+    accumulation = placement.trainer.gradient_accumulation_steps * factor
+    return RunnerError(
+        problem,
+        f"The same updates take less with trainer.batch_size={size // factor} "
+        f"trainer.gradient_accumulation_steps={accumulation}.",
+    )
+
+
+def gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
+    """`gpu` is the one that this process takes unless trainer.device names another."""
+    available = 0 if trainer.device == "cpu" else gpus()
+    if trainer.device in ("cpu", "auto") and not available:
+        return Placement(torch.device("cpu"), trainer)
+    index = int(trainer.device.partition(":")[2] or gpu)
     if index >= available:
-        found = f"{available} GPU{'s' * (available > 1)}" if available else "no GPU"
+        found = count(available, "GPU") if available else "no GPU"
         raise ConfigError(
-            f"trainer.device={trainer.device}, but torch {torch.__version__} finds {found}.",
-            "Use trainer.device=auto or trainer.device=cpu.",
+            f"trainer.device={trainer.device} needs GPU {index}, but torch {torch.__version__} "
+            f"finds {found}.",
+            "Use trainer.device=cpu, or at most one process for each GPU.",
         )
-    return Placement(torch.device("cuda", index), trainer.precision)
+    if trainer.deterministic:
+        # cuBLAS reads this when it starts.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.cuda.set_device(index)
+    return Placement(torch.device("cuda", index), trainer)
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:

@@ -1,73 +1,80 @@
-"""The eager engine: each run's model and optimizer, called as in any PyTorch loop."""
+"""The eager engine: each run's model and optimizers, called as in any PyTorch loop."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
-from runner.config.settings import Settings
-from runner.errors import ConfigError
+from runner.config.settings import Settings as RunSettings
 from runner.metrics import Totals
-from runner.optim.rates import RateSetter
+from runner.schedules.bundle import Settings
 from runner.seeding import reseed
 from runner.tasks import BatchResult
 from runner.training.assembly import Assembly
 from runner.training.callbacks import Context
-from runner.training.devices import Placement
+from runner.training.devices import Placement, map_tensors
 from runner.training.engine import Batches, Outcome
 from runner.training.processes import Processes
+from runner.training.scoring import evaluating, fetched, number, totals_of
 from runner.training.weights import Weights
+
+_UPDATES_PER_FETCH = 50
 
 
 class Learner:
-    """One run's model, task, optimizer and callbacks."""
+    """One run's model, task, optimizers and callbacks."""
 
     def __init__(
-        self, parts: Assembly, settings: Settings, placement: Placement, processes: Processes
+        self, parts: Assembly, settings: RunSettings, placement: Placement, processes: Processes
     ) -> None:
-        self.model, self._task = parts.model, parts.task
-        self._optimizer, self._callbacks = parts.optimizer, parts.callbacks
+        self.parts, self._placement, self._processes = parts, placement, processes
+        self._model, self._optimizers = parts.model, parts.optimizers
+        self._forward: Any = torch.compile(parts.model) if settings.trainer.compile else parts.model
         self._seed, self._clip = settings.seed, settings.trainer.clip_grad_norm
-        self._placement, self._processes = placement, processes
-        self._parameters = [p for group in self._optimizer.param_groups for p in group["params"]]
-        self._set_rate = RateSetter(self._optimizer, settings.lr, settings.optimizer.keys)
-        self._scaler = torch.GradScaler(
-            placement.device.type, enabled=placement.precision == "fp16"
-        )
-        self.weights = Weights(self.model, settings.trainer.save == "trainable")
+        fp16 = placement.precision == "fp16"
+        self._scaler = torch.GradScaler(placement.device.type) if fp16 else None
+        self._weights = Weights(parts.model, settings.trainer.save == "trainable")
+        # Whether an update can be left to run on the device, without the host reading anything.
+        self.deferred = placement.runs_ahead and parts.optimizers.fused and not settings.callbacks
+        processes.broadcast(p for p in parts.model.parameters() if not is_lazy(p))
 
-    def update(self, batches: Sequence[Any], step: int, epoch: int, rate: float) -> Outcome:
-        self._context = context = Context(self.model, rate, step, epoch)
-        self._set_rate(rate)
-        self._optimizer.zero_grad()
-        mine = self._accumulate(batches, step)
-        totals = self._processes.sum(mine)
-        if not totals.count:
-            return Outcome(totals, grad_norm=0.0)
-        self._processes.average_gradients(self._parameters, mine.count / totals.count)
-
-        self._scaler.unscale_(self._optimizer)
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = torch.nn.utils.get_total_norm(
-            [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    def update(self, batches: Sequence[Any], step: int, epoch: int, settings: Settings) -> Outcome:
+        rates = self._optimizers.prepare(settings)
+        self._context = context = Context(self._model, rates["lr"], step, epoch)
+        parameters, device = self._optimizers.parameters, self._placement.device
+        totals = self._processes.combine(self._accumulate(batches, step), parameters, device)
+        outcome = Outcome(
+            rates, totals if self.deferred else fetched(totals), logged=context.logged
         )
-        grad_norm = norm.item()
-        if not (totals.finite and math.isfinite(grad_norm)):
-            # An overflow that a smaller loss scale may cure is no divergence.
-            skipped = totals.finite and self._scaler.get_scale() > 1
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not gradients or (not self.deferred and not outcome.totals.count):
+            return outcome
+
+        if self._scaler:
+            outcome.loss_scale = self._scaler.scale(torch.ones((), device=device))
+            self._scaler.unscale_(self._optimizers)  # type: ignore[arg-type]
             self._scaler.update()
-            return Outcome(totals, grad_norm, diverged=not skipped, skipped=skipped)
+        outcome.grad_norm = norm = _norm(gradients)
         if self._clip:
-            factor = (self._clip / (norm + 1e-6)).clamp(max=1)
-            for gradient in gradients:
-                gradient.mul_(factor)
+            _multiply(gradients, (self._clip / (norm + 1e-6)).clamp(max=1))
+        if self.deferred:
+            self._optimizers.step(unless=(~norm.isfinite() | (totals.count == 0)).float())
+            return outcome
 
-        returned = self._callbacks.before_optimize(context)
-        self._optimizer.step()
-        self._scaler.update()
-        self._callbacks.after_optimize(context, returned)
-        return Outcome(totals, grad_norm, logged=context.logged)
+        outcome.grad_norm, outcome.loss_scale = number(norm), number(outcome.loss_scale)
+        if outcome.finite:
+            returned = self.parts.callbacks.before_optimize(context)
+            self._optimizers.step()
+            if context.lr is None:
+                rates.update(self._optimizers.chosen_rates())
+                self._context = context = replace(context, lr=rates["lr"])
+            elif None in rates.values():
+                rates.update(self._optimizers.chosen_rates())
+            self.parts.callbacks.after_optimize(context, returned)
+        return outcome
 
     def _accumulate(self, batches: Sequence[Any], step: int) -> Totals:
         """Leave in `.grad` the gradient of the mean loss over all the batches' counted items."""
@@ -75,79 +82,95 @@ class Learner:
         for index, batch in enumerate(batches):
             place = (self._seed, step, index, self._processes.rank)
             reseed("dropout", *place, device=self._placement.device)
-            result, scores = self._score(batch)
+            result, scores = self._score(batch, self.deferred)
             before = totals.count
             totals.add(scores)
-            if not scores.count:
+            count = totals.count
+            if isinstance(count, torch.Tensor):
+                count = count.where(count > 0, 1.0)
+            elif not scores.count:
                 continue
             # A running mean. The total count is not known until the last batch,
             # and a summed loss would overflow fp16.
-            for parameter in self._parameters if before else ():
-                if parameter.grad is not None:
-                    parameter.grad.mul_(before / totals.count)
-            self._scaler.scale(result.loss_sum / totals.count).backward()
+            if index:
+                earlier = [p.grad for p in self._optimizers.parameters if p.grad is not None]
+                _multiply(earlier, before / count)
+            loss = result.loss_sum / count
+            (self._scaler.scale(loss) if self._scaler else loss).backward()
         return totals
 
     def end_epoch(self) -> Mapping[str, float]:
-        last = self._context
-        context = Context(self.model, last.lr, last.step, last.epoch)
-        reseed("end of epoch", self._seed, last.step, device=self._placement.device)
-        self._callbacks.after_epoch(context)
+        context = replace(self._context, logged={})
+        reseed("end of epoch", self._seed, context.step, device=self._placement.device)
+        self.parts.callbacks.after_epoch(context)
         return context.logged
 
-    @torch.no_grad()
     def evaluate(self, batches: Iterable[Any]) -> Totals:
-        # Each module's own flag: a frozen backbone may be kept in eval mode while training.
-        modes = {module: module.training for module in self.model.modules()}
-        self.model.eval()
-        totals = Totals()
-        for index, batch in enumerate(batches):
-            reseed("evaluation", index, self._processes.rank, device=self._placement.device)
-            totals.add(self._score(batch)[1])
-        self.model.train()
-        for module, training in modes.items():
-            module.training = training
-        return self._processes.sum(totals)
+        totals, device = Totals(), self._placement.device
+        # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
+        self._processes.broadcast(self._model.buffers())
+        with evaluating(self._model), self._optimizers.evaluating():
+            for index, batch in enumerate(batches):
+                reseed("evaluation", index, self._processes.rank, device=device)
+                totals.add(self._score(batch, self._placement.runs_ahead)[1])
+        return fetched(self._processes.combine(totals, [], device))
 
-    def _score(self, batch: Any) -> tuple[BatchResult, Totals]:
+    def _score(self, batch: Any, on_device: bool) -> tuple[BatchResult, Totals]:
         batch = self._placement.batch(batch)
         with self._placement.autocast():
-            result = self._task(self.model, batch)
-        return result, _totals(result)
+            result = self.parts.task(self._forward, batch)
+        return result, totals_of(result, on_device)
+
+    def weights(self) -> dict[str, Any]:
+        with self._optimizers.evaluating():
+            weights = self._weights.export()
+            return deepcopy(weights) if self._optimizers.has_modes else weights
 
     def export(self) -> dict[str, Any]:
         return {
-            "model": self.weights.export(),
-            "optimizer": self._optimizer.state_dict(),
-            "scaler": self._scaler.state_dict(),
-            "callbacks": self._callbacks.state_dict(),
+            "model": self.weights(),
+            "training_weights": self._optimizers.training_weights(),
+            "optimizers": self._optimizers.state_dict(),
+            "scaler": self._scaler.state_dict() if self._scaler else {},
+            "callbacks": self.parts.callbacks.state_dict(),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        self.weights.load(state["model"])
-        self._set_rate.load_optimizer(state["optimizer"])
-        if state["scaler"]:
+        self._weights.load(state["model"])
+        self._optimizers.restore(state["training_weights"])
+        self._optimizers.load_state_dict(state["optimizers"])
+        if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        self._callbacks.load_state_dict(state["callbacks"])
+        self.parts.callbacks.load_state_dict(state["callbacks"])
 
 
 class EagerEngine:
     def __init__(self, learners: Sequence[Learner]) -> None:
         self._learners = learners
+        self.lag = _UPDATES_PER_FETCH if all(learner.deferred for learner in learners) else 1
+        self._pending: list[dict[int, Outcome]] = []
 
     def update(
-        self, batches: Sequence[Any], step: int, epoch: int, rates: Mapping[int, float]
-    ) -> dict[int, Outcome]:
-        return {s: self._learners[s].update(batches, step, epoch, r) for s, r in rates.items()}
+        self, batches: Sequence[Any], step: int, epoch: int, settings: Mapping[int, Settings]
+    ) -> None:
+        self._pending.append(
+            {s: self._learners[s].update(batches, step, epoch, own) for s, own in settings.items()}
+        )
+
+    def fetch(self) -> list[dict[int, Outcome]]:
+        pending, self._pending = self._pending, []
+        if self.lag > 1:
+            _to_host([outcome for outcomes in pending for outcome in outcomes.values()])
+        return pending
 
     def end_epoch(self, slot: int) -> Mapping[str, float]:
         return self._learners[slot].end_epoch()
 
-    def evaluate(self, batches: Batches, slots: Sequence[int]) -> dict[int, Totals]:
+    def evaluate(self, batches: Batches, slots: Iterable[int]) -> dict[int, Totals]:
         return {slot: self._learners[slot].evaluate(batches()) for slot in slots}
 
     def weights(self, slot: int) -> dict[str, Any]:
-        return self._learners[slot].weights.export()
+        return self._learners[slot].weights()
 
     def export(self, slot: int) -> dict[str, Any]:
         return self._learners[slot].export()
@@ -156,25 +179,23 @@ class EagerEngine:
         self._learners[slot].load(state)
 
 
-def _totals(result: Any) -> Totals:
-    fix = "Return runner.BatchResult(loss_sum, count, metrics), each sum a single number."
-    if not isinstance(result, BatchResult):
-        raise ConfigError(f"The task returned a {type(result).__name__}.", fix)
-    for name in result.metrics:
-        if name in ("loss", "grad_norm", "skipped") or name.startswith("cur_"):
-            raise ConfigError(
-                f"The task has a metric named {name}, a name that the runner uses.", "Rename it."
-            )
-    sums = {"loss": result.loss_sum, **result.metrics}
-    for name, value in (*sums.items(), ("count", result.count)):
-        if isinstance(value, torch.Tensor) and value.numel() != 1:
-            raise ConfigError(f"The task's {name} has shape {tuple(value.shape)}.", fix)
-    count = _number(result.count)
-    if not 0 <= count < math.inf:
-        raise ConfigError(f"The task's count is {count:g}.", "It is the number of items scored.")
-    # A mean over no items is NaN, and so is a sum made from one.
-    return Totals(count, {name: _number(value) if count else 0.0 for name, value in sums.items()})
+def _to_host(outcomes: Sequence[Outcome]) -> None:
+    """Replace every tensor by its value, in one transfer."""
+    numbers = [(o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale) for o in outcomes]
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, numbers)
+    values = iter(torch.stack([t.double() for t in tensors]).tolist() if tensors else ())
+    for o, plain in zip(outcomes, map_tensors(lambda _: next(values), numbers), strict=True):
+        o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale = plain
 
 
-def _number(value: float | torch.Tensor) -> float:
-    return float(value.item() if isinstance(value, torch.Tensor) else value)
+def _norm(gradients: Sequence[torch.Tensor]) -> torch.Tensor:
+    """What torch's clip_grad_norm_ computes, without its sorting by device on every update."""
+    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+    return norm
+
+
+def _multiply(gradients: list[torch.Tensor], factor: Any) -> None:
+    for gradient in gradients:
+        gradient.mul_(factor)

@@ -8,48 +8,57 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from runner.config.sections import TrainerKeys
-from runner.data.splits import Data, Split
+from runner.data.splits import Split
 from runner.seeding import permutation
-from runner.signals import SIGNALS
-from runner.timeline import Timeline
+from runner.signals import PREEMPTION, SIGNALS
+from runner.training.plan import Plan
 from runner.training.processes import Processes
 
 
 class Feed:
-    def __init__(
-        self, data: Data, timeline: Timeline, trainer: TrainerKeys, seed: int, processes: Processes
-    ) -> None:
-        self.data, self.timeline = data, timeline
-        self._trainer, self._seed, self._processes = trainer, seed, processes
+    def __init__(self, plan: Plan, processes: Processes) -> None:
+        settings, self._placement = plan.job.settings, plan.placement
+        self._trainer, self._seed, self._processes = settings.trainer, settings.seed, processes
+        self.data, self.timeline = plan.data, plan.timeline
+        if self._placement.device.type != "cpu":
+            # Most of the memory is left for the model.
+            self.data = self.data.on(self._placement.device, self._placement.free_memory() // 4)
         self._order: tuple[int, torch.Tensor] | None = None
 
     def updates(self, steps: range) -> Generator[list[Any]]:
         """The batches of each of these steps."""
-        return self._load(self._update, steps)
+        return self._load(self._update, steps, self.data.train)
 
-    def held_out(self, split: Split) -> Generator[Any]:
-        positions = self._batches(torch.arange(len(split)))
-        return self._load(partial(_held_out_batch, split), positions)
+    def held_out(self, split: Split, capped: bool = False) -> Generator[Any]:
+        """`capped` obeys trainer.max_eval_batches, with the same examples every time."""
+        rows, most = split.rows, self._trainer.max_eval_batches
+        size = (most or 0) * self._trainer.batch_size * self._processes.size
+        if capped and 0 < size < len(rows):
+            # Evenly spread, since data is often sorted by class.
+            rows = rows[torch.arange(size, device=rows.device) * len(rows) // size]
+        return self._load(partial(_held_out_batch, split), self._batches(rows), split)
 
     def _update(self, step: int) -> list[Any]:
-        epoch = self.timeline.epoch(step)
+        epoch, train = self.timeline.epoch(step), self.data.train
         if self._order is None or self._order[0] != epoch:
-            size = self.timeline.examples
-            shuffled = self._trainer.shuffle
-            order = (
-                permutation(size, "order", self._seed, epoch) if shuffled else torch.arange(size)
-            )
-            self._order = epoch, order
-        positions = self._batches(self._order[1][self.timeline.window(step)])
-        return [self.data.train.batch(p, "augment", self._seed, epoch) for p in positions]
+            rows = train.rows
+            if self._trainer.shuffle:
+                order = permutation(len(rows), "order", self._seed, epoch)
+                rows = rows[order if rows.is_cpu else self._placement.batch(order)]
+            self._order = epoch, rows
+        batches = self._batches(self._order[1][self.timeline.window(step)])
+        return [train.batch(rows, "augment", self._seed, epoch) for rows in batches]
 
-    def _batches(self, positions: torch.Tensor) -> Sequence[torch.Tensor]:
-        mine = self._processes.share(positions)
-        return mine.split(self._trainer.batch_size) if len(mine) else ()
+    def _batches(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        mine = self._processes.share(rows)
+        if (size := mine.numel()) <= self._trainer.batch_size:
+            return [mine] if size else []
+        return list(mine.split(self._trainer.batch_size))
 
-    def _load(self, make: Callable[[Any], Any], requests: Sequence[Any]) -> Generator[Any]:
-        if not self._trainer.num_workers:
+    def _load(
+        self, make: Callable[[Any], Any], requests: Sequence[Any], split: Split
+    ) -> Generator[Any]:
+        if not self._trainer.num_workers or not split.rows.is_cpu:
             yield from map(make, requests)
             return
         yield from DataLoader(
@@ -57,6 +66,7 @@ class Feed:
             batch_size=None,
             num_workers=self._trainer.num_workers,
             collate_fn=_unchanged,
+            pin_memory=self._placement.device.type == "cuda",
             worker_init_fn=_leave_signals_to_parent,
         )
 
@@ -72,8 +82,8 @@ class _Requests(Dataset[Any]):
         return self._make(self._requests[index])
 
 
-def _held_out_batch(split: Split, positions: torch.Tensor) -> Any:
-    return split.batch(positions, "held out")
+def _held_out_batch(split: Split, rows: torch.Tensor) -> Any:
+    return split.batch(rows, "held out")
 
 
 def _unchanged(batch: Any) -> Any:
@@ -82,5 +92,5 @@ def _unchanged(batch: Any) -> Any:
 
 def _leave_signals_to_parent(worker: int) -> None:
     # Ctrl-C and SLURM signal every process, and the parent needs its workers to finish the update.
-    for number in SIGNALS:
+    for number in (*SIGNALS, *PREEMPTION):
         signal.signal(number, signal.SIG_IGN)

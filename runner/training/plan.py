@@ -1,10 +1,12 @@
 """Everything about a run that is settled before it trains."""
 
 import json
-import os
 from dataclasses import dataclass, field
+from typing import Any
 
-from runner import console
+import torch
+
+from runner import console, ranks
 from runner.config import targets
 from runner.config.job import Job
 from runner.config.notices import notices
@@ -12,14 +14,18 @@ from runner.config.settings import Settings
 from runner.data.splits import Data, make_splits
 from runner.errors import ConfigError
 from runner.records.mirror import Wandb, connection
+from runner.schedules.bundle import Schedules
+from runner.schedules.phases import Phases
 from runner.schedules.schedule import Schedule
 from runner.schedules.units import Duration
 from runner.seeding import reseed
 from runner.signals import Stop
-from runner.tasks import LOGGED
+from runner.tasks import classification, logged_by
 from runner.timeline import Timeline
 from runner.training.assembly import check_targets
 from runner.training.devices import Placement, place
+from runner.training.fit import check_fit
+from runner.training.processes import Processes, join
 
 
 @dataclass
@@ -28,17 +34,32 @@ class Services:
 
     wandb: Wandb = field(default_factory=connection)
     stop: Stop = field(default_factory=Stop)
+    processes: Processes = field(default_factory=join)
+    gpu: int = field(default_factory=ranks.local_rank)
     # The latest only: two data sets may not fit in memory.
     _data: tuple[str, Data] | None = None
 
+    def stopping(self) -> bool:
+        """Whether any process has had a signal."""
+        agreed = next(filter(None, self.processes.exchange(self.stop.signal)), None)
+        if agreed:
+            self.stop.signal = agreed
+        return agreed is not None
+
     def data(self, settings: Settings) -> Data:
         fractions = settings.trainer.val_fraction, settings.trainer.test_fraction
-        key = json.dumps([settings.data.target, settings.data.keys, fractions], default=str)
+        # Built-in data numbers its classes only for a task that has classes.
+        supplied = {}
+        if settings.data.built_in and "classify" in (targets.parameters(settings.data) or {}):
+            supplied["classify"] = settings.task.built_in is classification
+        key = json.dumps(
+            [settings.data.target, settings.data.keys, fractions, supplied], default=str
+        )
         if self._data is None or self._data[0] != key:
             self._data = None
             # Not from the run's seed: data that is generated must be the same for every run.
             reseed("data")
-            returned = targets.bind(settings.data)()
+            returned = targets.bind(settings.data, **supplied)()
             self._data = key, make_splits(returned, settings.data.target, *fractions)
         return self._data[1]
 
@@ -48,9 +69,25 @@ class Plan:
     job: Job
     data: Data
     timeline: Timeline
-    schedule: Schedule
+    schedules: Schedules
     placement: Placement
     warnings: list[str]
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.schedules.main
+
+    def facts(self) -> dict[str, Any]:
+        """For the summary."""
+        return {
+            "planned_steps": self.schedule.end,
+            "examples_per_update": self.timeline.examples_per_update,
+            "train_examples": self.timeline.examples,
+            "planned_examples": self.timeline.examples_seen(self.schedule.end),
+            "device": self.placement.name,
+            "processes": self.job.settings.processes,
+            "threads": torch.get_num_threads(),
+        }
 
     def describe(self) -> str:
         job, timeline, settings = self.job, self.timeline, self.job.settings
@@ -64,14 +101,22 @@ class Plan:
             "examples": ", ".join(f"{len(s):,} {name}" for name, s in splits.items() if s),
             "updates": f"{self.schedule.end:,} ({timeline.steps_per_epoch:,} an epoch, "
             f"{console.count(timeline.examples_per_update, 'example')} each){ending}",
-            "peak lr": f"{self.schedule.peak:g}",
+            "peak lr": self._peaks(),
             "durations": self.durations(),
         }
         title = (
             f"{model} on {data}: {scheduler}, {optimizer}, seed {settings.seed}, "
             f"{self.placement.name}, {self.placement.precision}"
         )
+        if settings.processes > 1:
+            title += f", {settings.processes} processes"
         return "\n".join([title, *(f"  {name:<10}{text}" for name, text in rows.items())])
+
+    def _peaks(self) -> str:
+        return ", ".join(
+            f"{'chosen by Adafactor' if peak is None else format(peak, 'g')} {name}".strip()
+            for name, peak in self.schedules.peaks().items()
+        )
 
     def durations(self) -> str:
         """Each duration in steps."""
@@ -84,6 +129,10 @@ class Plan:
                     steps = span.length if key == "length" else span.steps(duration)
                     if key != "length" or steps != timeline.total_steps:
                         found.append(_in_steps(key, duration, steps))
+        if isinstance(shape := self.schedule.shape, Phases):
+            for start, phase in zip(shape.starts, shape.schedules, strict=True):
+                warmup = f" (warmup {phase.span.warmup:,})" if phase.span.warmup else ""
+                found.append(f"phase {start + 1:,}-{start + phase.span.length:,}{warmup}")
         every = timeline.between_evaluations(settings.trainer.eval_every)
         if self.data.val:
             found.append(_in_steps("eval_every", settings.trainer.eval_every, every))
@@ -100,29 +149,26 @@ def _in_steps(key: str, given: Duration | None, steps: int) -> str:
 
 def plan_run(job: Job, services: Services) -> Plan:
     settings = job.settings
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise ConfigError(
-            f"WORLD_SIZE={os.environ['WORLD_SIZE']}, but a run takes one process.",
-            "Start it with python -m runner.",
-        )
-    placement = place(settings.trainer)
+    placement = place(settings.trainer, services.gpu)
     check_targets(settings)
     data = services.data(settings)
+    check_fit(settings, data)
     timeline = settings.timeline(len(data.train))
-    schedule = settings.schedule(timeline)
-    _check_monitor(settings, schedule, data)
-    warnings = notices(job, timeline, schedule, data.given)
-    return Plan(job, data, timeline, schedule, placement, warnings)
+    schedules = settings.schedules(timeline)
+    _check_monitors(settings, schedules, data)
+    warnings = notices(job, timeline, schedules, data.given) + data.warnings
+    return Plan(job, data, timeline, schedules, placement, warnings)
 
 
-def _check_monitor(settings: Settings, schedule: Schedule, data: Data) -> None:
+def _check_monitors(settings: Settings, schedules: Schedules, data: Data) -> None:
     """A user's task or callback may log anything, so those are checked at the first evaluation."""
-    if not schedule.plateau or settings.callbacks:
+    if settings.callbacks:
         return
-    if schedule.plateau.monitor.startswith("val/") and not data.val:
-        raise ConfigError(
-            f"scheduler.monitor={schedule.plateau.monitor}, but the run has no val split.",
-            "Hold one out (trainer.val_fraction=0.1), or use scheduler.monitor=train/loss.",
-        )
+    for monitor in schedules.monitors:
+        if monitor.startswith("val/") and not data.val:
+            raise ConfigError(
+                f"scheduler.monitor={monitor}, but the run has no val split.",
+                "Hold one out (trainer.val_fraction=0.1), or use scheduler.monitor=train/loss.",
+            )
     if settings.task.built_in:
-        schedule.require_monitor_among(list(LOGGED))
+        schedules.require_monitors_among(logged_by(settings.task.name))

@@ -1,27 +1,53 @@
 """What the eager engine and the loop need from the processes that share a run."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import torch
 
+from runner import ranks
 from runner.metrics import Totals
+
+T = TypeVar("T")
 
 
 class Processes:
-    """One process on its own."""
+    """One process on its own. Every process must make the same calls in the same order."""
 
-    rank = 0
+    rank, size = 0, 1
 
     def share(self, positions: torch.Tensor) -> torch.Tensor:
         """This process's part of some examples."""
         return positions
 
-    def sum(self, totals: Totals) -> Totals:
+    def exchange(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        return [value]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """What `work` returns on rank 0, which alone calls it."""
+        result: Any = work() if self.rank == 0 else None
+        return self.exchange(result)[0]  # type: ignore[no-any-return]
+
+    def combine(
+        self, totals: Totals, parameters: Sequence[torch.Tensor], device: torch.device
+    ) -> Totals:
+        """Sum the totals, and make each gradient the mean over every process's counted items."""
         return totals
 
-    def average_gradients(self, parameters: Sequence[torch.Tensor], share: float) -> None:
-        """Make each gradient the mean over all processes, of whose items this one has `share`."""
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every process rank 0's values."""
 
-    def agree(self, stop: bool) -> bool:
-        """Whether any process wants to stop."""
-        return stop
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An exception in any process becomes one in all of them."""
+        yield
+
+
+def join() -> Processes:
+    if ranks.world_size() == 1:
+        return Processes()
+    from runner.training.distributed import connect
+
+    return connect()

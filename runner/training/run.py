@@ -1,7 +1,7 @@
-"""One run as the loop sees it: its schedule, its running metrics and its records."""
+"""One run as the loop sees it: its schedules, its running metrics and its records."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,18 +9,20 @@ from runner import console
 from runner.metrics import Totals
 from runner.records.history import Row
 from runner.records.recorder import Recorder
+from runner.schedules.bundle import Settings
 from runner.training import checkpoints
 from runner.training.callbacks import name_clash
 from runner.training.engine import Engine, Outcome
 from runner.training.plan import Plan
+from runner.training.processes import Processes
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 
 
 class Run:
-    def __init__(self, plan: Plan, recorder: Recorder, slot: int) -> None:
-        self.plan, self.recorder, self.slot = plan, recorder, slot
-        self.step = 0
+    def __init__(self, plan: Plan, recorder: Recorder, processes: Processes, brief: bool) -> None:
+        self.plan, self.recorder, self._processes, self._brief = plan, recorder, processes, brief
+        self.slot = self.step = 0
         self.row: Row = {}
         # Why it diverged, if it has.
         self.divergence: str | None = None
@@ -28,45 +30,57 @@ class Run:
         self._latest: Row = {}
 
         trainer, timeline = plan.job.settings.trainer, plan.timeline
+        self.end = plan.schedule.end
         self._eval_every = timeline.between_evaluations(trainer.eval_every)
         self._save_every = trainer.checkpoint_every and timeline.steps(trainer.checkpoint_every)
         self._kept = {timeline.steps(duration) for duration in trainer.keep_checkpoints}
-        self._saved_step, self._saved_at, self._savable = 0, time.monotonic(), True
+        # The step of its newest checkpoint, or 0.
+        self.saved_step = 0
+        self._saved_at, self._savable = time.monotonic(), recorder.writes
 
     @property
     def goes_on(self) -> bool:
-        return not self.divergence and self.step < self.plan.schedule.end
+        return not self.divergence and self.step < self.end
 
-    @property
-    def evaluation_due(self) -> bool:
-        due = self.step % self._eval_every == 0 or self.step == self.plan.schedule.end
-        return due and not self.divergence
+    def evaluates_after(self, step: int) -> bool:
+        return step % self._eval_every == 0 or step == self.end
 
-    def next_rate(self) -> float:
+    def pauses_after(self, step: int) -> bool:
+        return self.evaluates_after(step) or self._saves_after(step)
+
+    def settings_for(self, step: int) -> Settings:
         schedule = self.plan.schedule
-        if schedule.announces(self.step):
-            console.say(f"lr is {schedule(self.step):g} from step {self.step + 1:,}")
-        return schedule(self.step)
+        if not self._brief and schedule.announces(step - 1):
+            console.say(f"lr is {schedule(step - 1):g} from step {step:,}")
+        return self.plan.schedules.at(step - 1)
 
-    def begin_row(self, rate: float, outcome: Outcome) -> None:
-        self.step += 1
+    def catch_up(self, outcomes: Iterable[Outcome]) -> None:
+        """Record updates after which nothing else happened."""
+        for outcome in outcomes:
+            if not self.divergence:
+                self.begin_row(outcome)
+                self.end_row()
+
+    def begin_row(self, outcome: Outcome) -> None:
         timeline = self.plan.timeline
-        if timeline.ends_epoch(self.step - 1):
+        if timeline.ends_epoch(self.step):
             self._epoch = Totals()
+        self.step += 1
         self._epoch.add(outcome.totals)
-        self._skipped += outcome.skipped
         self.row = {
             "step": self.step,
             "epoch": timeline.epoch(self.step),
-            "lr": rate,
+            **outcome.rates,
             **outcome.totals.means("train/cur_"),
             **self._epoch.means("train/"),
-            "train/grad_norm": outcome.grad_norm,
+            "train/grad_norm": outcome.grad_norm if outcome.totals.count else 0.0,
         }
         if self.plan.placement.precision == "fp16":
+            self._skipped += outcome.skipped
             self.row["train/skipped"] = self._skipped
-        self.add(outcome.logged)
-        if outcome.diverged:
+        if outcome.logged:
+            self.add(outcome.logged)
+        if not outcome.finite and not outcome.skipped:
             self._diverge("the gradient" if outcome.totals.finite else "the loss")
 
     def add(self, values: Mapping[str, float]) -> None:
@@ -80,34 +94,31 @@ class Run:
             self._diverge("val/loss")
 
     def end_row(self) -> None:
-        self._latest.update(
-            (name, value) for name, value in self.row.items() if name.startswith(("train/", "val/"))
-        )
-        if self.evaluation_due:
-            self.plan.schedule.observe(self.step, {**self._latest, **self.row})
+        self._latest.update(self.row)
+        if self.plan.schedules.monitors and self.evaluates_after(self.step) and not self.divergence:
+            # Rank 0's, in case a callback logs another value on each.
+            self.plan.schedules.observe(self.step, self._processes.lead(lambda: self._latest))
         self.recorder.append(self.row)
-        self._note_position()
 
     def add_test(self, totals: Totals) -> None:
-        self.recorder.summary.metrics = {**self._latest, **totals.means("test/")}
+        self._latest.update(totals.means("test/"))
         if not totals.finite:
             self._diverge("test/loss")
 
-    def save_if_due(self, engine: Engine) -> None:
-        if self._save_every:
-            due = self.step % self._save_every == 0
-        else:
-            due = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-        if (due or self.step in self._kept) and not self.divergence:
-            self.save(engine)
+    def checkpoint_due(self) -> bool:
+        waited = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        return self._saves_after(self.step) or (waited and not self._save_every)
+
+    def _saves_after(self, step: int) -> bool:
+        return step in self._kept or bool(self._save_every and step % self._save_every == 0)
 
     def save(self, engine: Engine) -> None:
-        if self.step == self._saved_step or not self._savable:
+        self._saved_at = time.monotonic()
+        if self.step == self.saved_step or self.divergence or not self._savable:
             return
-        folder = self.plan.job.folder
         self.recorder.sync()
         try:
-            checkpoints.save(folder, self.export(engine))
+            checkpoints.save(self.plan.job.folder, self._export(engine))
         except checkpoints.Unsavable as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
@@ -117,8 +128,9 @@ class Run:
             # Remembered, since a resume may come without trainer.keep_checkpoints.
             kept.append(self.step)
         # The one before stays too, in case the disk damages this one.
-        self.prune(also_keep=self._saved_step)
-        self._saved_step, self._saved_at = self.step, time.monotonic()
+        self.prune(also_keep=self.saved_step)
+        self.saved_step = self.step
+        self.note_position()
         self.recorder.save()
 
     def prune(self, also_keep: int = 0) -> None:
@@ -126,29 +138,27 @@ class Run:
             kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
             checkpoints.prune(self.plan.job.folder, kept)
 
-    def export(self, engine: Engine) -> dict[str, Any]:
+    def _export(self, engine: Engine) -> dict[str, Any]:
         run = {
             "epoch": asdict(self._epoch),
             "skipped": self._skipped,
             "latest": self._latest,
-            "schedule": self.plan.schedule.state_dict(),
+            "schedules": self.plan.schedules.seen,
         }
         return {"step": self.step, "run": run, "engine": engine.export(self.slot)}
 
-    def load(self, engine: Engine, state: Mapping[str, Any], own: bool) -> None:
-        """Take up a state: the run's `own`, or else a parent's, which is not in its folder yet."""
-        engine.load(self.slot, state["engine"])
+    def load(self, state: Mapping[str, Any]) -> None:
+        """The run's part of a checkpoint. The engine loads the rest."""
         run = state["run"]
-        self.step, self._saved_step = state["step"], state["step"] if own else 0
+        self.step, self._latest = state["step"], dict(run["latest"])
         self._epoch, self._skipped = Totals(**run["epoch"]), run["skipped"]
-        self._latest = dict(run["latest"])
-        self.plan.schedule.load_state_dict(run["schedule"])
-        self._note_position()
+        self.plan.schedules.replay(run["schedules"])
 
-    def _note_position(self) -> None:
-        summary = self.recorder.summary
-        summary.steps, summary.metrics = self.step, self._latest
+    def note_position(self) -> None:
+        summary, splits = self.recorder.summary, ("train/", "val/", "test/")
+        summary.steps = self.step
         summary.examples_seen = self.plan.timeline.examples_seen(self.step)
+        summary.metrics = {k: value for k, value in self._latest.items() if k.startswith(splits)}
 
     def _diverge(self, what: str) -> None:
         self.divergence = f"{what} was not finite at step {self.step:,}"

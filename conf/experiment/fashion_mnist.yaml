@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /data: fashion_mnist
+  - override /model: cnn
+
+trainer:
+  max_epochs: 3

@@ -1,0 +1,3 @@
+_target_: runner.models.resnet
+channels: 16
+blocks: 1

@@ -1,2 +1,0 @@
-# The rate that suits both AdamWs on data=mnist1d.
-lr: 0.03

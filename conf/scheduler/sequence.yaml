@@ -1,0 +1,2 @@
+_target_: runner.schedules.sequence
+phases: ???

@@ -1,0 +1,4 @@
+_target_: runner.schedules.torch
+name: ???
+args: {}
+monitor: val/loss

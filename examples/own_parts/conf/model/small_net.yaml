@@ -1,0 +1,2 @@
+_target_: spirals.SmallNet
+width: 32

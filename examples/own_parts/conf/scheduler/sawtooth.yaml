@@ -1,0 +1,3 @@
+_target_: spirals.sawtooth
+teeth: 3
+warmup: 5%

@@ -1,0 +1,170 @@
+"""MNIST and Fashion-MNIST: finding, downloading and reading their IDX files."""
+
+import gzip
+import hashlib
+import http.client
+import math
+import struct
+import urllib.request
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from runner import console
+from runner.data.locations import cache_folder, existing, require_memory, visible
+from runner.data.pairs import pairs
+from runner.errors import ConfigError
+from runner.files import atomic_write
+
+FILES = (
+    "train-images-idx3-ubyte",
+    "train-labels-idx1-ubyte",
+    "t10k-images-idx3-ubyte",
+    "t10k-labels-idx1-ubyte",
+)
+_CHUNK = 2**20
+_LARGEST_DOWNLOAD = 200 * _CHUNK
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    url: str
+    # Of the four gzipped files, as published.
+    md5s: tuple[str, ...]
+    installed: Path | None = None
+
+
+MNIST = Source(
+    "mnist",
+    "https://ossci-datasets.s3.amazonaws.com/mnist",
+    (
+        "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+        "d53e105ee54ea40749a09fcbcd1e9432",
+        "9fb629c4189551a2d022fa330f9573f3",
+        "ec29112dd5afa0611ce80d1b7f02629c",
+    ),
+)
+FASHION_MNIST = Source(
+    "fashion_mnist",
+    "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com",
+    (
+        "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+        "25c81989df183df01b3e8a0aad5dffbe",
+        "bef4ecab320f06d8554ea6380940ec79",
+        "bb300cfdad3c16e7a12a480ee83cd310",
+    ),
+    # Debian's dataset-fashion-mnist.
+    Path("/usr/share/datasets/fashion-mnist"),
+)
+
+
+def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
+    files = _given(path) if path else _found_or_fetched(source, url or source.url)
+    splits = {}
+    for split, (image_file, label_file) in (("train", files[:2]), ("test", files[2:])):
+        images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
+        if len(images) != len(labels):
+            raise ConfigError(
+                f"{image_file} holds {len(images):,} images, "
+                f"but {label_file} {len(labels):,} labels.",
+                "Use the files of one data set.",
+            )
+        splits[split] = pairs(images[:, None], labels)
+    return splits
+
+
+def _search(folder: Path) -> list[Path | None]:
+    """Also under the names that unzipping gives them, and in torchvision's raw/."""
+    found: dict[str, Path] = {}
+    for place in filter(Path.is_dir, (folder, folder / "raw")):
+        for path in filter(Path.is_file, visible(place)):
+            found.setdefault(path.name.lower().removesuffix(".gz").replace(".", "-"), path)
+    return [found.get(name) for name in FILES]
+
+
+def _given(path: str) -> list[Path]:
+    found = _search(existing(path))
+    if missing := [name for name, file in zip(FILES, found, strict=True) if not file]:
+        raise ConfigError(
+            f"data.path={path} lacks {', '.join(missing)}.",
+            "Name the folder that holds the four IDX files, gzipped or not.",
+        )
+    return list(filter(None, found))
+
+
+def _found_or_fetched(source: Source, url: str) -> list[Path]:
+    cache = cache_folder() / source.name
+    for folder in filter(None, (cache, source.installed)):
+        if all(found := _search(folder)):
+            return list(filter(None, found))
+    files = []
+    for name, md5, file in zip(FILES, source.md5s, _search(cache), strict=True):
+        address = f"{url.rstrip('/')}/{name}.gz"
+        try:
+            files.append(file or _download(address, cache / f"{name}.gz", md5))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            package = " On Debian, install dataset-fashion-mnist." * bool(source.installed)
+            raise ConfigError(
+                f"{address} could not be downloaded: {getattr(error, 'reason', error)}.",
+                f"Put {', '.join(FILES)} (gzipped or not) in {cache}, "
+                f"or name their folder with data.path=.{package}",
+            ) from None
+    return files
+
+
+def _download(address: str, path: Path, md5: str) -> Path:
+    console.say(f"Downloading {address}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.md5(usedforsecurity=False)
+    with urllib.request.urlopen(address, timeout=20) as response, atomic_write(path) as file:
+        size = int(response.headers.get("Content-Length") or 0) or None
+        with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as progress:
+            while file.tell() < _LARGEST_DOWNLOAD and (chunk := response.read(_CHUNK // 8)):
+                digest.update(chunk)
+                progress.update(file.write(chunk))
+        if digest.hexdigest() != md5:
+            raise ValueError(f"its checksum is {digest.hexdigest()}, not {md5}")
+    return path
+
+
+def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
+    again = "Download or copy it again."
+    try:
+        with path.open("rb") as file:
+            # By content: browsers unpack a .gz and keep its name.
+            zipped = file.read(2) == b"\x1f\x8b"
+        with gzip.open(path) if zipped else path.open("rb") as file:
+            header = file.read(start := 4 + 4 * dimensions)
+            if len(header) < start or header[:4] != bytes([0, 0, 8, dimensions]):
+                kind = "images" if dimensions == 3 else "labels"
+                raise ConfigError(f"{path} is not an IDX file of {kind}.", again)
+            shape = struct.unpack(f">{dimensions}I", header[4:])
+            claimed, held = math.prod(shape), path.stat().st_size - start
+            # Deflate shrinks nothing by more than about 1,032 times.
+            if zipped and claimed <= 1040 * path.stat().st_size:
+                require_memory(claimed, path, "Unzip it: it is then read as needed.")
+                content = bytearray()
+                while len(content) <= claimed and (chunk := file.read(_CHUNK)):
+                    content += chunk
+                held = len(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ConfigError(f"{path} is truncated or damaged: {error}", again) from None
+    if held != claimed or not claimed:
+        cause = "is truncated" if held < claimed else "is damaged"
+        raise ConfigError(
+            f"{path} {cause}: its header claims {claimed:,} bytes, and it holds {held:,}.", again
+        )
+    if zipped or claimed < 256 * _CHUNK:
+        flat = (
+            np.frombuffer(content, np.uint8)
+            if zipped
+            else np.fromfile(path, np.uint8, offset=start)
+        )
+        return flat.reshape(shape)
+    return np.memmap(path, np.uint8, "r", start, shape)

@@ -1,0 +1,79 @@
+"""Where data is, what a folder really holds, and how much fits in memory."""
+
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from runner import console
+from runner.errors import ConfigError
+
+_SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+_SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
+
+
+def existing(given: str) -> Path:
+    path = Path(given).expanduser().absolute()
+    if not path.exists():
+        raise ConfigError(f"data.path={given} does not exist.", f"It was looked for at {path}.")
+    return path
+
+
+def split_named(name: str) -> str | None:
+    return _SPLITS.get(name.lower())
+
+
+def visible(folder: Path) -> list[Path]:
+    """Without the files that systems scatter, and in the same order on all of them."""
+    try:
+        paths = list(folder.iterdir())
+    except OSError as error:
+        raise ConfigError(f"{folder} cannot be read: {error.strerror}.") from None
+    paths = [p for p in paths if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES]
+    return sorted(paths, key=lambda path: (plain_name(path).casefold(), path.name))
+
+
+def plain_name(path: Path) -> str:
+    # macOS spells an accent as a letter and a mark.
+    return unicodedata.normalize("NFC", path.name)
+
+
+def files_under(path: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+    elif (real := path.resolve()) not in above:
+        for child in visible(path):
+            yield from files_under(child, [*above, real])
+
+
+def warn_left_out(paths: Sequence[Path], why: str) -> None:
+    if paths:
+        names = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
+        console.warn(f"Left out {console.count(len(paths), 'file')} ({why}): {names}")
+
+
+def require_memory(size: int, path: Path, fix: str) -> None:
+    if size > (free := free_memory()):
+        raise ConfigError(
+            f"{path} unpacks to {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free.",
+            fix,
+        )
+
+
+def free_memory() -> int:
+    limits = [2**62]
+    with suppress(AttributeError, OSError, ValueError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(OSError, IndexError):
+        text = Path("/proc/meminfo").read_text()
+        limits.append(1024 * int(text.split("MemAvailable:")[1].split()[0]))
+    # A container's own limit.
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)

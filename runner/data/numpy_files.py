@@ -1,0 +1,154 @@
+"""`data=arrays`: inputs and labels in one .npz file, or in a folder of .npy files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner import console
+from runner.data.locations import existing, split_named, visible
+from runner.data.npy import in_chunks, read_npy, read_npz
+from runner.data.pairs import pairs
+from runner.errors import ConfigError
+from runner.tasks import IGNORED_TARGET
+
+_ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
+_ROLES |= dict.fromkeys(("y", "label", "labels", "target", "targets", "arr1"), "y")
+_NAMING = "Name them x and y, or x_train and y_train; x_val, y_val, x_test and y_test may follow."
+
+
+@dataclass
+class _Named:
+    array: NDArray[Any]
+    # For messages.
+    name: str
+
+
+def load(given: str, classify: bool) -> dict[str, Any]:
+    splits = _sorted(_read(existing(given)), given)
+    for x, y in splits.values():
+        _check_pair(x, y, splits["train"][0])
+    x, y = splits["train"]
+    integers = x.array.dtype.kind in "iu" and y.array.dtype.kind in "iu"
+    tokens = integers and x.array.ndim == 2 and x.array.shape == y.array.shape and classify
+    if classify and not tokens:
+        _number_classes({split: y for split, (_, y) in splits.items()})
+    elif y.array.dtype.kind not in "biuf":
+        raise ConfigError(f"{y.name} holds text, not numbers.", "Use task=classification.")
+    return {split: pairs(x.array, y.array, tokens) for split, (x, y) in splits.items()}
+
+
+def _read(path: Path) -> dict[str, _Named]:
+    if path.is_file() and path.suffix.lower() != ".npy":
+        return {name: _Named(array, f"{name} in {path}") for name, array in read_npz(path).items()}
+    # One .npy file stands for those beside it.
+    files = visible(path if path.is_dir() else path.parent)
+    named = [file for file in files if file.suffix.lower() == ".npy"]
+    if path.is_file() and not _role(path.stem):
+        raise ConfigError(f"{path} is one array, and inputs and labels are two.", _NAMING)
+    if not named and len(archives := [f for f in files if f.suffix.lower() == ".npz"]) == 1:
+        return _read(archives[0])
+    return {
+        file.stem: _Named(read_npy(file) if _role(file.stem) else np.empty(0), str(file))
+        for file in named
+    }
+
+
+def _role(name: str) -> tuple[str, str] | None:
+    """(split, x or y), from a name like X_train or test-labels."""
+    words = re.split(r"[_\-. ]+", name.lower().replace("arr_", "arr"))
+    splits = [split for word in words if (split := split_named(word))]
+    others = [word for word in words if not split_named(word)]
+    if len(splits) > 1 or len(others) != 1 or others[0] not in _ROLES:
+        return None
+    return splits[0] if splits else "train", _ROLES[others[0]]
+
+
+def _sorted(arrays: dict[str, _Named], given: str) -> dict[str, tuple[_Named, _Named]]:
+    found: dict[tuple[str, str], _Named] = {}
+    for name, named in arrays.items():
+        if role := _role(name):
+            if role in found:
+                raise ConfigError(
+                    f"{found[role].name} and {named.name} could both be the {role[0]} {role[1]}.",
+                    "Keep one.",
+                )
+            found[role] = named
+    splits = dict.fromkeys(["train", *(split for split, _ in found)])
+    for split in splits:
+        for role_, what in (("x", "inputs"), ("y", "labels")):
+            if (split, role_) not in found:
+                names = ", ".join(arrays) or "no arrays"
+                raise ConfigError(
+                    f"data.path={given} has no {split} {what}: it holds {names}.", _NAMING
+                )
+    if unused := [name for name in arrays if not _role(name)]:
+        console.warn(f"data.path={given} also holds {', '.join(unused)}, which is not used.")
+    return {split: (found[split, "x"], found[split, "y"]) for split in splits}
+
+
+def _check_pair(x: _Named, y: _Named, train: _Named) -> None:
+    for named, kinds in ((x, "biuf"), (y, "biufUS")):
+        if named.array.dtype.kind not in kinds or not named.array.ndim or not named.array.size:
+            raise ConfigError(
+                f"{named.name} has shape {named.array.shape} and type {named.array.dtype}.",
+                "It must hold real numbers, a row for each example.",
+            )
+    if x.array.ndim == 1:
+        x.array = x.array[:, None]
+    if y.array.shape in ((len(x.array), 1), (1, len(x.array))):
+        y.array = y.array.reshape(-1)
+    if len(x.array) != len(y.array):
+        raise ConfigError(
+            f"{x.name} has {len(x.array):,} rows, but {y.name} has {len(y.array):,}.",
+            "Give one label for each input.",
+        )
+    if x.array.shape[1:] != train.array.shape[1:] or (x.array.dtype == np.uint8) != (
+        train.array.dtype == np.uint8
+    ):
+        raise ConfigError(
+            f"{x.name} has {x.array.dtype} rows of shape {x.array.shape[1:]}, but {train.name} "
+            f"{train.array.dtype} ones of shape {train.array.shape[1:]}.",
+            "Prepare every split in the same way.",
+        )
+    for named in (x, y):
+        for start, chunk in in_chunks(named.array) if named.array.dtype.kind == "f" else ():
+            if not (finite := np.isfinite(chunk)).all():
+                place = tuple(np.argwhere(~finite)[0])
+                value = "NaN" if np.isnan(chunk[place]) else "an infinite value"
+                raise ConfigError(
+                    f"{named.name} holds {value} in row {start + place[0]:,} (from 0).",
+                    "Fill it in, or remove that example.",
+                )
+
+
+def _number_classes(labels: dict[str, _Named]) -> None:
+    """Number the classes 0, 1, 2 and so on, in their own order."""
+    for named in labels.values():
+        array = named.array = np.asarray(named.array)
+        one_hot = array.ndim == 2 and array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
+        if one_hot and (array.sum(axis=1) == 1).all():
+            array = named.array = array.argmax(axis=1)
+        if array.dtype.kind == "f" and (fractions := array[array != array.round()]).size:
+            raise ConfigError(
+                f"{named.name} holds {fractions[0]:g}, which is not a class.",
+                "To predict numbers, use task=regression.",
+            )
+        named.array = array.astype(str if array.dtype.kind in "US" else np.int64)
+    present = {split: np.unique(named.array).tolist() for split, named in labels.items()}
+    classes = [value for value in present["train"] if value != IGNORED_TARGET]
+    for split, values in present.items():
+        if missing := sorted(set(values) - {*classes, IGNORED_TARGET}):
+            raise ConfigError(
+                f"{labels[split].name} has the class {missing[0]}, which train lacks.",
+                "Add examples of it to train, or remove them here.",
+            )
+    if classes != list(range(len(classes))):
+        listed = ", ".join(map(str, classes[:5])) + ", ..." * (len(classes) > 5)
+        console.say(f"The labels {listed} are classes 0 to {len(classes) - 1}.")
+        for named in labels.values():
+            numbers = np.searchsorted(classes, named.array)
+            named.array = np.where(named.array == IGNORED_TARGET, IGNORED_TARGET, numbers)

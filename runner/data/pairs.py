@@ -1,0 +1,79 @@
+"""Datasets that make a whole batch at once, by indexing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Batched:
+    """Has no randomness, so its items need not be read one by one."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def take(self, rows: Tensor) -> list[Tensor]:
+        raise NotImplementedError
+
+    def __getitem__(self, row: int) -> tuple[Tensor, ...]:
+        return tuple(tensor[0] for tensor in self.take(torch.tensor([row])))
+
+
+class Tensors(Batched):
+    """Held in memory: the host's or a GPU's."""
+
+    def __init__(self, tensors: Sequence[Tensor], pixels: bool = False) -> None:
+        """`pixels` says that the first is bytes, to be scaled to 0..1 a batch at a time."""
+        self.tensors, self._pixels = tensors, pixels
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def take(self, rows: Tensor) -> list[Tensor]:
+        batch = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors]
+        return [batch[0] / 255, *batch[1:]] if self._pixels else batch
+
+    def to(self, device: torch.device) -> "Tensors":
+        return Tensors([tensor.to(device) for tensor in self.tensors], self._pixels)
+
+
+class Mapped(Batched):
+    """Inputs that stay on the disk until a batch needs them."""
+
+    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], tokens: bool) -> None:
+        self.tensors, self._tokens = (inputs, targets), tokens
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def take(self, rows: Tensor) -> list[Tensor]:
+        inputs, targets = (array[rows.numpy()] for array in self.tensors)
+        x, pixels = _as_inputs(inputs, self._tokens)
+        return [x / 255 if pixels else x, _as_targets(targets)]
+
+
+def pairs(inputs: NDArray[Any], targets: NDArray[Any], tokens: bool = False) -> Batched:
+    """`tokens` keeps integer inputs as they are, for an embedding."""
+    if isinstance(inputs, np.memmap):
+        return Mapped(inputs, targets, tokens)
+    x, pixels = _as_inputs(inputs, tokens)
+    return Tensors([x, _as_targets(targets)], pixels)
+
+
+def _as_inputs(array: NDArray[Any], tokens: bool) -> tuple[Tensor, bool]:
+    pixels = array.dtype == np.uint8 and not tokens
+    kind = np.int64 if tokens else np.uint8 if pixels else _float(array)
+    return torch.from_numpy(np.require(array, kind, ["C", "W", "E"])), pixels
+
+
+def _as_targets(array: NDArray[Any]) -> Tensor:
+    kind = _float(array) if array.dtype.kind == "f" else np.int64
+    return torch.from_numpy(np.require(array, kind, ["C", "W", "E"]))
+
+
+def _float(array: NDArray[Any]) -> type:
+    # float64 is kept for trainer.precision=fp64; any other run narrows each batch.
+    return np.float64 if array.dtype.kind == "f" and array.itemsize >= 8 else np.float32

@@ -1,0 +1,53 @@
+"""torch's Muon on the matrices that it suits, with AdamW on the rest."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class MuonWithAdamW(torch.optim.Optimizer):
+    def __init__(
+        self, params: Any, model: nn.Module, muon: dict[str, Any], adamw: dict[str, Any]
+    ) -> None:
+        suited = _suited(model)
+        groups = params if isinstance(params[0], dict) else [{"params": params}]
+        matrices = [{**g, "params": [p for p in g["params"] if p in suited]} for g in groups]
+        others = [{**g, "params": [p for p in g["params"] if p not in suited]} for g in groups]
+        # torch's Muon takes two dimensions only, so it is given each kernel as a matrix.
+        self._views: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for group in matrices:
+            views = [p.detach().view(len(p), -1) for p in group["params"]]
+            self._views += zip(group["params"], views, strict=True)
+            group["params"] = views
+        self._parts = [
+            kind(used, **keys)
+            for kind, all_groups, keys in (
+                (torch.optim.Muon, matrices, muon),
+                (torch.optim.AdamW, others, adamw),
+            )
+            if (used := [group for group in all_groups if group["params"]])
+        ]
+        super().__init__([g for part in self._parts for g in part.param_groups], defaults={})
+
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for parameter, view in self._views:
+            view.grad = None if parameter.grad is None else parameter.grad.reshape(view.shape)
+        groups = iter(self.param_groups)
+        for part in self._parts:
+            # Loading a state replaces these, so they are handed over each time.
+            part.state, part.param_groups = self.state, [next(groups) for _ in part.param_groups]
+            part.step()
+
+
+def _suited(model: nn.Module) -> set[nn.Parameter]:
+    """Hidden matrices and kernels: not embeddings, nor the output layer if there are others."""
+    modules = list(model.modules())
+    embeddings = {m.weight for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag)}
+    matrices = {
+        p
+        for p in model.parameters()
+        if p.ndim >= 2 and 1 < len(p) < p.numel() and p.is_contiguous() and p not in embeddings
+    }
+    output = {m.weight for m in [m for m in modules if isinstance(m, nn.Linear)][-1:]}
+    return matrices - output or matrices

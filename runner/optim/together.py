@@ -1,0 +1,146 @@
+"""A run's optimizers, stepped together, each parameter group at its own rate."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from runner.schedules.bundle import MAIN, Setting, Settings
+
+# The key that ties one of torch's parameter groups to one of `param_groups`.
+TAG = "param_group"
+
+
+def column(group: str) -> str:
+    return "lr" if group == MAIN else f"lr/{group}"
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    # A new tensor, not an assignment into the old: groups that took the default share one.
+    tensor = isinstance(group["lr"], torch.Tensor)
+    group["lr"] = torch.full_like(group["lr"], rate) if tensor else rate
+
+
+def set_momentum(group: dict[str, Any], momentum: float) -> None:
+    if "betas" in group:
+        group["betas"] = (momentum, *group["betas"][1:])
+    elif "momentum" in group:
+        group["momentum"] = momentum
+
+
+def ratio(rate: Any, peak: float) -> float:
+    # A tensor holds the peak only to its own precision; that is no ratio.
+    return 1.0 if (not rate and not peak) or abs(rate / peak - 1) < 1e-6 else float(rate) / peak
+
+
+class Member:
+    """One optimizer. Groups that a user's target made itself keep the ratios it gave them."""
+
+    def __init__(
+        self, name: str, optimizer: torch.optim.Optimizer, peak: float, keys: Collection[str]
+    ) -> None:
+        self.name, self.optimizer = name, optimizer
+        self._built = [dict(group) for group in optimizer.param_groups]
+        self._keys = {*keys, "weight_decay", "fused", TAG}
+        self._ratios = [
+            ratio(group["lr"], peak) if peak and group["lr"] is not None else 1.0
+            for group in self._built
+        ]
+        # Schedule-free optimizers step at one point and are evaluated at another.
+        self.has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
+        if self.has_modes:
+            self.switch("train")
+
+    def set(self, settings: Settings) -> None:
+        groups = zip(self.optimizer.param_groups, self._built, self._ratios, strict=True)
+        for group, built, share in groups:
+            lr, momentum = settings[group.get(TAG, self.name)]
+            if lr is not None:
+                set_rate(group, lr * share)
+            if momentum is not None and not self.has_modes:
+                set_momentum(group, momentum)
+                built["cycled"] = True
+            elif built.get("cycled"):
+                group.update({k: built[k] for k in built.keys() & {"betas", "momentum"}})
+
+    def switch(self, mode: str) -> None:
+        getattr(self.optimizer, mode)()
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """Take the optimizer's memory, keeping this run's settings: a branch may have its own."""
+        groups = [
+            {**ours, **theirs, **{key: ours[key] for key in ours.keys() & self._keys}}
+            for theirs, ours in zip(saved["param_groups"], self._built, strict=True)
+        ]
+        for group in groups:
+            group.pop("cycled", None)
+        self.optimizer.load_state_dict({**saved, "param_groups": groups})
+
+
+class Optimizers:
+    def __init__(self, members: list[Member], parameters: list[torch.nn.Parameter]) -> None:
+        self._members, self.parameters = members, parameters
+        # The face that torch's loss scaler needs.
+        self.param_groups = [{"params": parameters}]
+        self.has_modes = any(member.has_modes for member in members)
+        self.fused = all(g.get("fused") for m in members for g in m.optimizer.param_groups)
+
+    def prepare(self, settings: Settings) -> dict[str, float | None]:
+        """Clear the gradients and set the rates. Returns the rates by their names in a row."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        rates = {column(name): setting.lr for name, setting in settings.items()}
+        for member in self._members:
+            member.set(settings)
+            # Before the step, which uses this d and then grows it.
+            if "d" in (group := member.optimizer.param_groups[0]):
+                name = "lr/d*lr" if member.name == MAIN else f"lr/{member.name}/d*lr"
+                rates[name] = float(group["d"]) * (settings.get(member.name, Setting(0)).lr or 0)
+        return rates
+
+    def step(self, unless: torch.Tensor | None = None) -> None:
+        """A fused optimizer can be told to do nothing by a flag that stays on the device."""
+        for member in self._members:
+            if unless is not None:
+                vars(member.optimizer).update(found_inf=unless, grad_scale=None)
+            member.optimizer.step()
+
+    def chosen_rates(self) -> dict[str, float]:
+        """What Adafactor used for the first parameter of each group that has been updated."""
+        rates: dict[str, float] = {}
+        for member in self._members:
+            optimizer: Any = member.optimizer
+            for group in filter(lambda g: g.get("relative_step"), optimizer.param_groups):
+                if state := next(filter(None, map(optimizer.state.get, group["params"])), None):
+                    name = column(group.get(TAG, member.name))
+                    rates[name] = float(optimizer._get_lr(group, state))
+        return rates
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """The weights to be judged and saved. Switching back rounds, so the old ones are kept."""
+        switching = [member for member in self._members if member.has_modes]
+        before = self.training_weights()
+        for member in switching:
+            member.switch("eval")
+        try:
+            yield
+        finally:
+            for member in switching:
+                member.switch("train")
+            self.restore(before)
+
+    def training_weights(self) -> list[torch.Tensor]:
+        return [p.detach().clone() for p in self.parameters] if self.has_modes else []
+
+    def restore(self, weights: list[torch.Tensor]) -> None:
+        for parameter, saved in zip(self.parameters, weights, strict=False):
+            parameter.detach().copy_(saved)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {member.name: member.optimizer.state_dict() for member in self._members}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for member in self._members:
+            member.load(saved[member.name])

@@ -1,0 +1,66 @@
+"""Calling a task, and checking what it returns."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from runner.errors import ConfigError
+from runner.metrics import Totals
+from runner.tasks import BatchResult
+
+_FIX = "Return runner.BatchResult(loss_sum, count, metrics), each sum a single number."
+
+
+def sums_of(result: Any) -> dict[str, Any]:
+    """The loss and the metrics by name, as the task gave them."""
+    if not isinstance(result, BatchResult):
+        raise ConfigError(f"The task returned a {type(result).__name__}.", _FIX)
+    for name in result.metrics:
+        if name in ("loss", "grad_norm", "skipped") or name.startswith("cur_"):
+            raise ConfigError(
+                f"The task has a metric named {name}, a name that the runner uses.", "Rename it."
+            )
+    sums = {"loss": result.loss_sum, **result.metrics}
+    for name, value in (*sums.items(), ("count", result.count)):
+        if isinstance(value, torch.Tensor) and value.numel() != 1:
+            raise ConfigError(f"The task's {name} has shape {tuple(value.shape)}.", _FIX)
+    return sums
+
+
+def totals_of(result: Any, on_device: bool) -> Totals:
+    """As floats or, `on_device`, leaving tensors where they are so that nothing waits for them."""
+    sums, convert = sums_of(result), _detached if on_device else number
+    count = convert(result.count)
+    # A mean over no items is NaN, and so is a sum made from one.
+    if isinstance(count, torch.Tensor):
+        return Totals(count, {k: torch.where(count > 0, convert(v), 0.0) for k, v in sums.items()})
+    if not 0 <= count < math.inf:
+        raise ConfigError(f"The task's count is {count:g}.", "It is the number of items scored.")
+    return Totals(count, {name: convert(value) if count else 0.0 for name, value in sums.items()})
+
+
+def number(value: Any) -> float:
+    return float(value.item() if isinstance(value, torch.Tensor) else value)
+
+
+def fetched(totals: Totals) -> Totals:
+    return Totals(number(totals.count), {k: number(value) for k, value in totals.sums.items()})
+
+
+def _detached(value: Any) -> Any:
+    return value.detach().double().reshape(()) if isinstance(value, torch.Tensor) else float(value)
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    # Each module's own flag: a frozen backbone may be kept in eval mode while training.
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
+    for module, training in modes.items():
+        module.training = training

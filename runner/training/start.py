@@ -1,0 +1,68 @@
+"""Where a run starts: at its own checkpoint, at its parent's, or from nothing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from runner import console
+from runner.files import shown, writing_to
+from runner.records.folder import write_config
+from runner.records.history import copy_history
+from runner.records.summary import Summary
+from runner.training import checkpoints
+from runner.training.branch import Parent, find_parent
+from runner.training.engine import Engine
+from runner.training.plan import Plan, Services
+from runner.training.run import Run
+
+
+@dataclass(frozen=True)
+class Start:
+    step: int = 0
+    # Set if the state is a parent's, and not yet in the run's own folder.
+    parent: Parent | None = None
+
+
+def find_starts(
+    plans: Sequence[Plan], earlier: Sequence[Summary | None], alike: bool
+) -> list[Start]:
+    """`alike` asks for one step for all, as a stack needs."""
+    usable = [
+        checkpoints.usable_steps(plan.job.folder) if previous else iter(())
+        for plan, previous in zip(plans, earlier, strict=True)
+    ]
+    if alike:
+        steps = [max(set.intersection(*map(set, usable)), default=0)] * len(plans)
+    else:
+        steps = [next(found, 0) for found in usable]
+    starts = []
+    for plan, step in zip(plans, steps, strict=True):
+        parent = find_parent(plan) if plan.job.settings.branch_from and not step else None
+        starts.append(Start(parent.step if parent else step, parent))
+    return starts
+
+
+def take_up(run: Run, start: Start, engine: Engine, services: Services, fill_slot: bool) -> None:
+    """Load a state, copy the history and open the records. Nothing is written before all loads."""
+    folder, parent = run.plan.job.folder, start.parent
+    if start.step:
+        path = parent.checkpoint if parent else checkpoints.path_of(folder, start.step)
+        # From rank 0, since other machines need not see its disk.
+        state: dict[str, Any] = services.processes.lead(lambda: checkpoints.read(path))
+        if fill_slot:
+            engine.load(run.slot, state["engine"])
+        run.load(state)
+        run.saved_step = 0 if parent else start.step
+    run.note_position()
+    if parent and run.recorder.writes:
+        run.recorder.summary.parent = parent.record()
+        with writing_to(folder):
+            # First, so that a kill cannot leave a history in a folder that is not a run's.
+            write_config(folder, run.plan.job.settings.config)
+            run.recorder.save()
+            copy_history(parent.folder, folder, start.step)
+    elif start.step and not parent:
+        console.say(f"Continuing {shown(folder)} after step {start.step:,}.")
+    run.recorder.open(services.wandb)
+    # A branch's first checkpoint frees it from its parent.
+    run.save(engine)

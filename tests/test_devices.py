@@ -1,0 +1,168 @@
+"""Precisions, and the path that a GPU takes. The CPU stands in wherever it can."""
+
+import os
+
+import pytest
+import torch
+from pytest import approx
+
+from runner.training.devices import Placement
+from runner.training.eager import Learner
+
+from support import largest_gap
+
+needs_gpu = pytest.mark.skipif(
+    not torch.cuda.is_available() and not os.environ.get("REQUIRE_GPU"), reason="there is no GPU"
+)
+CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])
+
+TOKENS = ("data._target_=parts.tokens", "model._target_=parts.token_model", "data.size=40")
+TOKENS += ("trainer.batch_size=1", "trainer.gradient_accumulation_steps=2", "trainer.max_steps=120")
+TOKENS += ("trainer.val_fraction=0.1", "trainer.eval_every=70", "trainer.clip_grad_norm=0.5")
+OVERFLOWING = ("trainer.precision=fp16", "trainer.batch_size=1", "trainer.max_steps=12")
+
+
+@pytest.fixture(params=["cpu", CUDA])
+def ahead(request, monkeypatch, train):
+    """Trains without reading results back at each update, as a GPU does."""
+
+    def call(*words, **keys):
+        with monkeypatch.context() as patch:
+            patch.setattr(Placement, "runs_ahead", True)
+            return train(*words, f"trainer.device={request.param}", **keys)
+
+    return call
+
+
+def test_running_ahead_agrees_with_the_plain_cpu_path(train, ahead):
+    words = (*TOKENS, "trainer.precision=fp64", "optimizer.lr=0.02")
+    run, plain = ahead(*words), train(*words)
+    assert None in plain.column("train/cur_loss")
+    assert run.rows == [approx(row, abs=1e-7) for row in plain.rows]
+    assert largest_gap(run.weights, plain.weights) < 1e-7
+
+
+def test_a_divergence_that_is_seen_late_ends_the_history_at_its_step(train, ahead):
+    words = ("model=mlp", "optimizer.lr=1e30", "trainer.max_steps=90", "trainer.eval_every=90")
+    run = ahead(*words, status=1)
+    assert run.column("step") == train(*words, status=1).column("step")
+    assert run.summary["steps"] == len(run.rows) < 5
+
+
+def test_an_update_that_overflows_fp16_changes_no_weight(train, ahead):
+    words = (*OVERFLOWING, "scheduler=constant", "optimizer.lr=0.1")
+    first = ahead(*words, "trainer.max_steps=1")
+    assert first.column("train/skipped") == [1]
+    assert largest_gap(first.weights, train("optimizer.lr=0").weights) == 0
+    run, plain = ahead(*words), train(*words)
+    assert run.column("train/skipped") == plain.column("train/skipped")
+    assert largest_gap(run.weights, plain.weights) < 0.02
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_each_precision_follows_fp64_and_clips_unscaled_gradients(train, ahead, precision):
+    words = (
+        "data.size=600",
+        "trainer.batch_size=200",
+        "optimizer=sgd",
+        "trainer.clip_grad_norm=0.2",
+    )
+    exact = train(*words, "trainer.precision=fp64")
+    run = ahead(*words, f"trainer.precision={precision}")
+    tolerance = {"fp32": 1e-5, "bf16": 2e-2, "fp16": 3e-3}[precision]
+    assert run.column("train/grad_norm") == approx(exact.column("train/grad_norm"), rel=tolerance)
+    assert 0 < largest_gap(run.weights, exact.weights) < tolerance / 10
+    assert {weight.dtype for weight in run.weights.values()} == {torch.float32}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_running_ahead_resumes_exactly(ahead, interrupt, precision):
+    words = ("data._target_=parts.noisy", "model._target_=parts.net", "trainer.max_steps=120")
+    words += (
+        "trainer.deterministic=true",
+        f"trainer.precision={precision}",
+        "trainer.eval_every=120",
+    )
+    interrupt(3)
+    assert ahead(*words, folder="run", status=130).checkpoints == [50]
+    assert ahead(*words, folder="run").record == ahead(*words).record
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_an_update_reads_nothing_back(ahead, monkeypatch, precision):
+    update, calls = Learner.update, []
+
+    def watched(self, batches, step, *rest):
+        # The first update also makes the optimizer's state.
+        cuda = torch.cuda.is_available() and step > 1
+        with pytest.MonkeyPatch.context() as patch:
+            for name in ("item", "tolist", "__bool__", "__float__", "__int__") * (step > 1):
+                patch.setattr(torch.Tensor, name, None, raising=False)
+            try:
+                cuda and torch.cuda.set_sync_debug_mode("error")
+                calls.append(step)
+                return update(self, batches, step, *rest)
+            finally:
+                cuda and torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Learner, "update", watched)
+    run = ahead(*TOKENS, "trainer.max_steps=20", f"trainer.precision={precision}")
+    assert run.column("step") == calls == list(range(1, 21))
+
+
+def test_running_out_of_memory_suggests_the_same_update_in_smaller_batches(train, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(torch.nn.Linear, "forward", full)
+    error = train("trainer.batch_size=9", "trainer.gradient_accumulation_steps=2", status=1).err
+    assert "trainer.batch_size=3 trainer.gradient_accumulation_steps=6" in error
+    assert "Traceback" not in error
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_the_switches_hold_during_a_run_and_no_longer(train, monkeypatch, on):
+    def switches():
+        backends = torch.backends
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, deterministic
+
+    before, seen, update = switches(), set(), Learner.update
+    monkeypatch.setattr(Learner, "update", lambda *given: seen.add(switches()) or update(*given))
+    train(f"trainer.tf32={on}", f"trainer.deterministic={on}")
+    assert seen == {(on, on, on)}
+    assert switches() == before
+
+
+def test_the_summary_has_throughput_and_peak_memory(ahead):
+    summary = ahead().summary
+    assert summary["examples_per_second"] > summary["examples_seen"] / (
+        summary["timing"]["seconds"] + 0.001
+    )
+    assert summary["peak_memory_bytes"] > 18 * 4
+
+
+@pytest.mark.slow
+def test_a_compiled_model_keeps_its_names_and_its_results(train, ahead):
+    run, plain = ahead("trainer.compile=true", "model=mlp"), train("model=mlp")
+    assert largest_gap(run.weights, plain.weights) < 1e-4
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+def test_data_that_does_not_fit_on_the_gpu_gives_the_same_run(train, monkeypatch, workers):
+    words = ("trainer.device=cuda", "trainer.deterministic=true", "data.val=5")
+    resident = train(*words)
+    monkeypatch.setattr(Placement, "free_memory", lambda self: 0)
+    assert train(*words, f"trainer.num_workers={workers}").record == resident.record
+
+
+@pytest.mark.gpu
+@needs_gpu
+def test_a_stack_on_the_gpu_equals_lone_runs(sweep):
+    words = ("trainer.device=cuda", "trainer.precision=fp64", "model=cnn", "lr_scale=1,2")
+    stacked, alone = (sweep(*words, f"sweep.stack={stack}") for stack in ("true", "false"))
+    for ours, theirs in zip(stacked.runs, alone.runs, strict=True):
+        assert ours.summary["stack"]
+        assert largest_gap(ours.weights, theirs.weights) < 1e-8
