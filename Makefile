@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run sweep test test-slow lint
+.PHONY: run sweep test test-slow test-gpu lint bench
 
 run: $(READY)
 	$(BIN)/python -m runner $(ARGS)
@@ -15,6 +15,13 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
+
+test-gpu: $(READY)
+	REQUIRE_GPU=1 $(BIN)/pytest -q -m gpu $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[bench]"
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,9 +6,7 @@ defaults:
   - scheduler: one_cycle
   - logger: wandb
   - data: mnist1d
-  - override hydra/job_logging: stdout
-  - override hydra/sweeper: runner
-  - override hydra/launcher: runner
+  - hydra/runner@_global_
 
 seed: 0
 lr_scale: 1

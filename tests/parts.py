@@ -26,6 +26,20 @@ def blobs(size=12, val=0, test=0):
     return {k: TensorDataset(*points(n, i)) for i, (k, n) in enumerate(sizes.items()) if n}
 
 
+def large_blobs():
+    inputs, targets = points(12, 0)
+    return {"train": TensorDataset(4 * inputs, targets)}
+
+
+def signal_net():
+    convolutions = nn.Conv1d(1, 4, 2, padding=3), nn.Conv1d(4, 2, 3, stride=3, bias=False)
+    middle = nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout(0.3)
+    ending = nn.Dropout1d(0.2), nn.Flatten(), nn.Linear(6, 3)
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 5)), convolutions[0], *middle, convolutions[1], *ending
+    )
+
+
 class Noisy(Dataset):
     """Augments with each of the three global generators."""
 

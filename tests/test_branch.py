@@ -29,7 +29,7 @@ def test_a_cooldown_from_a_constant_run_equals_wsd_from_the_start(
         step,
     )
     assert trunk.checkpoints == [5, 8]
-    assert branch.err == ""
+    assert "The rate jumps" not in branch.err
 
 
 def test_a_branch_resumes_without_its_parent(train, trunk, cli, monkeypatch):

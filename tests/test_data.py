@@ -343,7 +343,7 @@ def grow_npy(root, times):
 
 def grow_text(root, times):
     (root / "a.txt").write_bytes(b"line\r\n" * 700_000 * times)
-    return lambda: data.text(str(root), context=512)
+    return lambda: data.text(str(root), context=2048)
 
 
 def grow_images(root, times):

@@ -50,7 +50,7 @@ def test_a_divergence_that_is_seen_late_ends_the_history_at_its_step(train, ahea
 
 
 def test_an_update_that_overflows_fp16_changes_no_weight(train, ahead):
-    words = (*OVERFLOWING, "scheduler=constant", "optimizer.lr=0.1")
+    words = (*OVERFLOWING, "data._target_=parts.large_blobs", "scheduler=constant")
     first = ahead(*words, "trainer.max_steps=1")
     assert first.column("train/skipped") == [1]
     assert largest_gap(first.weights, train("optimizer.lr=0").weights) == 0

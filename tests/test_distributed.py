@@ -42,7 +42,7 @@ def test_two_processes_equal_one_with_twice_the_batch(train, nodes):
     words += (
         "scheduler=plateau",
         "scheduler.patience=2",
-        "scheduler.threshold=0.1",
+        "scheduler.threshold=0.3",
         "optimizer.lr=0.02",
     )
     words += ("trainer.clip_grad_norm=0.3", ON_RANK)

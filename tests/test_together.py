@@ -9,7 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from pytest import approx
+
+from runner.training.convolutions import use_matrix_products
 
 import parts
 from support import at, finish, largest_gap, launch, start, toy
@@ -71,6 +76,7 @@ def test_a_stacked_run_equals_the_same_run_alone(sweep, optimizer):
     [
         "model._target_=parts.net optimizer=sgd",
         "model=cnn",
+        "model._target_=parts.signal_net optimizer=sgd",
         "model=mlp data=arrays data.path=d.npz task=regression",
         "model=resnet model.channels=2 data=arrays data.path=d.npz optimizer=sgd",
         "model=gpt model.width=8 model.layers=1 data._target_=parts.tokens optimizer=sgd",
@@ -80,6 +86,22 @@ def test_a_stacked_run_equals_the_same_run_alone(sweep, optimizer):
 def test_other_models_and_tasks_stack(sweep, problem):
     np.savez("d.npz", x=np.random.default_rng(0).normal(size=(12, 8, 8)), y=np.arange(12) % 3)
     assert_stacked_runs_equal_lone_ones(sweep, *problem.split(), "optimizer.lr=0.003,0.01")
+
+
+@given(*(st.integers(1, most) for most in (9, 5, 4)), st.integers(0, 5))
+def test_a_convolution_as_a_matrix_product_equals_torchs(length, kernel, stride, padding):
+    assume(length + 2 * padding >= kernel)
+    layer = torch.nn.Conv1d(2, 3, kernel, stride, padding).double()
+    x = torch.randn(4, 2, length, dtype=torch.float64, requires_grad=True)
+
+    def output_and_gradients():
+        y = layer(x)
+        return y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
+
+    theirs = output_and_gradients()
+    use_matrix_products(layer)
+    assert "forward" in vars(layer)
+    torch.testing.assert_close(output_and_gradients(), theirs)
 
 
 def test_one_run_diverging_leaves_the_others_untouched(sweep):

@@ -1,9 +1,9 @@
 # @package _global_
-# The study behind `make sweep`: 5 schedules, 5 rates and 5 seeds.
+# The study behind `make sweep`: 4 schedules, 6 rates and 5 seeds.
 hydra:
   mode: MULTIRUN
   sweeper:
     params:
-      scheduler: one_cycle,cosine,linear,wsd,constant
-      optimizer.lr: 0.003,0.01,0.02,0.04,0.08
+      scheduler: one_cycle,cosine,wsd,constant
+      optimizer.lr: 0.005,0.01,0.02,0.04,0.08,0.16
       seed: range(5)

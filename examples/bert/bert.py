@@ -19,7 +19,7 @@ def classes(path: str) -> list[Path]:
 
 
 def texts(path: str, name: str, max_length: int) -> dict[str, Any]:
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
     encode = partial(tokenizer, truncation=True, max_length=max_length)
     items = [
         {**encode(file.read_text("utf-8-sig")), "labels": label}

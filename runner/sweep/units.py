@@ -91,7 +91,7 @@ class Arranger:
         if self.solitary or own_folder:
             why = self.solitary or "a key holds each run's own folder"
             self._note(f"Runs train one at a time: {why}.")
-        return bool(one.schedules) and not (self.solitary or own_folder)
+        return _has_sound_curves(one) and not (self.solitary or own_folder)
 
     def _trees(self, numbers: Iterable[int]) -> list[list[int]]:
         def free(one: Planned) -> tuple[str, ...]:
@@ -232,6 +232,19 @@ class Arranger:
 
 # Schedule keys that a share of the run turns into different numbers of steps.
 _SPANS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
+
+
+def _has_sound_curves(one: Planned) -> bool:
+    """A user's curve that raises does so again in its own run, which then fails alone."""
+    settings, schedules = one.job.settings, one.schedules
+    curves = [settings.scheduler, *(group.scheduler for group in settings.param_groups.values())]
+    if schedules and any(curve and not curve.part.built_in for curve in curves):
+        try:
+            for t in range(0 if schedules.depends_on_training else schedules.main.end):
+                schedules.at(t)
+        except Exception:
+            return False
+    return bool(schedules)
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:

@@ -1,7 +1,13 @@
-"""Under vmap a convolution becomes a grouped one, which CPUs do slowly. A matrix product is not."""
+"""Under vmap a convolution becomes a grouped one, which CPUs do slowly. A matrix product is not.
 
+The examples are kept in the last dimension, so that every copy moves long runs of memory.
+"""
+
+from collections.abc import Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 
@@ -18,8 +24,64 @@ def _is_plain(layer: nn.Conv1d) -> bool:
 
 
 def _conv1d(layer: nn.Conv1d, x: Tensor) -> Tensor:
-    (kernel,), (stride,), padding = layer.kernel_size, layer.stride, int(layer.padding[0])
-    x = nn.functional.pad(x.transpose(-1, -2), (0, 0, padding, padding))
-    windows = x.unfold(-2, kernel, stride).transpose(-1, -2).flatten(-2)
-    weight = layer.weight.transpose(1, 2).flatten(1)
-    return nn.functional.linear(windows, weight, layer.bias).transpose(-1, -2)
+    if x.ndim != 3:
+        return nn.Conv1d.forward(layer, x)
+    taps = _Taps(x.shape[2], layer.kernel_size[0], layer.stride[0], int(layer.padding[0]))
+    windows = _Windows.apply(x.permute(1, 2, 0), taps).view(-1, taps.outputs * len(x))
+    y: Tensor = torch.mm(layer.weight.flatten(1), windows)
+    if layer.bias is not None:
+        y += layer.bias[:, None]
+    return y.view(-1, taps.outputs, len(x)).permute(2, 0, 1)
+
+
+class _Taps(NamedTuple):
+    length: int
+    kernel: int
+    stride: int
+    padding: int
+
+    @property
+    def outputs(self) -> int:
+        return (self.length + 2 * self.padding - self.kernel) // self.stride + 1
+
+    def reach(self) -> Iterator[tuple[int, slice, slice]]:
+        """Each tap of the kernel, the outputs for which it misses the padding, and their inputs."""
+        for tap in range(self.kernel):
+            shift = tap - self.padding
+            first = max(0, -(shift // self.stride))
+            end = max(first, min(self.outputs, (self.length - 1 - shift) // self.stride + 1))
+            start = shift + first * self.stride
+            inputs = slice(start, start + (end - first) * self.stride, self.stride)
+            yield tap, slice(first, end), inputs
+
+
+class _Windows(torch.autograd.Function):
+    """From (..., position, example) to (..., tap, output, example). torch's unfold does the same,
+    but its backward pass takes longer than the rest of the layer."""
+
+    @staticmethod
+    def forward(x: Tensor, taps: _Taps) -> Tensor:
+        windows = x.new_empty(*x.shape[:-2], taps.kernel, taps.outputs, x.shape[-1])
+        for tap, outputs, inputs in taps.reach():
+            windows[..., tap, outputs, :] = x[..., inputs, :]
+            if outputs.start:
+                windows[..., tap, : outputs.start, :] = 0
+            if outputs.stop < taps.outputs:
+                windows[..., tap, outputs.stop :, :] = 0
+        return windows
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, _Taps], output: Tensor) -> None:
+        ctx.shape, ctx.taps = inputs[0].shape, inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        total = gradients[0].new_zeros(ctx.shape)
+        for tap, outputs, inputs in ctx.taps.reach():
+            total[..., inputs, :].add_(gradients[0][..., tap, outputs, :])
+        return total, None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *given: Any) -> tuple[Tensor, int]:
+        x, taps = given
+        return _Windows.apply(x.movedim(in_dims[0], 0), taps), 0

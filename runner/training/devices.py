@@ -13,6 +13,7 @@ import torch
 from runner.config.sections import TrainerKeys
 from runner.console import count
 from runner.errors import ConfigError, RunnerError
+from runner.training.allocator import keep_freed_memory
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,6 +53,8 @@ class Placement:
             torch.use_deterministic_algorithms(True)
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
+        else:
+            keep_freed_memory()
         try:
             yield
         except torch.OutOfMemoryError:

@@ -145,6 +145,9 @@ class _Work:
                 self._advance(group, engine, feed, until)
             forks = self._alike([run for run in group if run.goes_on])
             if forks and not self._services.stopping() and parts.unsaved_state() != unsaved:
+                # So that each goes on from where it stood, not from a checkpoint that lacks it.
+                for run in (run for fork in forks for run in fork if run.recorder.writes):
+                    checkpoints.prune(run.plan.job.folder, range(self._starts[run].step + 1))
                 raise RunnerError("a part keeps state that a checkpoint does not hold")
             pending[:0] = forks
             del parts, engine

@@ -1,0 +1,32 @@
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import scale, speed
+from benchmarks.measure import measure
+
+
+def main() -> None:
+    known = [*speed.CASES, *scale.CASES]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(known):
+        parser.error(f"{unknown.pop()} is not a case. The cases are: {', '.join(known)}.")
+    packages = [f"{name} {version(name)}" for name in ("torch", "lightning", "transformers")]
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(packages)}\n")
+    for case in arguments.cases or known:
+        with tempfile.TemporaryDirectory() as name:
+            # So that nobody is timed generating the data, or reading torch from a cold disk.
+            measure("runner", ["preview"], Path(name))
+            if case in speed.CASES:
+                speed.compare(case, arguments.repeats)
+            else:
+                scale.CASES[case](Path(name))
+
+
+main()

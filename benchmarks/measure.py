@@ -1,0 +1,58 @@
+"""The time and memory of one whole command."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+RESULT = "result of a run: "
+
+_ENVIRONMENT = {
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": str(Path(__file__).parents[1]),
+}
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    megabytes: float
+    output: str
+
+
+def measure(module: str, words: Sequence[str], folder: Path, memory: bool = False) -> Measured:
+    """`memory` samples what the command's processes hold that is not a mapped file."""
+    command, peak = [sys.executable, "-m", module, *words], 0
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            command, cwd=folder, env=os.environ | _ENVIRONMENT, stdout=log, stderr=log
+        )
+        while memory and process.poll() is None:
+            with suppress(psutil.Error):
+                parent = psutil.Process(process.pid)
+                held = [each.memory_info() for each in (parent, *parent.children(recursive=True))]
+                peak = max(peak, sum(info.rss - info.shared for info in held))
+            time.sleep(0.1)
+        status, seconds = process.wait(), time.perf_counter() - start
+        log.seek(0)
+        output = log.read()
+    if status:
+        raise SystemExit(f"{output[-3000:]}\n{' '.join(command)} exited with {status}.")
+    return Measured(seconds, peak / 1e6, output)
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(cells)} |")
+    print(flush=True)

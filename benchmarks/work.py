@@ -1,0 +1,73 @@
+"""The work that every program does: one model, data, schedule and set of evaluations."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+
+from runner import data, models
+from runner.data.splits import make_splits
+from runner.schedules import build
+
+from benchmarks.measure import RESULT
+
+Pair = tuple[Tensor, Tensor]
+
+
+@dataclass
+class Work:
+    model: str
+    steps: int
+    # The text that gpt learns; the others learn MNIST-1D.
+    text: str = ""
+
+    @property
+    def batch_size(self) -> int:
+        return 32 if self.model == "gpt" else 100
+
+    @cached_property
+    def splits(self) -> dict[str, Pair]:
+        if self.model == "gpt":
+            found = make_splits(data.text(self.text), "text", 0.05, 0.05)
+        else:
+            found = make_splits(data.mnist1d(), "mnist1d", 0.1, 0)
+        named = {"train": found.train, "val": found.val, "test": found.test}
+        return {name: tuple(split.batch(split.rows)) for name, split in named.items() if split}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.splits["train"][0]) / self.batch_size)
+
+    @property
+    def eval_every(self) -> int:
+        return min(self.steps_per_epoch, math.ceil(self.steps / 10))
+
+    def network(self, seed: int) -> nn.Module:
+        torch.manual_seed(seed)
+        shape, classes = self.splits["train"][0].shape[1:], 256 if self.model == "gpt" else 10
+        network: nn.Module = getattr(models, self.model)(tuple(shape), classes)
+        return network
+
+    def rates(self, scheduler: str, peak: float) -> Callable[[int], float]:
+        return build(scheduler, total_steps=self.steps, peak=peak)
+
+
+def adamw(network: nn.Module, lr: float) -> torch.optim.AdamW:
+    return torch.optim.AdamW(network.parameters(), lr, weight_decay=0.01, fused=True)
+
+
+def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten())
+
+
+def accuracy_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return (logits.argmax(-1) == targets).float().mean()
+
+
+def report(accuracy: float, seconds: float) -> None:
+    """A run's test accuracy, and the seconds from its first update to its last evaluation."""
+    print(RESULT + json.dumps([accuracy, seconds]), flush=True)
