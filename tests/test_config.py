@@ -239,6 +239,10 @@ def test_help_lists_commands_and_options(cli):
     assert "cosine_with_restarts" in result.out
 
 
+def test_a_comment_above_the_package_line_does_not_disable_it(cli):
+    assert shown(cli, *preset(f"# My settings\n\n{PRESET}".encode()))["seed"] == 7
+
+
 def test_numbers_and_durations_may_be_spelled_loosely(train):
     clean = train("optimizer.lr=0.001", "scheduler.warmup=10%", "scheduler.length=2ep")
     text = (

@@ -77,6 +77,16 @@ def test_a_group_of_schedulers_continues_from_its_state(stop):
     assert before + follow(optimizer, group, [-1] * (6 - stop)) == [[1]] * 4 + [[0.1]] * 2
 
 
+def test_a_curve_serves_torchs_lambda_scheduler_and_its_state_can_be_saved():
+    optimizer = sgd(2)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, build("linear", total_steps=4, warmup=0)
+    )
+    assert follow(optimizer, scheduler, [None] * 3) == [[2], [1.5], [1]]
+    torch.save(scheduler.state_dict(), saved := io.BytesIO())
+    assert torch.load(io.BytesIO(saved.getvalue()), weights_only=True)["last_epoch"] == 3
+
+
 def test_run_returns_the_summary_and_raises_on_bad_config():
     summary = runner.run(*toy("scheduler=cosine"))
     assert summary == {**at(summary["folder"]).summary, "folder": summary["folder"]}
@@ -136,10 +146,11 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
 def test_find_lr_suggests_a_rate_near_the_best_of_the_study(cli):
     result = cli("find-lr", "hydra.run.dir=range")
     reading = json.loads(Path("range/find_lr.json").read_text())
-    # `make sweep` finds 0.02 best; the README has its table.
-    assert 0.02 / 5 <= reading["suggestion"] <= 0.02 * 5
+    # `make sweep` finds 0.04 best; the README has its table.
+    assert 0.04 / 5 <= reading["suggestion"] <= 0.04 * 5
     assert "blew up" in result.out
-    assert reading["rates"][-1] < 10
+    assert len(reading["rates"]) < 400
+    assert reading["smoothed"][-1] > 4 * min(reading["smoothed"])
     assert Path("range/find_lr.png").exists()
     words = shlex.split(result.out.splitlines()[-1])[4:]
     assert "27 runs" in cli("preview", *words).out

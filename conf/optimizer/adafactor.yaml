@@ -1,5 +1,5 @@
 _target_: runner.optim.adafactor
-lr: 0.03
+lr: 0.05
 # null: on under scheduler=adafactor, off under any other.
 relative_step: null
 scale_parameter: true

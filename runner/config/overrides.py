@@ -75,7 +75,8 @@ def quote(text: str) -> str:
 
 def assignment(key: str, text: str) -> str:
     """The override that sets `key` to exactly this text."""
-    plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII) and "/" in text
+    plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII)
+    plain = plain if text.lower() not in ("true", "false", "null", "inf", "nan") else None
     return f"{key}={text if plain else quote(text.replace('${', chr(92) + '${'))}"
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from pathlib import Path
 
 import yaml
@@ -46,7 +47,9 @@ class ConfigFolder(ConfigSource):
         text = _read_text(path)
         try:
             config = OmegaConf.load(io.StringIO(text))
-            header = self._get_header_dict(text.removeprefix("---"))
+            # Hydra stops looking for `# @package` at the first other comment.
+            bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)
+            header = self._get_header_dict(bare)
         except yaml.YAMLError as error:
             raise _yaml_error(path, text, error) from None
         except (OmegaConfBaseException, OSError, ValueError) as error:

@@ -34,7 +34,7 @@ Limit = Annotated[float | None, optional(positive)]
 
 def adafactor(
     params: Any,
-    lr: NonNegative = 0.03,
+    lr: NonNegative = 0.05,
     relative_step: Annotated[bool | None, optional(flag)] = None,
     scale_parameter: Flag = True,
     warmup_init: Flag = False,

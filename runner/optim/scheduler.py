@@ -20,11 +20,11 @@ class Scheduler(LRScheduler):
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]) -> None:
         # Copied, so that one plateau schedule can serve several optimizers.
-        self._fresh = schedule
+        self._fresh: Callable[[int], float] = getattr(schedule, "_schedule", schedule)
         self._schedule = self._copy()
         self._seen: list[tuple[int, float]] = []
         rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
-        peak = getattr(schedule, "peak", None)
+        peak = getattr(self._fresh, "peak", None)
         leader = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
         self._ratios = [ratio(rate, leader) for rate in rates]
         for group in optimizer.param_groups:

@@ -56,4 +56,12 @@ def build(
     """The rate of `scheduler=name` as a function of t, the number of updates already made."""
     from runner.config.scheduling import build_schedule
 
-    return build_schedule(name, total_steps, peak, steps_per_epoch, keys)
+    schedule = build_schedule(name, total_steps, peak, steps_per_epoch, keys)
+
+    # A true function: LambdaLR would put any other callable's attributes into its state_dict.
+    def rate(t: int) -> float:
+        return schedule(t)
+
+    # For runner.optim.Scheduler, which also needs the peak, the momentum and plateau's memory.
+    vars(rate)["_schedule"] = schedule
+    return rate

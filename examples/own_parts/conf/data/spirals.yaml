@@ -6,4 +6,4 @@ data:
 trainer:
   test_fraction: 0.1
 suited_lr:
-  adamw: 0.02
+  adamw: 0.05

@@ -1,0 +1,56 @@
+"""Folders that a released version wrote keep opening. Never regenerate those in stored/."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+from support import TESTS, at, largest_gap
+
+
+@pytest.fixture(autouse=True, params=sorted((TESTS / "stored").iterdir()), ids=lambda p: p.name)
+def project(request):
+    shutil.copytree(request.param, "project")
+
+
+def assert_same(ours, theirs):
+    assert ours.summary["status"] == "completed"
+    assert ours.rows == [approx(row, abs=1e-9) for row in theirs.rows]
+    assert largest_gap(ours.weights, theirs.weights) < 1e-9
+
+
+def assert_same_verdicts(ours, theirs):
+    assert list(ours.entries) == list(theirs.entries)
+    for label, entry in theirs.entries.items():
+        for key in ("n", "mean", "ci95", "p_value", "verdict"):
+            assert ours.entries[label][key] == approx(entry[key], abs=1e-7)
+
+
+def test_a_stored_run_resumes(cli):
+    result = cli("resume", "project/stopped_run")
+    assert "after step 5" in result.out
+    assert_same(at("project/stopped_run"), at("project/finished_run"))
+
+
+def test_a_stored_sweep_resumes(cli):
+    resumed, whole = at("project/stopped_sweep"), at("project/finished_sweep")
+    assert cli("resume", resumed.folder).out.count("after step 4") == 2
+    for ours, theirs in zip(resumed.runs, whole.runs, strict=True):
+        assert_same(ours, theirs)
+    assert_same_verdicts(resumed, whole)
+
+
+def test_stored_folders_are_compared(cli):
+    result = cli("compare", "project/finished_sweep", "--out", "a", folder=Path("a"))
+    assert_same_verdicts(result, at("project/finished_sweep"))
+    (entry,) = cli(
+        "compare", "project/finished_run", "--out", "b", folder=Path("b")
+    ).entries.values()
+    assert entry["mean"] == at("project/finished_run").summary["metrics"]["test/loss"]
+
+
+def test_a_stored_command_still_describes_its_folder(cli, monkeypatch):
+    monkeypatch.chdir("project")
+    words = at("finished_run").summary["origin"]["overrides"]
+    assert "holds this run already" in cli(*words, "hydra.run.dir=finished_run").out
