@@ -34,7 +34,7 @@ def classification() -> Task:
 
     def score(model: nn.Module, batch: Any) -> BatchResult:
         inputs, targets = _pair(batch, "classification")
-        logits = model(inputs)
+        logits = _outputs(model, inputs, "classification")
         if targets.is_floating_point() or logits.shape[:-1].numel() != targets.numel():
             raise ConfigError(
                 f"task=classification got logits of shape {tuple(logits.shape)} and "
@@ -43,9 +43,15 @@ def classification() -> Task:
             )
         if logits.ndim != 2 or targets.ndim != 1 or targets.dtype != torch.int64:
             logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long()
-        loss_sum = torch.nn.functional.cross_entropy(
-            logits, targets, ignore_index=IGNORED_TARGET, reduction="sum"
-        )
+        try:
+            loss_sum = torch.nn.functional.cross_entropy(
+                logits, targets, ignore_index=IGNORED_TARGET, reduction="sum"
+            )
+        except IndexError as error:
+            raise ConfigError(
+                f"task=classification got logits of shape {tuple(logits.shape)}: {error}",
+                "Number the classes from 0, and give the model one output for each.",
+            ) from None
         correct = (logits.detach().argmax(dim=1) == targets).sum()
         return BatchResult(loss_sum, (targets != IGNORED_TARGET).sum(), {"acc": correct})
 
@@ -57,7 +63,7 @@ def regression() -> Task:
 
     def score(model: nn.Module, batch: Any) -> BatchResult:
         inputs, targets = _pair(batch, "regression")
-        outputs, count = model(inputs), len(targets)
+        outputs, count = _outputs(model, inputs, "regression"), len(targets)
         # Not left to broadcasting, which would compare (n, 1) with (n,) as n by n.
         if outputs.numel() != targets.numel():
             raise ConfigError(
@@ -79,6 +85,16 @@ def logged_by(task: str) -> list[str]:
     names = ("loss", "acc" if task == "classification" else "mae")
     kinds = ("val/", "train/", "train/cur_")
     return [*(kind + name for kind in kinds for name in names), "train/grad_norm"]
+
+
+def _outputs(model: nn.Module, inputs: Any, task: str) -> Any:
+    outputs = model(inputs)
+    if not hasattr(outputs, "shape"):
+        raise ConfigError(
+            f"task={task} needs one tensor, but the model returned a {type(outputs).__name__}.",
+            "Return only the outputs, or use your own task (task._target_=...).",
+        )
+    return outputs
 
 
 def _pair(batch: Any, task: str) -> Any:

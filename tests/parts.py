@@ -280,3 +280,55 @@ class OnRank(Trip):
     def on_after_optimize(self, ctx, _):
         with Path(f"rank{os.environ.get('RANK', '')}.log").open("a") as file:
             print(ctx.step, ctx.lr, file=file)
+
+
+def lazy():
+    return nn.LazyLinear(3)
+
+
+def ragged():
+    return {"train": [(torch.zeros(n + 1), 0) for n in range(4)]}
+
+
+def two_arrays():
+    return {"train": points(12, 0)}
+
+
+def plain_loss(model, batch):
+    return BatchResult(1.0, 1)
+
+
+class TakesTooLittle:
+    def on_after_optimize(self, ctx):
+        raise AssertionError
+
+
+class Thaws:
+    def on_after_epoch(self, ctx):
+        ctx.model.requires_grad_(True)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, model, batch):
+        loss = nn.functional.cross_entropy(model(batch[0]) * self.temperature, batch[1])
+        return BatchResult(loss, torch.tensor(1))
+
+
+class Shadow:
+    """Keeps a moving average of the weights, on their device."""
+
+    mean = 0
+
+    def on_after_optimize(self, ctx, _):
+        self.mean = (self.mean + next(ctx.model.parameters()).detach()) / 2
+        ctx.log("shadow", self.mean.sum())
+
+    def state_dict(self):
+        return {"mean": self.mean}
+
+    def load_state_dict(self, state):
+        self.mean = state["mean"]

@@ -63,6 +63,18 @@ MISTAKES = [
     ("scheduler=torch scheduler.name=StepLr", "StepLr", "StepLR?"),
     ("scheduler=torch scheduler.name=StepLR", "step_size", "scheduler.args"),
     ("scheduler=torch scheduler.name=StepLR scheduler.args.gama=1", "gama", "args.gamma?"),
+    ("scheduler=torch scheduler.name=MultiStepLR scheduler.args.milestones=[30%]", "30%", "plain"),
+    ("scheduler=torch scheduler.name=OneCycleLR scheduler.args.total_steps=3", "run of 6", "args"),
+    ("scheduler._target_=torch.optim.lr_scheduler.ConstantLR", "takes an opt", "scheduler=torch"),
+    ("optimizer._target_=torch.optim.LBFGS", "several times", "no closure"),
+    ("model._target_=parts.lazy optimizer=muon", "lazy", "their sizes"),
+    ("model._target_=parts.lazy +param_groups=no_decay", "max_ndim", "their sizes"),
+    ("model._target_=parts.net model.num_classes=2", "out of bounds", "one output for each"),
+    ("model._target_=torch.nn.GRU model._args_=[5,3]", "returned a tuple", "task._target_"),
+    ("data._target_=parts.ragged", "cannot be stacked", "collate_fn"),
+    ("data._target_=parts.two_arrays", "two arrays", "TensorDataset"),
+    ("task._target_=parts.plain_loss", "must be a tensor", "BatchResult"),
+    ("callbacks.a._target_=parts.TakesTooLittle", "on_after_optimize", "ctx, returned"),
     ("scheduler=sequence scheduler.phases=[{name:cosin}]", "phases.0.name=cosin", "cosine?"),
     ("scheduler=sequence scheduler.phases=[{name:wsd,length:9}]", "from update 1 to 9", "length"),
     ("scheduler=sequence scheduler.phases=[{name:wsd,decai:1}]", "phases.0.decai", "decay?"),
@@ -237,6 +249,10 @@ def test_help_lists_commands_and_options(cli):
     result = cli("--help")
     assert "python -m runner resume DIR" in result.out
     assert "cosine_with_restarts" in result.out
+
+
+def test_a_preset_needs_no_package_line(cli):
+    assert shown(cli, *preset(b"seed: 7\n"))["seed"] == 7
 
 
 def test_a_comment_above_the_package_line_does_not_disable_it(cli):

@@ -39,9 +39,10 @@ def arrays(train, path="d.npz", *more, status=0, **named):
         {"x": np.asfortranarray(X), "y": Y[:, None]},
         {"X_train": X, "y_train": Y + 1.0},
         {"features": X, "labels": np.array(["ant", "bee", "cat"])[Y]},
+        {"x": X, "y": np.array([b"a", b"b", "é".encode()])[Y]},
         {"arr_0": X, "arr_1": np.eye(3)[Y]},
     ],
-    ids=["float64", "big-endian", "column", "one-based", "names", "one-hot"],
+    ids=["float64", "big-endian", "column", "one-based", "names", "byte names", "one-hot"],
 )
 def test_arrays_as_people_save_them_give_the_same_run(train, named):
     clean = arrays(train, x=X, y=Y).record
@@ -50,6 +51,21 @@ def test_arrays_as_people_save_them_give_the_same_run(train, named):
     for name, array in named.items():
         np.save(f"mapped/{name}", array)
     assert arrays(train, "mapped").record == clean
+
+
+def test_bytes_are_scaled_only_if_they_look_like_pixels(train):
+    assert arrays(train, x=(X > 0).astype("u1"), y=Y).record == arrays(train, x=X > 0, y=Y).record
+    scaled = arrays(train, x=PIXELS, y=Y)
+    assert "divided by 255" in scaled.out
+    assert scaled.record == arrays(train, x=PIXELS / np.float32(255), y=Y).record
+
+
+def test_token_ids_reach_an_embedding(train):
+    ids = np.arange(60).reshape(12, 5) % 7
+    words = ("model._target_=parts.flat_tokens", "data.tokens=true")
+    assert arrays(train, "d.npz", *words, x=ids, y=Y).summary["steps"] == 6
+    run = arrays(train, "d.npz", "model=gpt", "model.width=8", x=ids, y=ids % 2)
+    assert len(run.weights["tokens.weight"]) == 7
 
 
 @pytest.mark.parametrize("name", ["my data.npz", "a,b.npz", "größe (1).npz", "~/d.npz"])
@@ -261,6 +277,30 @@ def test_split_folders_of_mixed_sizes_train(train, model):
     run = images(train, "set", f"model={model}")
     assert "12 train, 6 val, 3 test" in run.out
     assert "notes.txt" in run.err
+
+
+def test_splits_are_found_under_longer_names_or_else_not_taken_for_classes_in_silence(train):
+    for name, count in (("a/seg_train", 12), ("a/seg_test", 3), ("b/first", 3), ("b/second", 3)):
+        write_images(name, count=count)
+    assert "12 train, 3 test" in images(train, "a").out
+    assert "The classes are first, second" in images(train, "b").err
+    Path("wiki").mkdir()
+    for name in ("train", "valid", "test"):
+        Path(f"wiki/wiki.{name}.tokens").write_text(name)
+    assert {name: len(found) for name, found in data.text("wiki", context=1).items()} == {
+        "train": 2,
+        "val": 2,
+        "test": 2,
+    }
+
+
+def test_pixels_of_no_known_range_are_refused(train):
+    write_images("set")
+    Image.fromarray(np.ones((8, 8), "f4")).save("set/bus/float.tif")
+    assert (
+        "float.tif is not a readable image: its pixels have 32"
+        in images(train, "set", status=2).err
+    )
 
 
 def test_only_training_images_are_augmented():

@@ -9,7 +9,7 @@ from pytest import approx
 from runner.training.devices import Placement
 from runner.training.eager import Learner
 
-from support import largest_gap
+from support import largest_gap, toy
 
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available() and not os.environ.get("REQUIRE_GPU"), reason="there is no GPU"
@@ -132,6 +132,34 @@ def test_the_switches_hold_during_a_run_and_no_longer(train, monkeypatch, on):
     train(f"trainer.tf32={on}", f"trainer.deterministic={on}")
     assert seen == {(on, on, on)}
     assert switches() == before
+
+
+def test_torchs_newer_tf32_switch_may_have_been_set(train):
+    matmul = torch.backends.cuda.matmul
+    matmul.fp32_precision = "tf32"
+    try:
+        train()
+        assert matmul.fp32_precision == "tf32"
+    finally:
+        matmul.allow_tf32 = False
+
+
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_range_test_runs_where_results_stay_on_the_device(cli, monkeypatch, device):
+    monkeypatch.setattr(Placement, "runs_ahead", True)
+    assert "Suggested rate" in cli("find-lr", *toy(f"trainer.device={device}")).out
+
+
+def test_a_task_may_make_its_count_on_the_cpu(train, ahead):
+    run, plain = (call("task._target_=parts.Tempered") for call in (ahead, train))
+    assert run.column("train/loss") == approx(plain.column("train/loss"), abs=1e-5)
+
+
+def test_a_callbacks_tensors_come_back_on_their_device(ahead, interrupt):
+    words = ("callbacks.a._target_=parts.Shadow", "trainer.deterministic=true")
+    interrupt(3)
+    ahead(*words, folder="run", status=130)
+    assert ahead(*words, folder="run").record == ahead(*words).record
 
 
 def test_the_summary_has_throughput_and_peak_memory(ahead):

@@ -59,6 +59,7 @@ def test_a_scheduler_keeps_the_groups_ratio(kind):
     assert follow(optimizer, scheduler, [None] * 4) == expected
 
 
+@pytest.mark.filterwarnings("ignore:Detected call")
 @pytest.mark.parametrize("stop", range(6))
 def test_a_group_of_schedulers_continues_from_its_state(stop):
     plateau = build("plateau", total_steps=9, peak=1, patience=2)
@@ -85,6 +86,28 @@ def test_a_curve_serves_torchs_lambda_scheduler_and_its_state_can_be_saved():
     assert follow(optimizer, scheduler, [None] * 3) == [[2], [1.5], [1]]
     torch.save(scheduler.state_dict(), saved := io.BytesIO())
     assert torch.load(io.BytesIO(saved.getvalue()), weights_only=True)["last_epoch"] == 3
+
+
+def test_a_curve_without_a_peak_takes_the_optimizers_and_so_does_an_added_group():
+    optimizer = sgd(4)
+    scheduler = Scheduler(optimizer, build("linear", total_steps=4, warmup=0, min_lr=1.0))
+    assert follow(optimizer, scheduler, [None]) == [[4]]
+    optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 2})
+    assert follow(optimizer, scheduler, [None] * 2)[1] == [2.5, 1.25]
+
+
+@pytest.mark.parametrize(
+    ("words", "runs", "swept"),
+    [
+        ("scheduler._target_=parts.square", 9, "optimizer.lr"),
+        ("scheduler=piecewise scheduler.spec=0.1", 27, "optimizer.lr"),
+        ("param_groups.a={match:[*.bias],lr:0.01}", 27, "lr_scale"),
+    ],
+)
+def test_find_lr_prints_a_sweep_of_the_set_up_that_it_tried(cli, words, runs, swept):
+    printed = shlex.split(cli("find-lr", *toy(*words.split())).out.splitlines()[-1])[4:]
+    assert printed[-2].startswith(swept)
+    assert f"take {runs} runs" in cli("preview", *printed).out
 
 
 def test_run_returns_the_summary_and_raises_on_bad_config():
@@ -139,7 +162,7 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
     for t in range(total + 3):
         assert math.isfinite(rate(t))
         assert 0 <= rate(t) <= peak
-        rate.observe(t + 1, {"val/loss": 1.0})
+        rate._schedule_for(peak).observe(t + 1, {"val/loss": 1.0})
 
 
 @pytest.mark.figures

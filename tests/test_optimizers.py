@@ -32,7 +32,7 @@ MAKERS = {
     "torch_adamw": torch.optim.AdamW,
     "reference_adamw": partial(ReferenceAdamW, weight_decay=0.01),
     "sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
-    "adafactor": partial(Adafactor, lr=0.03, relative_step=False),
+    "adafactor": partial(Adafactor, lr=0.05, relative_step=False),
     "dadapt_adam": partial(dadaptation.DAdaptAdam, **ADAPTIVE),
     "prodigy": partial(prodigyopt.Prodigy, safeguard_warmup=True, **ADAPTIVE),
     "schedule_free": partial(schedulefree.AdamWScheduleFree, weight_decay=0.01),
@@ -221,3 +221,15 @@ def test_frozen_parameters_stay_frozen_in_a_group(train):
     before = train(frozen, "optimizer.lr=0").weights
     after = train(frozen, "optimizer.lr=0", "param_groups.all={match:[*],lr:0.1}").weights
     assert [name for name in before if not before[name].equal(after[name])] == ["2.bias"]
+
+
+def test_parameters_that_no_optimizer_holds_do_not_pass_in_silence(train):
+    assert "only the model's are trained" in train("task._target_=parts.Tempered").err
+    words = ("model._target_=parts.mostly_frozen", "callbacks.a._target_=parts.Thaws")
+    assert "0.weight was unfrozen" in train(*words, status=2).err
+
+
+def test_a_torch_scheduler_that_never_acts_gets_a_warning(train):
+    words = ("scheduler=torch", "scheduler.name=MultiStepLR")
+    assert "never changes the rate" in train(*words, "scheduler.args.milestones=[0.3]").err
+    assert train(*words, "scheduler.args.milestones=[3]").err == ""

@@ -2,6 +2,7 @@
 data:
   _target_: runner.data.arrays
   path: ???
+  tokens: null
 trainer:
   max_epochs: 20
   batch_size: 64

@@ -8,6 +8,8 @@ from hydra.types import RunMode
 from runner import console, ranks
 from runner.cli.arguments import read_request
 from runner.config.compose import folder_at, make_job
+from runner.config.experiment import within
+from runner.config.job import Job
 from runner.config.loader import Loader, check_sweeps
 from runner.config.overrides import command, key_of, parse, without
 from runner.errors import ConfigError
@@ -56,11 +58,22 @@ def main(words: list[str]) -> int:
     if reading.suggestion is None:
         console.say("The loss never fell. Try a lower --start, more --steps or a larger batch.")
         return 1
-    grid = ",".join(f"{reading.suggestion * factor:.2g}" for factor in (1 / 3, 1, 3))
-    kept = [word for word in request.overrides if not parse(word).is_hydra_override()]
-    kept = without(kept, "optimizer.lr", "lr_scale", "seed")
-    if "scheduler" not in map(key_of, kept):
-        kept.append("scheduler=one_cycle,cosine,wsd")
     console.say(f"Suggested rate: optimizer.lr={reading.suggestion:.2g}\nTo sweep around it:")
-    console.say("  " + command(["-m", *loader.flags, *kept, f"optimizer.lr={grid}", "seed=0,1,2"]))
+    words = _sweep_around(reading.suggestion, job, request.overrides)
+    console.say("  " + command(["-m", *loader.flags, *words]))
     return 0
+
+
+def _sweep_around(rate: float, job: Job, overrides: list[str]) -> list[str]:
+    settings = job.settings
+    kept = without([w for w in overrides if not parse(w).is_hydra_override()], "lr_scale", "seed")
+    if settings.scheduler.has_own_rates:
+        kept = [word for word in kept if not within(key_of(word), ["scheduler"])]
+    if "scheduler" not in map(key_of, kept) and settings.scheduler.kind:
+        kept.append("scheduler=one_cycle,cosine,wsd")
+    # The test raised every group's rate together, as only lr_scale does.
+    key, middle = "optimizer.lr", rate
+    if any(g.keys.lr or g.optimizer for g in settings.param_groups.values()) and settings.lr:
+        key, middle = "lr_scale", rate / settings.lr
+    grid = ",".join(f"{middle * factor:.2g}" for factor in (1 / 3, 1, 3))
+    return [*without(kept, key), f"{key}={grid}", "seed=0,1,2"]

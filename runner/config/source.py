@@ -50,6 +50,9 @@ class ConfigFolder(ConfigSource):
             # Hydra stops looking for `# @package` at the first other comment.
             bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)
             header = self._get_header_dict(bare)
+            if config_path.startswith("experiment/") and not header["package"]:
+                # A preset sets the whole config's keys, whether or not it says so.
+                header["package"] = "_global_"
         except yaml.YAMLError as error:
             raise _yaml_error(path, text, error) from None
         except (OmegaConfBaseException, OSError, ValueError) as error:

@@ -82,6 +82,11 @@ def lacking(part: Part, supplied: Collection[str] = ()) -> list[str]:
 def check(part: Part, supplied: Collection[str] = (), positional: int = 0) -> None:
     """Refuse a target that cannot be called with its keys and with what the runner passes."""
     for name in lacking(part, supplied)[positional:]:
+        if name == "optimizer" and part.path.endswith("scheduler"):
+            raise ConfigError(
+                f"{part} takes an optimizer, as a torch scheduler does.",
+                f"Use {part.path}=torch {part.path}.name={part.target}.",
+            )
         raise ConfigError(f"{part} needs a value for {name}.", f"Add {part.path}.{name}=...")
 
 

@@ -5,7 +5,7 @@
 
 from typing import Annotated, Any
 
-from runner.keys import Count, Flag, Natural, OptionalText, Text, choice
+from runner.keys import Count, Flag, Natural, OptionalText, Text, choice, flag, optional
 
 __all__ = ["arrays", "fashion_mnist", "image_folder", "mnist", "mnist1d", "text"]
 
@@ -31,10 +31,12 @@ def mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]
     return load(MNIST, path, url)
 
 
-def arrays(path: Text, classify: bool = True) -> dict[str, Any]:
+def arrays(
+    path: Text, tokens: Annotated[bool | None, optional(flag)] = None, classify: bool = True
+) -> dict[str, Any]:
     from runner.data.numpy_files import load
 
-    return load(path, classify)
+    return load(path, tokens, classify)
 
 
 def image_folder(

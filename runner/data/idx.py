@@ -75,7 +75,7 @@ def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
                 f"but {label_file} {len(labels):,} labels.",
                 "Use the files of one data set.",
             )
-        splits[split] = pairs(images[:, None], labels)
+        splits[split] = pairs(images[:, None], labels, "pixels")
     return splits
 
 

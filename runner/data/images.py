@@ -11,11 +11,12 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from runner import console
 from runner.data.locations import (
     existing,
     files_under,
     plain_name,
-    split_named,
+    splits_among,
     visible,
     warn_left_out,
 )
@@ -88,13 +89,19 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
 
 def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
     children = visible(root)
-    folders = {path: split_named(path.name) for path in children if path.is_dir()}
+    folders = splits_among([path for path in children if path.is_dir()])
     names = list(folders.values())
     # `train` may also be a class, beside `car` and `boat`; then it holds images, not folders.
     if "train" not in names or (
         None in names
         and not any(c.is_dir() for p, name in folders.items() if name for c in visible(p))
     ):
+        inner = {tuple(c.name for c in visible(folder) if c.is_dir()) for folder in folders}
+        if len(folders) > 1 and len(inner) == 1 and len(alike := inner.pop()) > 1:
+            console.warn(
+                f"The classes are {', '.join(f.name for f in folders)}, and each holds the folders "
+                f"{', '.join(alike)}.\nIf those are the classes, name the others train and test."
+            )
         return {"train": root}
     for folder, name in folders.items():
         if name is None or names.count(name) > 1:
@@ -133,6 +140,8 @@ def read_image(path: Path, size: int) -> NDArray[np.uint8]:
     Image.init()
     try:
         with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as opened:
+            if opened.mode == "F" or (opened.mode == "I" and opened.format == "TIFF"):
+                raise ValueError("its pixels have 32 bits, and no known range")
             # A large JPEG is decoded straight to a smaller size, many times faster.
             opened.draft(None, (4 * size, 4 * size))
             image = ImageOps.exif_transpose(opened)

@@ -1,6 +1,7 @@
 """Where data is, what a folder really holds, and how much fits in memory."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -27,6 +28,17 @@ def existing(given: str) -> Path:
 
 def split_named(name: str) -> str | None:
     return _SPLITS.get(name.lower())
+
+
+def splits_among(paths: Sequence[Path]) -> dict[Path, str | None]:
+    """The split that each is named for: `train.txt`, or `wiki.train.raw` beside `wiki.test.raw`."""
+    words = {path: re.split(r"[\W_]+", path.name) for path in paths}
+    loose = {path: next(filter(None, map(split_named, words[path])), None) for path in paths}
+    named = [split for split in loose.values() if split]
+    # Not a shelf of books, two of which happen to have those words in their titles.
+    if "train" in named and len(set(named)) > 1 and 2 * len(named) >= len(paths):
+        return loose
+    return {path: split_named(path.name.partition(".")[0]) for path in paths}
 
 
 def visible(folder: Path) -> list[Path]:

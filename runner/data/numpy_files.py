@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from runner import console
 from runner.data.locations import existing, split_named, visible
 from runner.data.npy import in_chunks, read_npy, read_npz
-from runner.data.pairs import pairs
+from runner.data.pairs import Kind, pairs
 from runner.errors import ConfigError
 from runner.tasks import IGNORED_TARGET
 
@@ -27,18 +27,34 @@ class _Named:
     name: str
 
 
-def load(given: str, classify: bool) -> dict[str, Any]:
+def load(given: str, tokens: bool | None, classify: bool) -> dict[str, Any]:
     splits = _sorted(_read(existing(given)), given)
     for x, y in splits.values():
         _check_pair(x, y, splits["train"][0])
     x, y = splits["train"]
     integers = x.array.dtype.kind in "iu" and y.array.dtype.kind in "iu"
-    tokens = integers and x.array.ndim == 2 and x.array.shape == y.array.shape and classify
-    if classify and not tokens:
+    language = integers and x.array.ndim == 2 and x.array.shape == y.array.shape and classify
+    if classify and not language:
         _number_classes({split: y for split, (_, y) in splits.items()})
     elif y.array.dtype.kind not in "biuf":
         raise ConfigError(f"{y.name} holds text, not numbers.", "Use task=classification.")
-    return {split: pairs(x.array, y.array, tokens) for split, (x, y) in splits.items()}
+    kind = _kind(x, language if tokens is None else tokens)
+    return {split: pairs(x.array, y.array, kind) for split, (x, y) in splits.items()}
+
+
+def _kind(x: _Named, tokens: bool) -> Kind:
+    if tokens and x.array.dtype.kind not in "iu":
+        raise ConfigError(
+            f"data.tokens=true, but {x.name} holds {x.array.dtype}.", "Save integers."
+        )
+    if tokens:
+        return "tokens"
+    # Bytes also hold flags and small counts, which scaling would all but erase.
+    small = 1 if x.array.ndim > 2 else 127
+    if x.array.dtype == np.uint8 and any(chunk.max() > small for _, chunk in in_chunks(x.array)):
+        console.say(f"{x.name} is taken as pixels, and divided by 255.")
+        return "pixels"
+    return "numbers"
 
 
 def _read(path: Path) -> dict[str, _Named]:
@@ -137,7 +153,9 @@ def _number_classes(labels: dict[str, _Named]) -> None:
                 f"{named.name} holds {fractions[0]:g}, which is not a class.",
                 "To predict numbers, use task=regression.",
             )
-        named.array = array.astype(str if array.dtype.kind in "US" else np.int64)
+        if array.dtype.kind == "S":
+            array = np.char.decode(array, "utf-8", "backslashreplace")
+        named.array = array if array.dtype.kind == "U" else array.astype(np.int64)
     present = {split: np.unique(named.array).tolist() for split, named in labels.items()}
     classes = [value for value in present["train"] if value != IGNORED_TARGET]
     for split, values in present.items():

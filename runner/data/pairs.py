@@ -1,12 +1,15 @@
 """Datasets that make a whole batch at once, by indexing."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+# What inputs are: pixels are bytes to scale to 0..1, and tokens stay integers for an embedding.
+Kind = Literal["numbers", "pixels", "tokens"]
 
 
 class Batched:
@@ -43,30 +46,27 @@ class Tensors(Batched):
 class Mapped(Batched):
     """Inputs that stay on the disk until a batch needs them."""
 
-    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], tokens: bool) -> None:
-        self.tensors, self._tokens = (inputs, targets), tokens
+    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], kind: Kind) -> None:
+        self.tensors, self._kind = (inputs, targets), kind
 
     def __len__(self) -> int:
         return len(self.tensors[0])
 
     def take(self, rows: Tensor) -> list[Tensor]:
         inputs, targets = (array[rows.numpy()] for array in self.tensors)
-        x, pixels = _as_inputs(inputs, self._tokens)
-        return [x / 255 if pixels else x, _as_targets(targets)]
+        x = _as_inputs(inputs, self._kind)
+        return [x / 255 if self._kind == "pixels" else x, _as_targets(targets)]
 
 
-def pairs(inputs: NDArray[Any], targets: NDArray[Any], tokens: bool = False) -> Batched:
-    """`tokens` keeps integer inputs as they are, for an embedding."""
+def pairs(inputs: NDArray[Any], targets: NDArray[Any], kind: Kind = "numbers") -> Batched:
     if isinstance(inputs, np.memmap):
-        return Mapped(inputs, targets, tokens)
-    x, pixels = _as_inputs(inputs, tokens)
-    return Tensors([x, _as_targets(targets)], pixels)
+        return Mapped(inputs, targets, kind)
+    return Tensors([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
 
 
-def _as_inputs(array: NDArray[Any], tokens: bool) -> tuple[Tensor, bool]:
-    pixels = array.dtype == np.uint8 and not tokens
-    kind = np.int64 if tokens else np.uint8 if pixels else _float(array)
-    return torch.from_numpy(np.require(array, kind, ["C", "W", "E"])), pixels
+def _as_inputs(array: NDArray[Any], kind: Kind) -> Tensor:
+    dtype = {"tokens": np.int64, "pixels": np.uint8, "numbers": _float(array)}[kind]
+    return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"]))
 
 
 def _as_targets(array: NDArray[Any]) -> Tensor:

@@ -37,7 +37,15 @@ class Split:
         for row in rows.tolist():
             reseed(*stream, row)
             items.append(self.dataset[row])
-        return (self.collate or default_collate)(items)
+        if self.collate:
+            return self.collate(items)
+        try:
+            return default_collate(items)
+        except (RuntimeError, TypeError) as error:
+            raise ConfigError(
+                f"The data's items cannot be stacked into a batch: {str(error).splitlines()[0]}",
+                "Make them tensors of one shape, or return a 'collate_fn' that pads them.",
+            ) from None
 
 
 @dataclass(frozen=True)
@@ -173,6 +181,10 @@ def _checked(returned: Any, source: str) -> dict[str, Any]:
                 f"{source} returned a {type(part).__name__} as '{name}'.",
                 "Return a map-style dataset, with __len__ and __getitem__; the runner batches it.",
             )
+        if isinstance(part, tuple) and len(part) == 2 and all(hasattr(p, "shape") for p in part):
+            raise ConfigError(
+                f"{source} returned two arrays as '{name}'.", "Return TensorDataset(x, y)."
+            )
         if not len(part):
             raise ConfigError(f"{source} returned an empty '{name}'.", "Give it examples.")
     if "train" not in parts:
@@ -192,7 +204,10 @@ def _highest_target(split: Split) -> int:
     if isinstance(getattr(dataset, "classes", None), Sized):
         return len(dataset.classes) - 1
     if isinstance(dataset, Tensors | Mapped):
-        return int(dataset.tensors[1].max())
+        inputs, targets = dataset.tensors[:2]
+        # A language model embeds its inputs in the vocabulary that it predicts.
+        tokens = inputs.ndim == 2 and inputs.shape == targets.shape and "int" in str(inputs.dtype)
+        return int(max(targets.max(), inputs.max() if tokens else 0))
     rows = split.rows.tolist()
     return max(int(_tensor_in(dataset[row], 1, "num_classes").max()) for row in rows)
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from runner.data.locations import existing, files_under, split_named, visible, warn_left_out
+from runner.data.locations import existing, files_under, splits_among, visible, warn_left_out
 from runner.data.npy import in_chunks, read_npy
 from runner.data.pairs import Batched
 from runner.errors import ConfigError
@@ -66,8 +66,7 @@ def load(given: str, context: int, dtype: str) -> dict[str, Any]:
 
 def _splits(path: Path) -> dict[str, list[Path]]:
     """train.txt beside val.txt, or train/ beside val/, are splits. Anything else is one text."""
-    children = visible(path) if path.is_dir() else []
-    names = {child: split_named(child.name.partition(".")[0]) for child in children}
+    names = splits_among(visible(path) if path.is_dir() else [])
     if "train" not in names.values():
         return {"train": list(files_under(path))}
     warn_left_out([child for child, name in names.items() if not name], "of no split")

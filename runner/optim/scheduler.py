@@ -19,14 +19,15 @@ class Scheduler(LRScheduler):
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]) -> None:
+        rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
+        ours = getattr(schedule, "_schedule_for", None)
+        self._fresh: Callable[[int], float] = ours(max(rates)) if ours else schedule
         # Copied, so that one plateau schedule can serve several optimizers.
-        self._fresh: Callable[[int], float] = getattr(schedule, "_schedule", schedule)
         self._schedule = self._copy()
         self._seen: list[tuple[int, float]] = []
-        rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
         peak = getattr(self._fresh, "peak", None)
-        leader = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
-        self._ratios = [ratio(rate, leader) for rate in rates]
+        self._leader = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
+        self._ratios = [ratio(rate, self._leader) for rate in rates]
         for group in optimizer.param_groups:
             if isinstance(group["lr"], torch.Tensor):
                 # Groups that took the default share one tensor, and torch writes into it.
@@ -41,6 +42,8 @@ class Scheduler(LRScheduler):
         self._set_momentum()
 
     def get_lr(self) -> list[float | torch.Tensor]:
+        added = self.optimizer.param_groups[len(self._ratios) :]
+        self._ratios += [ratio(group["lr"], self._leader) for group in added]
         rate = self._schedule(self.last_epoch)
         return [rate * share for share in self._ratios]
 

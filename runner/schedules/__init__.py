@@ -49,19 +49,29 @@ def build(
     /,
     *,
     total_steps: int,
-    peak: float = 1.0,
+    peak: float | None = None,
     steps_per_epoch: int | None = None,
     **keys: Any,
 ) -> Callable[[int], float]:
-    """The rate of `scheduler=name` as a function of t, the number of updates already made."""
+    """The rate of `scheduler=name` as a function of t, the number of updates already made.
+
+    Without a `peak` it peaks at 1 or, under `runner.optim.Scheduler`, at the optimizer's rate.
+    """
     from runner.config.scheduling import build_schedule
 
-    schedule = build_schedule(name, total_steps, peak, steps_per_epoch, keys)
+    schedule = build_schedule(name, total_steps, 1 if peak is None else peak, steps_per_epoch, keys)
 
     # A true function: LambdaLR would put any other callable's attributes into its state_dict.
     def rate(t: int) -> float:
+        if t < 0:
+            raise ValueError(f"t is {t}, but it counts the updates already made, from 0.")
         return schedule(t)
 
-    # For runner.optim.Scheduler, which also needs the peak, the momentum and plateau's memory.
-    vars(rate)["_schedule"] = schedule
+    def schedule_for(lr: float) -> Any:
+        """Scheduler also needs the peak, the momentum and plateau's memory."""
+        if peak is None:
+            return build_schedule(name, total_steps, lr, steps_per_epoch, keys)
+        return schedule
+
+    vars(rate)["_schedule_for"] = schedule_for
     return rate

@@ -3,8 +3,10 @@
 import inspect
 import math
 import pkgutil
+import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from runner.errors import ConfigError, UnknownKeyError, closest
@@ -15,6 +17,7 @@ from runner.schedules.span import Shape, Span
 _LENGTHS = ("total_steps", "T_max", "T_0", "num_training_steps")
 # A value that no scheduler would choose, to tell whether it has set the momentum.
 _UNSET = 0.123456789
+_STEPS_TRIED = 20_000
 
 
 class Adafactor(Shape):
@@ -49,6 +52,15 @@ class Torch(Shape):
             self.monitors = (monitor,)
             self._arguments.setdefault("mode", direction(monitor) or "min")
         self._rewind()
+        # Find a bad argument now rather than hours into the run.
+        rates = {self(n * self._unit) for n in range(min(self._length, _STEPS_TRIED))}
+        if len(rates) == 1 and 1 < self._length <= _STEPS_TRIED and not self.monitors:
+            span.warnings.append(
+                f"scheduler.name={name} never changes the rate in this run. Its arguments count "
+                f"{'epochs' if span.by_epoch else 'updates'}, of which there are {self._length:,}."
+            )
+        if "max_lr" in (args or {}):
+            span.warnings.append("scheduler.args.max_lr takes the place of optimizer.lr.")
 
     def __call__(self, t: int) -> float:
         return float(self._group_at(t)["lr"])
@@ -66,7 +78,7 @@ class Torch(Shape):
         if wanted < self._position:
             self._rewind()
         while self._position < wanted:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), self._blaming_arguments():
                 warnings.filterwarnings("ignore", ".*before `optimizer.step")
                 self._scheduler.step()
             self._position += 1
@@ -81,16 +93,31 @@ class Torch(Shape):
         import torch
 
         optimizer = torch.optim.SGD([torch.zeros(1)], self._span.peak, momentum=_UNSET)
-        try:
+        with self._blaming_arguments():
             self._scheduler = self._kind(optimizer, **self._arguments)
-        except (TypeError, ValueError) as error:
-            raise ConfigError(
-                f"scheduler.name={self._name} refuses its arguments: {error}",
-                "Correct scheduler.args.",
-            ) from None
         self._group, self._position = optimizer.param_groups[0], 0
 
+    @contextmanager
+    def _blaming_arguments(self) -> Iterator[None]:
+        try:
+            yield
+        except (TypeError, ValueError, ArithmeticError) as error:
+            if "." in self._name and not isinstance(error, TypeError | ValueError):
+                raise
+            raise ConfigError(
+                f"scheduler.name={self._name} fails with these arguments in a run of "
+                f"{self._length:,}: {error}",
+                "Correct scheduler.args.",
+            ) from None
+
     def _filled(self, given: dict[str, Any]) -> dict[str, Any]:
+        for key, value in given.items():
+            for item in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(item, str) and re.fullmatch(r"[\d.]+ *(%|ep\w*)", item):
+                    raise ConfigError(
+                        f"scheduler.args.{key} holds {item}, but {self._name} knows no units.",
+                        "Give a plain number. With scheduler.interval=epoch, it counts epochs.",
+                    )
         parameters = list(inspect.signature(self._kind).parameters.values())[1:]
         names = [parameter.name for parameter in parameters]
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):

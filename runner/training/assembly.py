@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from runner import console
 from runner.config import targets
 from runner.config.settings import Settings
 from runner.data.splits import Data
@@ -62,6 +63,11 @@ def check_targets(settings: Settings) -> None:
 def assemble(settings: Settings, data: Data, placement: Placement) -> Assembly:
     model = placement.module(build_model(settings, data))
     task = build_task(settings, placement)
+    if isinstance(task, torch.nn.Module) and any(p.requires_grad for p in task.parameters()):
+        console.warn(
+            f"{settings.task} has parameters, and only the model's are trained.\n"
+            "Move them into the model, or freeze them."
+        )
     return Assembly(model, task, build_optimizers(settings, model), Callbacks(settings.callbacks))
 
 

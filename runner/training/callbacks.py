@@ -1,5 +1,6 @@
 """Users' hooks around an update and after an epoch."""
 
+import inspect
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,13 @@ import torch
 from runner.config import targets
 from runner.config.parts import Part
 from runner.errors import ConfigError, closest
+from runner.training.devices import map_tensors, tensors_in
 
-_HOOKS = ("on_before_optimize", "on_after_optimize", "on_after_epoch")
+_HOOKS = {
+    "on_before_optimize": ["ctx"],
+    "on_after_optimize": ["ctx", "returned"],
+    "on_after_epoch": ["ctx"],
+}
 _TAKEN = re.compile(r"step|epoch|lr(/.*)?|test/.*")
 
 
@@ -57,19 +63,27 @@ class Callbacks:
             hook(context)
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: {"target": self._parts[name].target, "state": export()}
-            for name, export in self._each("state_dict")
-        }
+        saved = {}
+        for name, export in self._each("state_dict"):
+            state = export()
+            on_gpu = [getattr(tensor, "is_cuda", False) for tensor in tensors_in(state)]
+            saved[name] = {"target": self._parts[name].target, "state": state, "on_gpu": on_gpu}
+        return saved
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+    def load_state_dict(self, saved: Mapping[str, Any], device: torch.device) -> None:
+        """Tensors that were on a GPU come back on `device`."""
         for name, load in self._each("load_state_dict"):
             # A branch may bring other callbacks than its parent's.
             if name in saved and saved[name]["target"] == self._parts[name].target:
-                load(saved[name]["state"])
+                load(_placed(saved[name]["state"], saved[name]["on_gpu"], device))
 
     def _each(self, method: str) -> list[tuple[str, Any]]:
         return [(n, getattr(c, method)) for n, c in self._all.items() if hasattr(c, method)]
+
+
+def _placed(state: Any, on_gpu: list[bool], device: torch.device) -> Any:
+    flags = iter(on_gpu)
+    return map_tensors(lambda tensor: tensor.to(device) if next(flags) else tensor, state)
 
 
 def _build(part: Part) -> Any:
@@ -78,9 +92,18 @@ def _build(part: Part) -> Any:
         if name.startswith("on_") and name not in _HOOKS and callable(getattr(callback, name)):
             raise ConfigError(
                 f"{part} has the method {name}, which would never be called.",
-                f"Did you mean {closest(name, _HOOKS) or _HOOKS[-1]}? "
+                f"Did you mean {closest(name, _HOOKS) or 'on_after_epoch'}? "
                 f"The hooks are: {', '.join(_HOOKS)}.",
             )
+    for name, arguments in _HOOKS.items():
+        try:
+            if hasattr(callback, name):
+                inspect.signature(getattr(callback, name)).bind(*arguments)
+        except TypeError:
+            raise ConfigError(
+                f"{part} has an {name} that cannot take what it is passed.",
+                f"Write it as {name}(self, {', '.join(arguments)}).",
+            ) from None
     if not any(hasattr(callback, name) for name in (*_HOOKS, "state_dict")):
         raise ConfigError(f"{part} has no hook.", f"Give it one of: {', '.join(_HOOKS)}.")
     if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):

@@ -46,7 +46,10 @@ class Placement:
     def configured(self) -> Iterator[None]:
         """Set torch's global switches for one run, and explain running out of memory."""
         trainer, cudnn, matmul = self.trainer, torch.backends.cudnn, torch.backends.cuda.matmul
-        before = matmul.allow_tf32, cudnn.allow_tf32
+        # Written the old way, which sets both of torch's interfaces, and read the new way:
+        # reading allow_tf32 raises once a user's code has set fp32_precision.
+        convolutions: Any = cudnn.conv  # type: ignore[attr-defined]
+        before = matmul.fp32_precision == "tf32", convolutions.fp32_precision == "tf32"
         matmul.allow_tf32 = cudnn.allow_tf32 = trainer.tf32
         switched = trainer.deterministic and not torch.are_deterministic_algorithms_enabled()
         if switched:
@@ -96,8 +99,10 @@ class Placement:
         if tensor.device == self.device:
             return tensor if dtype == tensor.dtype else tensor.to(dtype)
         # From pinned memory the copy is queued, and the host goes on to the next batch.
-        pinned = tensor.pin_memory() if tensor.is_cpu and self.runs_ahead else tensor
-        return pinned.to(self.device, non_blocking=self.runs_ahead).to(dtype)
+        if tensor.is_cpu and self.runs_ahead and not tensor.is_sparse:
+            # An expanded tensor cannot be pinned.
+            tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+        return tensor.to(self.device, non_blocking=self.runs_ahead).to(dtype)
 
 
 def _out_of_memory(placement: Placement) -> RunnerError:
@@ -137,6 +142,12 @@ def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.cuda.set_device(index)
     return Placement(torch.device("cuda", index), trainer)
+
+
+def tensors_in(value: Any) -> list[Any]:
+    found: list[Any] = []
+    map_tensors(found.append, value)
+    return found
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:

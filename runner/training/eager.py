@@ -15,13 +15,17 @@ from runner.seeding import reseed
 from runner.tasks import BatchResult
 from runner.training.assembly import Assembly
 from runner.training.callbacks import Context
-from runner.training.devices import Placement, map_tensors
+from runner.training.devices import Placement, map_tensors, tensors_in
 from runner.training.engine import Batches, Outcome
 from runner.training.processes import Processes
 from runner.training.scoring import evaluating, fetched, number, totals_of
 from runner.training.weights import Weights
 
 _UPDATES_PER_FETCH = 50
+_BATCH_OF_ONE = (
+    "Batch norm got a batch of one example, perhaps an epoch's last. "
+    "Choose a trainer.batch_size that leaves more."
+)
 
 
 class Learner:
@@ -74,6 +78,7 @@ class Learner:
             elif None in rates.values():
                 rates.update(self._optimizers.chosen_rates())
             self.parts.callbacks.after_optimize(context, returned)
+            self._weights.require_still_frozen()
         return outcome
 
     def _accumulate(self, batches: Sequence[Any], step: int) -> Totals:
@@ -117,8 +122,13 @@ class Learner:
 
     def _score(self, batch: Any, on_device: bool) -> tuple[BatchResult, Totals]:
         batch = self._placement.batch(batch)
-        with self._placement.autocast():
-            result = self.parts.task(self._forward, batch)
+        try:
+            with self._placement.autocast():
+                result = self.parts.task(self._forward, batch)
+        except ValueError as error:
+            if "more than 1 value per channel" in str(error):
+                error.add_note(_BATCH_OF_ONE)
+            raise
         return result, totals_of(result, on_device)
 
     def weights(self) -> dict[str, Any]:
@@ -141,7 +151,7 @@ class Learner:
         self._optimizers.load_state_dict(state["optimizers"])
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
-        self.parts.callbacks.load_state_dict(state["callbacks"])
+        self.parts.callbacks.load_state_dict(state["callbacks"], self._placement.device)
 
 
 class EagerEngine:
@@ -159,7 +169,7 @@ class EagerEngine:
 
     def fetch(self) -> list[dict[int, Outcome]]:
         pending, self._pending = self._pending, []
-        if self.lag > 1:
+        if any(learner.deferred for learner in self._learners):
             _to_host([outcome for outcomes in pending for outcome in outcomes.values()])
         return pending
 
@@ -182,9 +192,11 @@ class EagerEngine:
 def _to_host(outcomes: Sequence[Outcome]) -> None:
     """Replace every tensor by its value, in one transfer."""
     numbers = [(o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale) for o in outcomes]
-    tensors: list[torch.Tensor] = []
-    map_tensors(tensors.append, numbers)
-    values = iter(torch.stack([t.double() for t in tensors]).tolist() if tensors else ())
+    tensors = tensors_in(numbers)
+    # A task may make some of its numbers on the CPU.
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
+    moved = [tensor.to(device, torch.float64) for tensor in tensors]
+    values = iter(torch.stack(moved).tolist() if moved else ())
     for o, plain in zip(outcomes, map_tensors(lambda _: next(values), numbers), strict=True):
         o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale = plain
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from runner import optim
 from runner.config import targets
@@ -21,6 +22,7 @@ def build_optimizers(settings: Settings, model: nn.Module) -> Optimizers:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ConfigError(f"{settings.model} has no parameter to train.", "Unfreeze one.")
+    _require_shapes(settings, trainable)
     taken = sort_parameters(settings.param_groups, model)
     named = {parameter for parameters in taken.values() for parameter in parameters}
     rest = [parameter for parameter in trainable if parameter not in named]
@@ -39,6 +41,17 @@ def build_optimizers(settings: Settings, model: nn.Module) -> Optimizers:
     return Optimizers(members, trainable)
 
 
+def _require_shapes(settings: Settings, parameters: Sequence[nn.Parameter]) -> None:
+    groups = settings.param_groups.values()
+    choosers = [f"{group.path}.max_ndim" for group in groups if group.keys.max_ndim is not None]
+    choosers += [str(part) for part in settings.parts if part.built_in is optim.muon]
+    if choosers and any(map(is_lazy, parameters)):
+        raise ConfigError(
+            f"{choosers[0]} picks parameters by shape, and {settings.model} has lazy ones.",
+            "Give its layers their sizes, or call it once before you return it.",
+        )
+
+
 def _member(name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module) -> Member:
     # A plain list where that says it all, since a user's target may make groups of its own.
     plain = (
@@ -49,6 +62,11 @@ def _member(name: str, part: Part, groups: list[dict[str, Any]], model: nn.Modul
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(
             f"{part} returned a {type(optimizer).__name__}.", "It must return a torch Optimizer."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ConfigError(
+            f"{part} evaluates the loss several times a step, and an update does so once.",
+            "Use an optimizer whose step needs no closure.",
         )
     return Member(name, optimizer, part.keys["lr"], part.keys)
 

@@ -1,7 +1,7 @@
 """Calling a task, and checking what it returns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,6 +18,8 @@ def sums_of(result: Any) -> dict[str, Any]:
     """The loss and the metrics by name, as the task gave them."""
     if not isinstance(result, BatchResult):
         raise ConfigError(f"The task returned a {type(result).__name__}.", _FIX)
+    if not isinstance(result.loss_sum, torch.Tensor) or not isinstance(result.metrics, Mapping):
+        raise ConfigError("The task's loss_sum must be a tensor, and its metrics a dict.", _FIX)
     for name in result.metrics:
         if name in ("loss", "grad_norm", "skipped") or name.startswith("cur_"):
             raise ConfigError(

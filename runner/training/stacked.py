@@ -1,5 +1,6 @@
 """The stacked engine: several runs of one model as one batched computation, through vmap."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -33,6 +34,8 @@ class StackedEngine:
 
     def __init__(self, members: Sequence[RunSettings], data: Data, placement: Placement) -> None:
         first, width = members[0], len(members)
+        # vmap asks the user to file an issue for each operation that it runs row by row.
+        warnings.filterwarnings("ignore", "There is a performance drop")
         self._seed, self._placement = first.seed, placement
         # It lends its code to the stack, and its state_dict to one slot at a time.
         self.model = model = placement.module(build_model(first, data))

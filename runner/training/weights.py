@@ -37,6 +37,15 @@ class Weights:
             )
         self._model.load_state_dict(saved, strict=False)
 
+    def require_still_frozen(self) -> None:
+        for name, (parameter, _) in self._frozen.items():
+            if parameter.requires_grad and parameter.grad is not None:
+                raise ConfigError(
+                    f"{name} was unfrozen during the run, but no optimizer holds it.",
+                    "Leave it trainable, and set its .grad to None in on_before_optimize "
+                    "while it should stay still.",
+                )
+
     def _rebuilt(self) -> set[str]:
         """Frozen weights that nothing has written to: building the model again gives them."""
         return {
