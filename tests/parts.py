@@ -231,13 +231,16 @@ class Counted(nn.Sequential):
 class Annealed(nn.Linear):
     """Keeps a count that no state_dict holds."""
 
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__(5, 3)
-        self.calls = 0
+        if kind == "buffer":
+            self.register_buffer("calls", torch.zeros(()), persistent=False)
+        else:
+            self.calls = {"int": 0, "tensor": torch.zeros(()), "array": np.zeros(())}[kind]
 
     def forward(self, x):
         self.calls += self.training
-        return super().forward(x) * (1 + 1 / (1 + self.calls))
+        return super().forward(x) * (1 + 1 / (1 + float(self.calls)))
 
 
 class Tied(nn.Module):
@@ -332,3 +335,9 @@ class Shadow:
 
     def load_state_dict(self, state):
         self.mean = state["mean"]
+
+
+def hooked():
+    model = nn.Linear(5, 3)
+    model.weight.register_hook(lambda gradient: gradient.clamp(-9, 9))
+    return model

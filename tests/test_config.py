@@ -267,3 +267,11 @@ def test_numbers_and_durations_may_be_spelled_loosely(train):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/loose.yaml").write_text(f"# @package _global_\n{text}")
     assert train("+experiment=loose").record == clean.record
+
+
+@pytest.mark.parametrize("name", sorted(p.stem for p in (PROJECT / "conf/experiment").iterdir()))
+def test_every_preset_can_be_previewed(cli, name):
+    Path("a.txt").write_text("some words " * 999)
+    # Small stand-ins for the data that two of them need.
+    data = {"gpt_bytes": ["data.path=a.txt"], "fashion_mnist": ["data=mnist1d"]}.get(name, [])
+    assert "This would take" in cli("preview", f"+experiment={name}", *data, "seed=0").out

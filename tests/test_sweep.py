@@ -181,3 +181,17 @@ def test_preview_draws_and_counts_but_trains_nothing(cli):
     assert result.out.count("depends on training") == 1
     (picture,) = (path for path in Path().rglob("*") if path.is_file())
     assert Image.open(picture).format == "PNG"
+
+
+def test_an_interrupted_sweep_advises_only_finishing_it(sweep, cli, interrupt):
+    words = ("data.val=6", "scheduler=cosine,linear", "optimizer.lr=0.1,0.2")
+    sweep(*words, folder="both")
+    interrupt(2)
+    out = sweep(*words, "seed=0,1", folder="both", status=130).out
+    assert "Finish the remaining runs" in out
+    assert "runner -m" not in out
+
+
+def test_a_grid_is_widened_by_at_most_tenfold_steps(sweep):
+    out = sweep("data.val=6", "optimizer.lr=1e-9,0.01").out
+    assert "optimizer.lr=0.1,1 " in out

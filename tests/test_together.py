@@ -14,6 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from pytest import approx
 
+from runner.records.history import History
 from runner.training.convolutions import use_matrix_products
 
 import parts
@@ -117,6 +118,7 @@ def test_one_run_diverging_leaves_the_others_untouched(sweep):
     [
         (f"model=gru {STACK}", "model=gru: it does not run under torch.vmap"),
         (f"callbacks.a._target_=parts.Average {STACK}", "callbacks"),
+        (f"model._target_=parts.hooked {STACK}", "gradient hooks"),
         (f"optimizer=prodigy {STACK}", "optimizer=prodigy has no stacked form"),
         ("model=mlp model.hidden=600 trainer.max_steps=100", "would not gain"),
         ("model=mlp", "too short to gain"),
@@ -182,8 +184,10 @@ def test_budgets_share_a_trunk_if_the_warmup_is_in_steps(sweep):
     assert [run.record for run in shared.runs] == [run.record for run in alone.runs]
 
 
-def test_state_that_no_checkpoint_holds_is_not_lost_at_a_fork(sweep):
+@pytest.mark.parametrize("kind", ["int", "tensor", "array", "buffer"])
+def test_state_that_no_checkpoint_holds_is_not_lost_at_a_fork(sweep, kind):
     words = (
+        f"model.kind={kind}",
         "model._target_=parts.Annealed",
         "scheduler=wsd",
         "scheduler.decay=2,4",
@@ -208,12 +212,31 @@ def test_stopping_after_every_step_changes_nothing(sweep, cli, interrupt, togeth
     assert [bool(run.summary["stack"]) for run in result.runs] == [together == STACK] * 3
 
 
+def test_a_diverged_run_does_not_hold_back_a_stack_that_is_killed(sweep, cli, monkeypatch):
+    words = (*HARD, "optimizer=sgd", "optimizer.lr=0.1,1e38", "trainer.max_steps=20", STACK)
+    append = History.append
+
+    def copy_at_step_15(self, row):
+        append(self, row)
+        if row["step"] == 15:
+            shutil.copytree("whole", "killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(History, "append", copy_at_step_15)
+        whole = sweep(*words, "trainer.checkpoint_every=7", folder="whole")
+    assert "killed/0 after step 14" in cli("resume", "killed").out
+    assert at("killed").run(0).record == whole.run(0).record
+    assert at("killed").run(1).summary["status"] == "diverged"
+
+
 def test_a_stack_goes_back_to_the_checkpoint_that_all_its_runs_have(sweep, cli, interrupt):
     words = (*HARD, "lr_scale=1,2", "trainer.max_steps=9", "trainer.checkpoint_every=2", STACK)
     interrupt(5)
     result = sweep(*words, status=130)
     (result.folder / "1/checkpoints/step_5.pt").unlink()
-    assert cli("resume", result.folder).out.count("after step 4") == 2
+    resumed = cli("resume", result.folder)
+    assert resumed.out.count("after step 4") == 2
+    assert "goes back to step 4" in resumed.err
     assert [run.record for run in result.runs] == [run.record for run in sweep(*words).runs]
 
 

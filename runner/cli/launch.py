@@ -8,12 +8,12 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from runner import ranks
+from runner import console, ranks
 from runner.cli.arguments import Request, read_request
 from runner.cli.results import conclude_sweep, run_alone
 from runner.config.compose import as_hydra_job, flags_of, folder_at, make_job, resolve, result_of
 from runner.config.loader import check_sweeps
-from runner.config.overrides import parse
+from runner.config.overrides import key_of, parse
 from runner.config.sections import CompareKeys
 from runner.config.settings import read_section, read_settings
 from runner.errors import ConfigError, UnknownKeyError
@@ -72,6 +72,9 @@ def _sweep(request: Request, config: DictConfig, context: HydraContext) -> int:
     config.hydra.mode = RunMode.MULTIRUN
     config.hydra.overrides.hydra.append("hydra.mode=MULTIRUN")
     folder = _agreed_folder(config, "hydra.sweep.dir")
+    typed = set(map(key_of, request.overrides))
+    if "hydra.run.dir" in typed and "hydra.sweep.dir" not in typed:
+        console.warn("hydra.run.dir has no effect on a sweep. Its folder is hydra.sweep.dir.")
     keys = read_section(CompareKeys, resolve(config, ["compare"]), "compare")
 
     def sweep() -> None:

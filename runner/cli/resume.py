@@ -71,10 +71,13 @@ def _changed(job: Job, overrides: list[str]) -> Job:
         if override.is_sweep_override() or override.is_delete() or key in job.origin.choices:
             raise ConfigError(
                 f"resume cannot take {override.input_line}: it goes on with the stored experiment.",
-                "It takes keys like trainer.device=cpu. For another experiment, use branch_from=.",
+                "It takes keys like trainer.device=cpu. For another schedule, use branch_from=. "
+                "For more runs, give the larger sweep the same hydra.sweep.dir.",
             )
-        if override.input_line == "logger=none":
-            OmegaConf.update(config, "logger.mode", "disabled")
+        if mode := {"logger=none": "disabled", "logger=wandb": "auto"}.get(
+            str(override.input_line)
+        ):
+            OmegaConf.update(config, "logger.mode", mode)
         else:
             OmegaConf.update(config, key, override.value(), force_add=True)
     values: Any = OmegaConf.to_container(config)

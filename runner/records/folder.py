@@ -103,7 +103,8 @@ def previous_run(job: Job, examples: int | None = None) -> Summary | None:
             "Keep trainer.batch_size × trainer.gradient_accumulation_steps × processes at "
             f"{previous.examples_per_update}."
             if changes.keys() <= set(UPDATE_SIZE)
-            else f"{_ELSEWHERE}\nTo go on from this run with other settings, use branch_from=.",
+            else "Keep those as they were, or start a run in another folder.\n"
+            "To go on from this run under another schedule or length, use branch_from=.",
         )
     return previous
 

@@ -18,6 +18,7 @@ from runner.report.wording import listing
 _FIRST_SEEDS = 5
 # A gap that needs more seeds than this is named, but does not size the command.
 _PRACTICAL_SEEDS = 50
+_PENDING = ("interrupted", "running", "not started")
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,10 @@ class Adviser:
         self._folders: list[Path] = []
 
     def about(self, ranking: Ranking) -> list[Advice]:
-        return [*self._rates(ranking), *self._seeds(ranking)]
+        if any(run.status in _PENDING for run in self._comparison.excluded):
+            return [Advice("Finish the remaining runs before you add any.", [])]
+        rates = list(self._rates(ranking))
+        return [*rates, *self._seeds(ranking, after_rates=bool(rates))]
 
     def then(self) -> Advice | None:
         """The command that compares again, with the runs advised so far."""
@@ -55,8 +59,9 @@ class Adviser:
                 rates.reverse()
             if not rates:
                 continue
-            # Two more along the grid, at its own spacing.
+            # Two more along the grid, at its own spacing, up to tenfold.
             ratio = rates[0] / rates[1] if len(rates) > 1 else 3 if entry.chosen else 0.1
+            ratio = min(max(ratio, 0.1), 10)
             start = entry.chosen or entry.candidates[0]
             job = start.runs[0].job
             scales = {candidate.runs[0].job.settings.lr_scale for candidate in entry.candidates}
@@ -75,7 +80,7 @@ class Adviser:
         if sweeps:
             yield Advice(f"{listing(reasons)}. Widen the grid:", self._commands(sweeps, "rates"))
 
-    def _seeds(self, ranking: Ranking) -> Iterator[Advice]:
+    def _seeds(self, ranking: Ranking, after_rates: bool) -> Iterator[Advice]:
         best, *others = ranking.entries
         needs: dict[str, int] = {}
         reasons = []
@@ -100,8 +105,9 @@ class Adviser:
         first = 1 + max(run.seed for run in runs)
         seeds = [_seed_list(range(first, first + more))]
         sweeps = [(e.chosen.runs[0].job, seeds) for e in (best, *rivals) if e.chosen]
+        add = "If the wider grid keeps the same best rates, add" if after_rates else "Add"
         yield Advice(
-            f"{text} Add {console.count(more, 'seed')} at the chosen rates:",
+            f"{text} {add} {console.count(more, 'seed')} at the chosen rates:",
             self._commands(sweeps, "seeds"),
         )
 

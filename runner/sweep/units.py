@@ -151,6 +151,7 @@ class Arranger:
             room = torch.cuda.get_device_properties(device).total_memory // 4
         limit = room / 2 if forced else min(room / 2, _GAINS_BELOW[device.type])
         found, model = self._probe(family[0], limit), f"model={job.option(settings.model)}"
+        model = " ".join([model, *(w for w in (job.name or "").split() if w.startswith("model."))])
         if found.obstacle:
             return 1, f"{model}: {found.obstacle}"
         if found.size >= limit:

@@ -1,9 +1,11 @@
 """Building a run's model, task, optimizers and callbacks from their targets."""
 
+from collections import deque
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 
 from runner import console
@@ -21,6 +23,7 @@ from runner.training.fit import fact
 from runner.training.grouping import build_optimizers
 
 _FROM_DATA = ("input_shape", "num_classes")
+_OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,27 @@ class Assembly:
         """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
         found: list[Any] = [parameter.requires_grad for parameter in self.model.parameters()]
         for owner in (*self.model.modules(), self.task, *self.callbacks.stateless):
-            for name, value in getattr(owner, "__dict__", {}).items():
-                if isinstance(value, int | float | str | None):
-                    found.append((name, value))
-                elif not isinstance(owner, torch.nn.Module):
-                    size = len(value) if isinstance(value, list | dict | set) else None
-                    found.append((name, id(value), size, getattr(value, "_version", None)))
+            values = dict(getattr(owner, "__dict__", {}))
+            if isinstance(owner, torch.nn.Module):
+                values = {name: values[name] for name in values.keys() - _OF_EVERY_MODULE}
+                unsaved = owner._non_persistent_buffers_set if owner is not self.task else None
+                values |= {
+                    k: v for k, v in owner._buffers.items() if unsaved is None or k in unsaved
+                }
+            found.append(_fingerprint(values))
         return found
+
+
+def _fingerprint(value: Any, depth: int = 4) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    if isinstance(value, dict) and depth:
+        return {key: _fingerprint(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | deque) and depth:
+        return [_fingerprint(item, depth - 1) for item in value]
+    return repr(value) if isinstance(value, int | float | str | None) else id(value)
 
 
 def check_targets(settings: Settings) -> None:

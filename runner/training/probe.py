@@ -1,5 +1,6 @@
 """One batch through a model, to see how much memory it takes and whether it can be stacked."""
 
+import textwrap
 import warnings
 from contextlib import closing
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ def probe(plan: Plan, stack_below: float) -> Probe:
     except Unstackable as error:
         return Probe(size, str(error))
     except Exception as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0][:120]
+        reason = str(error).partition("\n")[0].partition(". ")[0].partition(": [")[0]
+        reason = textwrap.shorten(reason, 120, placeholder="...")
         return Probe(size, f"it does not run under torch.vmap ({reason})")
     return Probe(size)

@@ -99,6 +99,10 @@ class Run:
             # Rank 0's, in case a callback logs another value on each.
             self.plan.schedules.observe(self.step, self._processes.lead(lambda: self._latest))
         self.recorder.append(self.row)
+        if self.divergence and self.recorder.is_open:
+            # Now, or after a kill the rest of its stack would go back to a step that it has.
+            self.note_position()
+            self.recorder.close("diverged", self.divergence)
 
     def add_test(self, totals: Totals) -> None:
         self._latest.update(totals.means("test/"))

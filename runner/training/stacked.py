@@ -47,6 +47,9 @@ class StackedEngine:
         self._own = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if len({parameter.dtype for parameter in self._own}) > 1:
             raise Unstackable("its parameters are of several types")
+        hooked = [p._backward_hooks or p._post_accumulate_grad_hooks for p in self._own]
+        if any(hooked) or any(module._backward_hooks for module in model.modules()):
+            raise Unstackable("it has gradient hooks")
         self._rows = torch.cat([p.detach().flatten() for p in self._own]).repeat(width, 1)
         self._optimizer = RowOptimizer(self._rows, [p.shape for p in self._own], members)
         self._leaves = [view.requires_grad_() for view in self._optimizer.views(self._rows)]

@@ -32,7 +32,14 @@ def find_starts(
         for plan, previous in zip(plans, earlier, strict=True)
     ]
     if alike:
-        steps = [max(set.intersection(*map(set, usable)), default=0)] * len(plans)
+        saved = [set(found) for found in usable]
+        steps = [max(set.intersection(*saved), default=0)] * len(plans)
+        if (newest := max(set.union(*saved), default=0)) > steps[0]:
+            behind = next(p for p, own in zip(plans, saved, strict=True) if newest not in own)
+            console.warn(
+                f"{shown(behind.job.folder)} has no checkpoint of step {newest:,}, so its stack "
+                f"goes back to step {steps[0]:,}."
+            )
     else:
         steps = [next(found, 0) for found in usable]
     starts = []

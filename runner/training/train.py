@@ -140,7 +140,7 @@ class _Work:
                 else:
                     for run in group:
                         take_up(run, self._starts[run], engine, services, run is group[0])
-                unsaved = parts.unsaved_state()
+                unsaved = parts.unsaved_state() if len(group) > 1 else None
                 until = shared_until([run.plan.schedules for run in group], group[0].step)
                 self._advance(group, engine, feed, until)
             forks = self._alike([run for run in group if run.goes_on])
