@@ -40,7 +40,7 @@ class Wandb:
         record = {"id": secrets.token_hex(4), "sent": 0, **(earlier or {})}
         wanted = _mode(keys.mode)
         modes = {"disabled": [], "offline": ["offline"]}.get(wanted, ["online", "offline"])
-        problem = None
+        problem, asked = None, False
         for mode in (mode for mode in modes if mode not in self._unusable):
             try:
                 if mode == "offline":
@@ -51,6 +51,7 @@ class Wandb:
                     if wanted == "online":
                         raise RuntimeError("no API key; run `wandb login`")
                     continue
+                asked = True
                 run = wandb.init(
                     id=record["id"],
                     resume="allow" if earlier and mode == "online" else None,
@@ -72,6 +73,9 @@ class Wandb:
             except Exception as error:
                 self._unusable.add(mode)
                 problem = problem or _brief(error)
+                if mode == "online" and asked:
+                    # wandb still holds the id of a run that timed out, and refuses it a second time.
+                    record.update(id=secrets.token_hex(4), sent=0)
                 continue
             if problem:
                 console.warn(f"wandb could not go online ({problem}). Logging offline instead.")
