@@ -11,10 +11,10 @@ sweep: $(READY)
 	$(BIN)/python -m runner -m +experiment=schedules $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m "not slow" $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m slow $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal -m slow $(ARGS)
 
 test-gpu: $(READY)
 	REQUIRE_GPU=1 $(BIN)/pytest -q -m gpu $(ARGS)

@@ -19,7 +19,7 @@ CASES = {
     "sweep-mlp": f"model=mlp {_GRID}",
     "sweep-cnn": f"model=cnn {_GRID}",
     "run-mlp": f"model=mlp {_ONE} lr=0.01 steps=3600",
-    "run-gpt": f"model=gpt {_ONE} lr=0.005 steps=200 text=prose.txt",
+    "run-gpt": f"model=gpt {_ONE} lr=0.005 steps=100 text=prose.txt",
 }
 
 

@@ -56,6 +56,7 @@ def test_two_processes_equal_one_with_twice_the_batch(train, nodes):
     assert result.out.count("Completed") == 1
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_each_job_on_all_ranks_and_outlives_a_failure_on_one(sweep):
     words = ("model._target_=parts.Branching", "data.val=5", "data.test=1", "data.size=40", ON_RANK)
     words += ("callbacks.trip.seed=${seed}", "seed=0,1", "trainer.precision=fp64", "optimizer=sgd")

@@ -29,6 +29,7 @@ def test_own_data_model_and_schedule_end_in_a_verdict():
     assert all(entry["n"] == 3 and entry["mean"] < 0.2 for entry in entries.values())
 
 
+@pytest.mark.slow
 def test_denoising_beats_the_noise_and_keeps_the_norms():
     run = run_example("denoising/denoise.py")
     assert run.summary["metrics"]["val/loss"] < 0.5**2 / 4

@@ -76,6 +76,7 @@ def test_fifty_updates_equal_a_bare_loop_with_the_makers_class(train, model, nam
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.slow
 def test_the_shipped_settings_train_the_default_task(cli, name):
     words = (f"optimizer={name}", "trainer.max_epochs=10", "logger=none", "hydra.run.dir=run")
     assert cli(*words, folder=Path("run")).summary["metrics"]["test/acc"] > 0.5

@@ -199,6 +199,7 @@ def test_loading_unpickles_nothing(stopped, cli):
 
 
 @pytest.mark.parametrize("room", [500, 5000], ids=["history", "checkpoint"])
+@pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(train, stopped, cli, capfd, room):
     run = stopped(2, *HARD, "trainer.checkpoint_every=2")
 
@@ -233,6 +234,7 @@ def test_a_read_only_folder_is_a_clear_error(stopped, cli, monkeypatch):
     assert cli("resume", run.folder).status == 0
 
 
+@pytest.mark.slow
 def test_a_moved_project_resumes_from_any_folder(tmp_path):
     Path("project").mkdir()
     Path("project/size.txt").write_text("12")
@@ -275,6 +277,7 @@ def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(train):
         os.killpg(process.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_signal_to_every_process_lets_the_update_finish():
     process = waiting("trainer.num_workers=2")
     os.killpg(process.pid, signal.SIGTERM)

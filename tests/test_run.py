@@ -53,6 +53,7 @@ def test_the_paper_preset_follows_the_published_recipe(cli):
     assert run.summary["metrics"]["test/acc"] == pytest.approx(0.32, abs=0.025)
 
 
+@pytest.mark.slow
 def test_mnist1d_is_generated_once_and_again_if_its_cache_is_damaged(monkeypatch, tmp_path):
     arrays, calls = generated.mnist1d_arrays(), []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

@@ -110,6 +110,7 @@ def test_each_budget_has_its_own_ranking(sweep):
     assert "By budget" in (result.folder / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_other_launchers_and_sweepers_give_the_same_entries(sweep):
     words = (*HELD_OUT, "scheduler=cosine,wsd", "scheduler.decay=2", "seed=0,1")
 

@@ -282,6 +282,7 @@ def test_workers_give_the_runs_of_one_process(sweep, threads):
 TRIPPED = ("callbacks.trip._target_=parts.Trip", "callbacks.trip.seed=${seed}", "seed=0,1,2")
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_costs_only_its_own_run(cli):
     result = finish(in_workers(*TRIPPED, env={"TRIP": "SIGKILL@2@0"}), "workers")
     assert result.status == 1
@@ -290,6 +291,7 @@ def test_a_worker_that_dies_costs_only_its_own_run(cli):
     assert cli("resume", "workers", "sweep.workers=1").status == 0
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_every_worker_and_starts_nothing_more(sweep):
     slow = ("callbacks.slow._target_=parts.Slow", "trainer.max_steps=400", "seed=0,1,2")
     process = in_workers(*slow, env={"PAUSE": "0.05"})

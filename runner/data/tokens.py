@@ -20,7 +20,7 @@ from runner.tasks import IGNORED_TARGET
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
 _UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_CHUNK = 2**20
+_CHUNK = 2**17
 
 
 class Windows(Batched):

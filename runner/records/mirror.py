@@ -74,7 +74,7 @@ class Wandb:
                 self._unusable.add(mode)
                 problem = problem or _brief(error)
                 if mode == "online" and asked:
-                    # wandb still holds the id of a run that timed out, and refuses it a second time.
+                    # wandb still holds the id of a run that timed out, and refuses it.
                     record.update(id=secrets.token_hex(4), sent=0)
                 continue
             if problem:
