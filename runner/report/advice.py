@@ -92,6 +92,8 @@ class Adviser:
                 needs[entry.label] = need
         if not undecided:
             return
+        if len(reasons) > 5:
+            reasons[4:] = [f"{len(reasons) - 4} more entries are undecided"]
         text = f"{'; '.join(reasons)}."
         runs = [run for entry in (best, *undecided) for c in entry.candidates for run in c.runs]
         # A branch must keep its parent's seed.
