@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from runner.optim.fused import DirectAdamW
 from runner.schedules.bundle import MAIN, Setting, Settings
 
 # The key that ties one of torch's parameter groups to one of `param_groups`.
@@ -38,9 +39,16 @@ class Member:
     """One optimizer. Groups that a user's target made itself keep the ratios it gave them."""
 
     def __init__(
-        self, name: str, optimizer: torch.optim.Optimizer, peak: float, keys: Collection[str]
+        self,
+        name: str,
+        optimizer: torch.optim.Optimizer,
+        peak: float,
+        keys: Collection[str],
+        direct: bool,
     ) -> None:
+        """`direct` says that `torch_adamw` built it, so that no user's code has a hook on it."""
         self.name, self.optimizer = name, optimizer
+        self._direct = DirectAdamW(optimizer) if direct else None
         self._built = [dict(group) for group in optimizer.param_groups]
         self._keys = {*keys, "weight_decay", "fused", TAG}
         self._ratios = [
@@ -64,6 +72,13 @@ class Member:
             elif built.get("cycled"):
                 group.update({k: built[k] for k in built.keys() & {"betas", "momentum"}})
 
+    def step(self, unless: torch.Tensor | None) -> None:
+        if unless is None:
+            (self._direct or self.optimizer).step()
+        else:
+            vars(self.optimizer).update(found_inf=unless, grad_scale=None)
+            self.optimizer.step()
+
     def switch(self, mode: str) -> None:
         getattr(self.optimizer, mode)()
 
@@ -76,6 +91,7 @@ class Member:
         for group in groups:
             group.pop("cycled", None)
         self.optimizer.load_state_dict({**saved, "param_groups": groups})
+        self._direct = self._direct and DirectAdamW(self.optimizer)
 
 
 class Optimizers:
@@ -102,9 +118,7 @@ class Optimizers:
     def step(self, unless: torch.Tensor | None = None) -> None:
         """A fused optimizer can be told to do nothing by a flag that stays on the device."""
         for member in self._members:
-            if unless is not None:
-                vars(member.optimizer).update(found_inf=unless, grad_scale=None)
-            member.optimizer.step()
+            member.step(unless)
 
     def chosen_rates(self) -> dict[str, float]:
         """What Adafactor used for the first parameter of each group that has been updated."""

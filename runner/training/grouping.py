@@ -68,7 +68,7 @@ def _member(name: str, part: Part, groups: list[dict[str, Any]], model: nn.Modul
             f"{part} evaluates the loss several times a step, and an update does so once.",
             "Use an optimizer whose step needs no closure.",
         )
-    return Member(name, optimizer, part.keys["lr"], part.keys)
+    return Member(name, optimizer, part.keys["lr"], part.keys, part.built_in is optim.torch_adamw)
 
 
 def sort_parameters(groups: Mapping[str, Group], model: nn.Module) -> dict[str, list[nn.Parameter]]:
