@@ -7,6 +7,7 @@ import struct
 import termios
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from PIL import Image
 
 from runner import models
 from runner.data import generated
+from runner.records.recorder import Recorder
 
 from support import at, launch, start, toy
 
@@ -82,6 +84,22 @@ def test_a_terminal_gets_a_bar_for_the_run_and_one_for_the_epoch():
     lines = screen.decode().split("\r")
     assert any(line.startswith("run ") and "5/6" in line and "val/acc" in line for line in lines)
     assert any("epoch 2" in x and "lr " in x and "loss " in x and "acc " in x for x in lines)
+
+
+def test_rows_reach_the_file_each_quarter_second_and_at_the_end(train, monkeypatch):
+    written, append = [], Recorder.append
+
+    def spy(self, row):
+        append(self, row)
+        written.append(len(at("run").rows))
+
+    # Each update takes a tenth of a second.
+    clock = SimpleNamespace(monotonic=lambda: len(written) / 10)
+    monkeypatch.setattr("runner.records.recorder.time", clock)
+    monkeypatch.setattr(Recorder, "append", spy)
+    run = train("trainer.max_steps=8", folder="run")
+    assert written == [1, 1, 1, 4, 4, 4, 7, 7]
+    assert len(run.rows) == 8
 
 
 def test_a_finished_run_is_left_alone(train):

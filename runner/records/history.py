@@ -28,6 +28,13 @@ def _lines(folder: Path) -> Iterator[tuple[bytes, Row]]:
             yield line, row
 
 
+def _line(row: Row) -> str:
+    try:
+        return _encode(row) + "\n"
+    except ValueError:
+        return _encode(strict(row)) + "\n"
+
+
 def read_history(folder: Path) -> Iterator[Row]:
     return (row for _, row in _lines(folder))
 
@@ -43,22 +50,22 @@ class History:
     def __init__(self, folder: Path, steps: int) -> None:
         size = sum(len(line) for line, _ in islice(_lines(folder), steps))
         self._folder = folder
+        self._held: list[Row] = []
         self._file = (folder / NAME).open("ab")
         self._file.truncate(size)
 
     def append(self, row: Row) -> None:
-        try:
-            line = _encode(row)
-        except ValueError:
-            line = _encode(strict(row))
-        try:
-            self._file.write(f"{line}\n".encode())
+        """The file has it after the next `flush`."""
+        self._held.append(row)
+
+    def flush(self) -> None:
+        rows, self._held = self._held, []
+        with writing_to(self._folder):
+            self._file.write("".join(map(_line, rows)).encode())
             self._file.flush()
-        except OSError:
-            with writing_to(self._folder):
-                raise
 
     def sync(self) -> None:
+        self.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:

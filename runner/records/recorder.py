@@ -6,11 +6,15 @@ from typing import Any
 
 from runner.config.experiment import ROUNDING
 from runner.config.job import Job
+from runner.errors import WriteError
 from runner.files import writing_to
 from runner.records.folder import stored_settings, write_config
 from runner.records.history import History, Row, read_history
 from runner.records.mirror import Mirror, Wandb
 from runner.records.summary import Status, Summary, git_commit, now, versions
+
+# Rows are written in bursts: one at a time, they slow a small model's updates.
+_SECONDS_BETWEEN_WRITES = 0.25
 
 
 class Recorder:
@@ -24,6 +28,8 @@ class Recorder:
         self._history: History | None = None
         self._mirror = Mirror(None, previous.wandb if previous else None)
         self._last: Row | None = None
+        self._unsent: list[Row] = []
+        self._write_at = 0.0
         start = previous or Summary(
             seed=job.settings.seed,
             origin=job.origin,
@@ -64,13 +70,19 @@ class Recorder:
             self.save()
             # A parent's history, or rows that a kill took from wandb's buffer.
             for row in read_history(job.folder):
-                self._send(row)
+                self._last = row
+                if self._mirrored(row):
+                    self._mirror.log(row, row["step"])
 
     def append(self, row: Row) -> None:
+        self.last_step = row["step"]
         if self._history:
             self._history.append(row)
-            self._send(row)
-        self.last_step = row["step"]
+            self._last = row
+            if self._mirrored(row):
+                self._unsent.append(row)
+            if time.monotonic() >= self._write_at:
+                self._write()
 
     def note_pace(self, examples: int, seconds: float) -> None:
         self._examples, self._seconds = self._examples + examples, self._seconds + seconds
@@ -91,6 +103,13 @@ class Recorder:
             self._history.sync()
 
     def close(self, status: Status, error: str | None = None) -> None:
+        try:
+            # Before the summary counts these rows.
+            self._write()
+        except WriteError:
+            # A full disk may be why it failed, and the summary should still say so.
+            if status != "failed":
+                raise
         summary = self.summary
         summary.status, summary.error, self.is_open = status, error, False
         summary.timing["finished"] = now()
@@ -100,6 +119,8 @@ class Recorder:
         finally:
             if self._history:
                 self._history.close()
+                # A run that diverges is closed again, with its pace, when its stack ends.
+                self._history = None
             if self._last:
                 self._mirror.log(self._last, self._last["step"])
             results = {**summary.metrics, "status": status}
@@ -107,11 +128,17 @@ class Recorder:
         if summary.wandb:
             self.save()
 
-    def _send(self, row: Row) -> None:
-        self._last, step = row, row["step"]
-        due = step == 1 or step % self._job.settings.logger.every == 0
-        if due or "val/loss" in row:
-            self._mirror.log(row, step)
+    def _mirrored(self, row: Row) -> bool:
+        step: int = row["step"]
+        return step == 1 or step % self._job.settings.logger.every == 0 or "val/loss" in row
+
+    def _write(self) -> None:
+        rows, self._unsent = self._unsent, []
+        for row in rows:
+            self._mirror.log(row, row["step"])
+        if self._history:
+            self._history.flush()
+        self._write_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def _note_changes(self, previous: Summary) -> None:
         before, after = stored_settings(self._job.folder, 1).trainer, self._job.settings.trainer
