@@ -100,8 +100,12 @@ class Learner:
             if index:
                 earlier = [p.grad for p in self._optimizers.parameters if p.grad is not None]
                 _multiply(earlier, before / count)
-            loss = result.loss_sum / count
-            (self._scaler.scale(loss) if self._scaler else loss).backward()
+            if self._scaler or isinstance(count, torch.Tensor):
+                loss = result.loss_sum / count
+                (self._scaler.scale(loss) if self._scaler else loss).backward()
+            else:
+                # The same gradient, without a division for autograd to go back through.
+                result.loss_sum.backward(torch.full_like(result.loss_sum, 1 / count))
         return totals
 
     def end_epoch(self) -> Mapping[str, float]:
