@@ -25,7 +25,7 @@ def evaluate(network: nn.Module, pair: Pair, batch_size: int) -> tuple[float, fl
 def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
     network, rate, (x, y) = work.network(seed), work.rates(scheduler, lr), work.splits["train"]
     optimizer, eval_every = adamw(network, lr), work.eval_every
-    epochs = (torch.randperm(len(x)).split(work.batch_size) for _ in itertools.count())
+    epochs = (work.order(seed, epoch).split(work.batch_size) for epoch in itertools.count())
     start = time.perf_counter()
     for t, rows in zip(range(work.steps), itertools.chain.from_iterable(epochs), strict=False):
         optimizer.param_groups[0]["lr"] = rate(t)

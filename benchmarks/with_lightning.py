@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.work import Pair, Work, accuracy_of, adamw, loss_of, report
+from benchmarks.work import Pair, Shuffled, Work, accuracy_of, adamw, loss_of, report
 
 
 @dataclass
@@ -65,8 +65,9 @@ ConfigStore.instance().store("config", Config)
 @hydra.main(config_name="config", version_base="1.3")
 def main(config: Config) -> None:
     work = Work(config.model, config.steps, config.text)
+    samplers = {"train": Shuffled(work, config.seed)}
     loaders = {
-        name: DataLoader(TensorDataset(*pair), work.batch_size, shuffle=name == "train")
+        name: DataLoader(TensorDataset(*pair), work.batch_size, sampler=samplers.get(name))
         for name, pair in work.splits.items()
     }
     trainer = lightning.Trainer(

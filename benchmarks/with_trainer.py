@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainingArguments
 
-from benchmarks.work import Work, adamw, loss_of, report
+from benchmarks.work import Shuffled, Work, adamw, loss_of, report
 
 
 class WithLoss(nn.Module):
@@ -46,7 +46,12 @@ def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
         report_to="wandb",
         disable_tqdm=True,
     )
-    trainer = Trainer(
+
+    class InOrder(Trainer):
+        def _get_train_sampler(self, train_dataset: Any = None) -> Shuffled:
+            return Shuffled(work, seed)
+
+    trainer = InOrder(
         model,
         arguments,
         train_dataset=splits["train"],

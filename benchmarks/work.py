@@ -1,17 +1,19 @@
-"""The work that every program does: one model, data, schedule and set of evaluations."""
+"""The work that every program does: the same weights, batches, schedule and evaluations."""
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Sampler
 
 from runner import data, models
 from runner.data.splits import make_splits
 from runner.schedules import build
+from runner.seeding import permutation, reseed
 
 from benchmarks.measure import RESULT
 
@@ -47,13 +49,33 @@ class Work:
         return min(self.steps_per_epoch, math.ceil(self.steps / 10))
 
     def network(self, seed: int) -> nn.Module:
-        torch.manual_seed(seed)
         shape, classes = self.splits["train"][0].shape[1:], 256 if self.model == "gpt" else 10
+        reseed("weights", seed)
         network: nn.Module = getattr(models, self.model)(tuple(shape), classes)
         return network
 
+    def order(self, seed: int, epoch: int) -> Tensor:
+        """The training rows as runner shuffles them. The first epoch is 0."""
+        return permutation(len(self.splits["train"][0]), "order", seed, epoch + 1)
+
     def rates(self, scheduler: str, peak: float) -> Callable[[int], float]:
         return build(scheduler, total_steps=self.steps, peak=peak)
+
+
+class Shuffled(Sampler[int]):
+    """`Work.order` for a DataLoader."""
+
+    def __init__(self, work: Work, seed: int) -> None:
+        self._work, self._seed, self._epoch = work, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def __len__(self) -> int:
+        return len(self._work.splits["train"][0])
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._work.order(self._seed, self._epoch).tolist())
 
 
 def adamw(network: nn.Module, lr: float) -> torch.optim.AdamW:
