@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import Trainer, TrainingArguments
 
+from runner.tasks import IGNORED_TARGET
+
 from benchmarks.work import Shuffled, Work, adamw, loss_of, report
 
 
@@ -21,7 +23,8 @@ class WithLoss(nn.Module):
 
 
 def accuracy(found: Any) -> dict[str, float]:
-    return {"acc": float((found.predictions == found.label_ids).mean())}
+    right = found.predictions == found.label_ids
+    return {"acc": float(right[found.label_ids != IGNORED_TARGET].mean())}
 
 
 def train(work: Work, scheduler: str, lr: float, seed: int) -> None:

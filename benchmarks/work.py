@@ -14,6 +14,7 @@ from runner import data, models
 from runner.data.splits import make_splits
 from runner.schedules import build
 from runner.seeding import permutation, reseed
+from runner.tasks import IGNORED_TARGET
 
 from benchmarks.measure import RESULT
 
@@ -87,7 +88,8 @@ def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def accuracy_of(logits: Tensor, targets: Tensor) -> Tensor:
-    return (logits.argmax(-1) == targets).float().mean()
+    """A text's last window is padded with targets that do not count."""
+    return (logits.argmax(-1) == targets).sum() / (targets != IGNORED_TARGET).sum()
 
 
 def report(accuracy: float, seconds: float) -> None:
