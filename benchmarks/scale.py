@@ -13,6 +13,8 @@ from PIL import Image
 from benchmarks.measure import Measured, measure, table
 
 _SWEEP = "-m model=mlp scheduler=one_cycle,cosine,wsd,constant optimizer.lr=0.003,0.01,0.03"
+# For up to 240 runs of that sweep, on two cores.
+_CAP_MB = 1000
 
 
 def _runner(words: str, folder: Path) -> Measured:
@@ -38,6 +40,8 @@ def runs(folder: Path) -> None:
         for seeds in (2, 20)
     }
     _growth("runs in a sweep", sweeps)
+    within = all(done.megabytes < _CAP_MB for done in sweeps.values())
+    print(f"Memory is {'under' if within else 'OVER'} the cap of {_CAP_MB:,} MB.\n")
 
 
 def steps(folder: Path) -> None:
