@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.utils.data import Sampler
 
 from runner import data, models
+from runner.base.seeding import permutation, reseed
 from runner.data.splits import make_splits
 from runner.schedules import build
-from runner.seeding import permutation, reseed
 from runner.tasks import IGNORED_TARGET
 
 from benchmarks.measure import RESULT

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

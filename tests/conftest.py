@@ -5,16 +5,12 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DI
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import signal
-from copy import deepcopy
 from itertools import count
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from runner.cli import main
-from runner.config.loader import Loader
-from runner.config.overrides import parse
 from runner.records.history import History
 from runner.records.mirror import connection
 
@@ -36,38 +32,12 @@ def empty_working_folder(tmp_path, monkeypatch):
     connection.cache_clear()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compose_built_in_files_once():
-    """Hydra takes longer over our files than a toy run takes to train. A test that has configs
-    of its own, or launches the command, still goes the whole way."""
-    compose, composed = Loader._load_configuration_impl, {}
-
-    def remembering(self, name, choices, *rest):
-        folders = [
-            word for word in choices if word.startswith(("hydra.run.dir", "hydra.sweep.dir"))
-        ]
-        if any(source.provider == "user" for source in self.get_sources()):
-            return compose(self, name, choices, *rest)
-        key = (name, tuple(word for word in choices if word not in folders), *rest)
-        if key not in composed:
-            composed[key] = compose(self, name, list(key[1]), *rest)
-        config = deepcopy(composed[key])
-        config.hydra.runtime.cwd = str(Path.cwd())
-        config.hydra.overrides.hydra.extend(folders)
-        self._apply_overrides_to_config(list(map(parse, folders)), config)
-        return config
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Loader, "_load_configuration_impl", remembering)
-        yield
-
-
 @pytest.fixture
 def cli(capfd, monkeypatch, request):
     """Call the command in this process. Figures take most of a small run's time, so they are
     drawn only for tests marked `figures`."""
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("runner.report.curves.draw_run", lambda *_: None)
+        monkeypatch.setattr("runner.report.traces.draw_run", lambda *_: None)
         monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")
         for name in ("results", "histories", "budgets", "paper"):
             monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: None)

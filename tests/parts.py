@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -341,3 +342,40 @@ def hooked():
     model = nn.Linear(5, 3)
     model.weight.register_hook(lambda gradient: gradient.clamp(-9, 9))
     return model
+
+
+def flat(progress):
+    return 1
+
+
+def sags(progress):
+    return min(1, 1.8 - progress)
+
+
+def breaks_in_training(progress):
+    """Sound while a sweep is planned, so that it is packed with others."""
+    if progress > 0.5 and any(f.filename.endswith("loop.py") for f in traceback.extract_stack()):
+        raise ZeroDivisionError("the user's own mistake")
+    return 1
+
+
+class ReadsItsWeights(nn.Linear):
+    """On a short batch, which the trial batch is not, it does what vmap cannot."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        return super().forward(x) + (0 * self.bias.sum().item() if len(x) < 4 else 0)
+
+
+def counted_blobs():
+    """Notes which process loaded it."""
+    with Path("loads.log").open("a") as file:
+        print(os.getpid(), file=file)
+    return blobs(val=6)
+
+
+class NotesItsProcess:
+    def on_after_epoch(self, ctx):
+        ctx.log("process", os.getpid())

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.config.parts import read_part
+from runner.config.job import read_section
 from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TrainerKeys
-from runner.config.settings import read_section
 from runner.schedules.schedule import SharedKeys
+from runner.schema.parts import read_part
 
 from support import PROJECT, launch, toy
 
@@ -256,7 +256,10 @@ def test_a_preset_needs_no_package_line(cli):
 
 
 def test_a_comment_above_the_package_line_does_not_disable_it(cli):
-    assert shown(cli, *preset(f"# My settings\n\n{PRESET}".encode()))["seed"] == 7
+    # Not a preset, which would set the whole config's keys even without that line.
+    Path("conf/data").mkdir(parents=True)
+    Path("conf/data/mine.yaml").write_text(f"# My data\n\n{PRESET}data:\n  _target_: parts.blobs\n")
+    assert shown(cli, "data=mine")["seed"] == 7
 
 
 def test_numbers_and_durations_may_be_spelled_loosely(train):

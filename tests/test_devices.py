@@ -1,13 +1,14 @@
 """Precisions, and the path that a GPU takes. The CPU stands in wherever it can."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from pytest import approx
 
+from runner.training import eager
 from runner.training.devices import Placement
-from runner.training.eager import Learner
 
 from support import largest_gap, toy
 
@@ -90,9 +91,10 @@ def test_running_ahead_resumes_exactly(ahead, interrupt, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_an_update_reads_nothing_back(ahead, monkeypatch, precision):
-    update, calls = Learner.update, []
+    update, calls = eager.update, []
 
-    def watched(self, batches, step, *rest):
+    def watched(learner, given):
+        step = given.number
         # The first update also makes the optimizer's state.
         cuda = torch.cuda.is_available() and step > 1
         with pytest.MonkeyPatch.context() as patch:
@@ -101,11 +103,11 @@ def test_an_update_reads_nothing_back(ahead, monkeypatch, precision):
             try:
                 cuda and torch.cuda.set_sync_debug_mode("error")
                 calls.append(step)
-                return update(self, batches, step, *rest)
+                return update(learner, given)
             finally:
                 cuda and torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Learner, "update", watched)
+    monkeypatch.setattr(eager, "update", watched)
     run = ahead(*TOKENS, "trainer.max_steps=20", f"trainer.precision={precision}")
     assert run.column("step") == calls == list(range(1, 21))
 
@@ -127,8 +129,8 @@ def test_the_switches_hold_during_a_run_and_no_longer(train, monkeypatch, on):
         deterministic = torch.are_deterministic_algorithms_enabled()
         return backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, deterministic
 
-    before, seen, update = switches(), set(), Learner.update
-    monkeypatch.setattr(Learner, "update", lambda *given: seen.add(switches()) or update(*given))
+    before, seen, update = switches(), set(), eager.update
+    monkeypatch.setattr(eager, "update", lambda *given: seen.add(switches()) or update(*given))
     train(f"trainer.tf32={on}", f"trainer.deterministic={on}")
     assert seen == {(on, on, on)}
     assert switches() == before
@@ -162,12 +164,21 @@ def test_a_callbacks_tensors_come_back_on_their_device(ahead, interrupt):
     assert ahead(*words, folder="run").record == ahead(*words).record
 
 
+def resident_peak():
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def test_the_summary_has_throughput_and_peak_memory(ahead):
-    summary = ahead().summary
+    before = resident_peak()
+    summary = ahead("model=mlp", "model.hidden=1000").summary
     assert summary["examples_per_second"] > summary["examples_seen"] / (
         summary["timing"]["seconds"] + 0.001
     )
-    assert summary["peak_memory_bytes"] > 18 * 4
+    if summary["device"] == "cpu":
+        # The kernel's two counts are kept apart, and lag each other a little.
+        assert 0.95 * before < summary["peak_memory_bytes"] < 1.5 * resident_peak()
+    else:
+        assert summary["peak_memory_bytes"] == torch.cuda.max_memory_allocated()
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ import pytest
 import torch
 from pytest import approx
 
+from runner.base.seeding import reseed
 from runner.optim import ReferenceAdamW
-from runner.seeding import reseed
 
 from support import PROJECT, launch
 

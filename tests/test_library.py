@@ -157,7 +157,7 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
     try:
         rate = build(name, total_steps=total, peak=peak, steps_per_epoch=per_epoch, **keys)
     except ValueError as error:
-        assume(not isinstance(error, runner.errors.ConfigError))
+        assume(not isinstance(error, runner.base.errors.ConfigError))
         raise
     for t in range(total + 3):
         assert math.isfinite(rate(t))

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from runner.config.scheduling import read_scheduling
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError
+from runner.schedules.scheduling import read_scheduling
+from runner.schedules.timeline import Timeline
 from runner.schedules.units import duration
-from runner.timeline import Timeline
 
 from support import TESTS
 

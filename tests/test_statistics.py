@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
-from runner.report.statistics import interval, judge, seeds_needed
+from runner.analysis.statistics import interval, judge, seeds_needed
 
 
 def by_seed(table):

@@ -1,6 +1,7 @@
 """Folders that a released version wrote keep opening. Never regenerate those in stored/."""
 
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -54,3 +55,24 @@ def test_a_stored_command_still_describes_its_folder(cli, monkeypatch):
     monkeypatch.chdir("project")
     words = at("finished_run").summary["origin"]["overrides"]
     assert "holds this run already" in cli(*words, "hydra.run.dir=finished_run").out
+
+
+# What the configs of format 1 could store as a `_target_`, and the library that came with it.
+RELEASED = {
+    "runner": "BatchResult run",
+    "runner.data": "arrays fashion_mnist image_folder mnist mnist1d text",
+    "runner.models": "cnn gpt gru linear mlp resnet",
+    "runner.tasks": "BatchResult classification regression",
+    "runner.optim": "ReferenceAdamW Scheduler SchedulerGroup adafactor dadapt_adam muon prodigy "
+    "reference_adamw schedule_free sgd torch_adamw",
+    "runner.schedules": "adafactor build constant cosine cosine_with_restarts exponential "
+    "inverse_sqrt linear multistep one_cycle piecewise plateau polynomial sequence torch wsd",
+}
+
+
+@pytest.mark.parametrize("package", RELEASED)
+def test_every_released_name_is_still_offered(package):
+    module = import_module(package)
+    for name in RELEASED[package].split():
+        assert name in module.__all__
+        assert callable(getattr(module, name))

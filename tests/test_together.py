@@ -15,7 +15,10 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from runner.records.history import History
-from runner.training.convolutions import use_matrix_products
+from runner.stacking.convolutions import use_matrix_products
+from runner.stacking.stacked import StackedEngine
+from runner.training.eager import EagerEngine
+from runner.training.run import Run
 
 import parts
 from support import at, finish, largest_gap, launch, start, toy
@@ -131,7 +134,7 @@ def test_the_plan_says_why_runs_train_alone(sweep, words, reason):
 
 
 def test_a_stack_that_would_not_fit_is_split(sweep, monkeypatch):
-    monkeypatch.setattr("runner.sweep.units._CPU_STACK_BYTES", 600_000)
+    monkeypatch.setattr("runner.sweep.packing._CPU_STACK_BYTES", 600_000)
     result = sweep("model=mlp", "lr_scale=1,2,3,4", STACK)
     assert [run.summary["stack"]["runs"] for run in result.runs] == [2] * 4
 
@@ -146,13 +149,47 @@ def test_each_stacked_run_has_its_own_wandb_run(sweep):
 
 @pytest.mark.parametrize("together", [STACK, "sweep.stack=false"])
 def test_a_failure_in_one_run_is_its_own(sweep, together):
-    words = (
-        "scheduler._target_=parts.breaks_late,runner.schedules.constant",
-        "trainer.max_steps=7",
-    )
+    words = ("scheduler._target_=parts.flat,parts.breaks_in_training,parts.sags",)
+    words += ("trainer.max_steps=20",)
     result = sweep(*words, together, status=1)
-    assert [run.summary["status"] for run in result.runs] == ["failed", "completed"]
+    (unit,) = json.loads((result.folder / "sweep.json").read_text())["units"]
+    assert unit == {"runs": [0, 1, 2], "stacked": together == STACK}
+    assert [run.summary["status"] for run in result.runs] == ["completed", "failed", "completed"]
     assert "parts.py" in result.err
+    alone = sweep(*words, "sweep.stack=false", "sweep.share_prefix=false", status=1)
+    assert [result.run(n).record for n in (0, 2)] == [alone.run(n).record for n in (0, 2)]
+
+
+def test_a_curve_that_is_known_to_raise_is_kept_out_of_the_stack(sweep):
+    curves = "scheduler._target_=parts.breaks_late,parts.flat,parts.sags"
+    result = sweep(curves, "trainer.max_steps=7", STACK, status=1)
+    assert [run.summary["status"] for run in result.runs] == ["failed", "completed", "completed"]
+    assert [bool(run.summary["stack"]) for run in result.runs] == [False, True, True]
+
+
+def test_a_stack_that_fails_falls_back_to_lone_runs(sweep):
+    words = ("model._target_=parts.ReadsItsWeights", "data.size=10", "lr_scale=1,2")
+    result = sweep(*words, STACK)
+    assert "2 runs train in 1 stack" in result.out
+    assert "2 runs that trained together go on alone" in result.err
+    alone = sweep(*words, "sweep.stack=false")
+    assert [run.record for run in result.runs] == [run.record for run in alone.runs]
+
+
+@pytest.mark.parametrize("together", [STACK, "sweep.stack=false"])
+def test_the_length_of_a_block_changes_nothing(sweep, monkeypatch, together):
+    words = (*HARD, "optimizer=sgd", "optimizer.lr=0.1,1e38,0.2", "trainer.max_steps=20", together)
+    words += ("trainer.eval_every=9", "trainer.keep_checkpoints=[4]")
+    single, lengths, take = sweep(*words), set(), Run.take
+    for engine in (EagerEngine, StackedEngine):
+        five = property(lambda self: 5, lambda self, value: None)
+        monkeypatch.setattr(engine, "longest_block", five, raising=False)
+    monkeypatch.setattr(Run, "take", lambda run, got: lengths.add(len(got)) or take(run, got))
+    blocks = sweep(*words)
+    # Steps 1-4, 5-9, 10-14, 15-18 and 19-20.
+    assert lengths == {4, 5, 2}
+    assert [run.rows for run in blocks.runs] == [run.rows for run in single.runs]
+    assert [blocks.run(n).record for n in (0, 2)] == [single.run(n).record for n in (0, 2)]
 
 
 COOLDOWNS = (

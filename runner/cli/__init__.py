@@ -3,25 +3,27 @@
 import os
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-from runner import console, ranks, signals
-from runner.errors import RunnerError, Stopped
-from runner.files import showing_from_here
-
-# Each is a module here, imported only when it is asked for: `compare` must not pay for torch.
-_COMMANDS = ("compare", "find-lr", "preview", "resume")
+from runner.base import console, ranks, signals
+from runner.base.errors import RunnerError, Stopped
+from runner.base.files import showing_from_here
+from runner.cli.commands import COMMANDS, launch
 
 
 def main(words: Sequence[str]) -> int:
-    return ranks.leave(_dispatch(words))
+    status = _dispatch(list(words))
+    if ranks.world_size() == 1:
+        return status
+    from runner.training.distributed import leave
+
+    return leave(status)
 
 
-def _dispatch(words: Sequence[str]) -> int:
-    name, words = (words[0], words[1:]) if words and words[0] in _COMMANDS else ("launch", words)
+def _dispatch(words: list[str]) -> int:
+    command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else launch
     try:
         with signals.raising(), showing_from_here():
-            return int(import_module(f"runner.cli.{name.replace('-', '_')}").main(list(words)))
+            return command(words)
     except Stopped as stopped:
         return stopped.exit_status
     except RunnerError as error:

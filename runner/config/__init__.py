@@ -1,1 +1,1 @@
-"""From words on a command line to checked, typed settings. Nothing here imports torch."""
+"""From a resolved mapping to a checked, typed job. Nothing here imports torch."""

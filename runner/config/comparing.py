@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
+from runner.base.errors import ConfigError, closest
+from runner.base.metrics import direction
 from runner.config.experiment import within
 from runner.config.sections import CompareKeys
-from runner.errors import ConfigError, closest
-from runner.metrics import direction
 
 # In `compare.by`: the number of examples that a run sees.
 BUDGET = "examples_seen"

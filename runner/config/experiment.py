@@ -1,28 +1,18 @@
-"""When two configs describe the same experiment.
-
-Keys are of three kinds. Free ones (logging, checkpoints, loader workers) change no result.
-Rounding ones (the device, how an update's examples are split) change only its last digits.
-All others are the experiment.
-"""
+"""When two jobs are the same experiment. roles.py says what each key counts for."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.settings import Settings
-from runner.errors import show
+from runner.base.errors import show
+from runner.config.job import Job
+from runner.config.roles import EXAMPLES, Role, keys_with
 from runner.schedules.phases import Phase
 from runner.schedules.pieces import Piece
 from runner.schedules.units import Duration, Rate
 
-_FREE = ("checkpoint_every", "keep_checkpoints", "save", "num_workers")
-_HARDWARE = ("device", "compile", "tf32", "deterministic")
-ROUNDING = (*_HARDWARE, "batch_size", "gradient_accumulation_steps")
-
-EXAMPLES = "training examples"
-LENGTH = ("trainer.max_epochs", "trainer.max_steps")
-UPDATE_SIZE = ("trainer.batch_size", "trainer.gradient_accumulation_steps", "processes")
+_LEFT_OUT = {*keys_with(Role.FREE | Role.ROUNDING)} - {*keys_with(Role.UPDATE_SIZE)}
 
 
 @dataclass(frozen=True)
@@ -54,36 +44,35 @@ class Experiment:
         }
 
 
-def describe_experiment(settings: Settings, examples: int | None, folder: str = "") -> Experiment:
-    """`examples` is None if the data could not be loaded. `folder` is the run's own."""
-    timeline = settings.timeline(examples or 10**9)
-    per_epoch, scheduler = timeline.steps_per_epoch, settings.scheduler
+def experiment_of(job: Job) -> Experiment:
+    timeline, folder = job.timeline, job.origin.folder
+    per_epoch, scheduler = timeline.steps_per_epoch, job.scheduler
     length = scheduler.shared.length.steps(timeline.total_steps, per_epoch)
 
-    values: dict[str, Any] = {"seed": settings.seed, "lr_scale": settings.lr_scale}
-    for part in settings.parts:
+    values: dict[str, Any] = {"seed": job.seed, "lr_scale": job.lr_scale}
+    for part in job.parts:
         values.update(flatten({"_target_": part.target, **part.keys}, f"{part.path}."))
     values.update(flatten(vars(scheduler.shared), "scheduler."))
-    for group in settings.param_groups.values():
+    for group in job.param_groups.values():
         values.update(flatten(vars(group.keys), f"{group.path}."))
         if group.scheduler:
             values.update(flatten(vars(group.scheduler.shared), f"{group.path}.scheduler."))
-    for name, value in vars(settings.trainer).items():
-        if name not in (*_FREE, *_HARDWARE):
+    for name, value in vars(job.trainer).items():
+        if f"trainer.{name}" not in _LEFT_OUT:
             values[f"trainer.{name}"] = value
     if scheduler.has_own_rates:
         del values["optimizer.lr"]
     if scheduler.kind == "adafactor":
         del values["lr_scale"]
-    values |= {"branch_from": settings.branch_from, EXAMPLES: examples}
-    values["processes"] = settings.processes
+    values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
+    values["processes"] = job.processes
 
     spelled = {key: _spell(value) for key, value in values.items()}
     values = {key: _resolve(value, length, per_epoch) for key, value in values.items()}
-    values |= dict.fromkeys(LENGTH, timeline.total_steps)
-    values |= dict.fromkeys(UPDATE_SIZE, timeline.examples_per_update)
+    values |= dict.fromkeys(keys_with(Role.LENGTH), timeline.total_steps)
+    values |= dict.fromkeys(keys_with(Role.UPDATE_SIZE), timeline.examples_per_update)
     values["scheduler.length"] = length
-    values["trainer.eval_every"] = timeline.between_evaluations(settings.trainer.eval_every)
+    values["trainer.eval_every"] = timeline.between_evaluations(job.trainer.eval_every)
     resolved = {key: json.dumps(value, default=str) for key, value in values.items()}
     if folder:
         # A key set to ${hydra:runtime.output_dir} does not make every run unique.

@@ -2,13 +2,40 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Annotated, Any
 
-from runner.config.parts import Part, read_part
-from runner.config.scheduling import Scheduling, by_name, read_scheduling
-from runner.errors import ConfigError, show
-from runner.keys import integer, list_of, non_negative, optional, read_keys, text
+from runner.base.errors import ConfigError, show
+from runner.schedules.scheduling import Scheduling, read_scheduling
 from runner.schedules.units import Rate, rate
+from runner.schema.keys import integer, list_of, non_negative, optional, read_keys, text
+from runner.schema.options import by_name
+from runner.schema.parts import Part, read_part
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of the code must know about an optimizer. optim/catalog.py has the table."""
+
+    # What to install for it; it is imported by the same name.
+    package: str | None = None
+    # If it can be stacked, the keys that may differ from row to row.
+    per_row: tuple[str, ...] = ()
+    # It takes one rate for all its parameters.
+    one_rate: bool = False
+    has_momentum: bool = True
+    # It can choose its own rate.
+    relative_step: bool = False
+    # It is passed the model, and picks parameters by their shapes.
+    takes_model: bool = False
+    # It is torch's fused AdamW, whose kernel may be called directly.
+    direct: bool = False
+
+
+def traits(optimizer: Part) -> Traits:
+    """From the table beside a built-in target. A user's has the defaults."""
+    table = import_module(optimizer.built_in.__module__).TRAITS if optimizer.built_in else {}
+    return table.get(optimizer.name, Traits())  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
@@ -20,7 +47,7 @@ class GroupKeys:
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     path: str
     keys: GroupKeys
     optimizer: Part | None
@@ -33,7 +60,7 @@ class Group:
         return float(self.optimizer.keys["lr"]) if self.optimizer else main
 
 
-def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -> Group:
+def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -> ParamGroup:
     """`optimizer` and `scheduler` are the run's own, which serve a group that brings none."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{path}={show(values)} is not a group.", f"Add {path}.match=[head.*].")
@@ -49,7 +76,6 @@ def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -
     elif its_scheduler:
         paired(optimizer, its_scheduler)
 
-    sharing = its_optimizer is None and optimizer.built_in
     lr = keys.lr and keys.lr.value(optimizer.keys["lr"])
     if (its_scheduler or scheduler).kind == "adafactor" and keys.lr:
         raise ConfigError(
@@ -57,29 +83,29 @@ def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -
             "Remove it, or use another schedule.",
         )
     differs = its_scheduler or lr not in (None, 0, optimizer.keys["lr"])
-    if sharing and differs and optimizer.name in ("prodigy", "dadapt_adam"):
+    if its_optimizer is None and differs and traits(optimizer).one_rate:
         raise ConfigError(
             f"{path} has a rate of its own, but {optimizer} takes one for all its parameters.",
             f"Give the group an optimizer too: {path}.optimizer={optimizer.name}.",
         )
-    return Group(path, keys, its_optimizer, its_scheduler)
+    return ParamGroup(path, keys, its_optimizer, its_scheduler)
 
 
 def paired(optimizer: Part, scheduler: Scheduling) -> Part:
     """The optimizer as it runs under this schedule. Refuses a pairing that makes no sense."""
-    name, path = optimizer.name if optimizer.built_in else None, optimizer.path
+    its, path = traits(optimizer), optimizer.path
     relative = scheduler.kind == "adafactor"
-    if relative and name != "adafactor":
+    if relative and not its.relative_step:
         raise ConfigError(
             f"{scheduler.part} reports the rate that Adafactor chooses, but this is {optimizer}.",
             f"Use {path}=adafactor, or another schedule.",
         )
-    if scheduler.cycles_momentum and name in ("adafactor", "schedule_free"):
+    if scheduler.cycles_momentum and not its.has_momentum:
         raise ConfigError(
             f"{scheduler.part.path}.cycle_momentum=true, but {optimizer} has no momentum to move.",
             "Remove it.",
         )
-    if name != "adafactor":
+    if not its.relative_step:
         return optimizer
     if optimizer.keys["relative_step"] not in (None, relative):
         raise ConfigError(

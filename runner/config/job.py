@@ -1,12 +1,24 @@
-"""A job: one run's settings, its folder, and how it was asked for."""
+"""A job: one run's config, checked. Past this point, code sees typed values."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
-from runner.config.experiment import Experiment, describe_experiment, list_changes
-from runner.config.parts import Part
-from runner.config.settings import Settings
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError, UnknownKeyError, show
+from runner.config.groups import ParamGroup, paired, read_group
+from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TopKeys, TrainerKeys
+from runner.schedules.bundle import Schedules
+from runner.schedules.scheduling import Scheduling, read_scheduling
+from runner.schedules.timeline import Timeline
+from runner.schema.keys import keys_of, read_keys
+from runner.schema.parts import Part, read_part
+
+PARTS = ("data", "model", "task", "optimizer", "scheduler")
+_SECTIONS = (*PARTS, "trainer", "logger", "param_groups", "callbacks", "sweep", "compare")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,25 +36,84 @@ class Origin:
     # Where the run was first written.
     folder: str = ""
 
+    @property
+    def uses_own_folder(self) -> bool:
+        """Whether a key may hold the run's folder or number."""
+        return any("${hydra" in formula for formula in self.formulas.values())
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning about a job."""
+
+    text: str
+    # The override that has no effect, if that is what it is about.
+    idle: str | None = None
+
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings
-    origin: Origin
-    folder: Path
+    # The resolved config that it was read from.
+    config: dict[str, Any]
+    seed: int
+    lr_scale: float
+    branch_from: str | None
+    data: Part
+    model: Part
+    task: Part
+    optimizer: Part
+    scheduler: Scheduling
+    param_groups: dict[str, ParamGroup]
+    callbacks: dict[str, Part]
+    trainer: TrainerKeys
+    logger: LoggerKeys
+    sweep: SweepKeys
+    compare: CompareKeys
+    # How many share the run. Not a key: torchrun says.
+    processes: int
+    origin: Origin = field(default_factory=Origin)
+    folder: Path = Path()
     # In a sweep: what sets this run apart, and the sweep's name.
     name: str | None = None
-    group: str | None = None
+    wandb_group: str | None = None
+    # The rest is known once the job has been checked against its data: the training examples,
+    # the steps that it computes (from where it branches, if it does), and its warnings.
+    examples: int | None = None
+    steps: range | None = None
+    notices: tuple[Notice, ...] = ()
 
-    def experiment(self, examples: int | None) -> Experiment:
-        return describe_experiment(self.settings, examples, self.origin.folder)
+    @property
+    def updates(self) -> int:
+        return len(self.steps or ())
 
-    def require_same_experiment(self, stored: "Job") -> None:
-        if changes := stored.experiment(None).changes(self.experiment(None)):
-            raise ConfigError(
-                f"That would make it another experiment:\n{list_changes(changes)}",
-                "Start a new run, or use branch_from= to go on with other settings.",
-            )
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.keys["lr"])
+
+    @property
+    def peak(self) -> float | None:
+        """None where the schedule brings its own rates."""
+        return None if self.scheduler.has_own_rates else self.lr * self.lr_scale
+
+    @property
+    def timeline(self) -> Timeline:
+        """Until the examples are known, that of a very large data set."""
+        trainer, examples = self.trainer, self.examples or 10**9
+        per_update = trainer.batch_size * trainer.gradient_accumulation_steps * self.processes
+        return Timeline(examples, per_update, trainer.max_epochs, trainer.max_steps)
+
+    @property
+    def optimizers(self) -> list[Part]:
+        return [self.optimizer, *(g.optimizer for g in self.param_groups.values() if g.optimizer)]
+
+    @property
+    def schedulers(self) -> list[Scheduling]:
+        return [self.scheduler, *(g.scheduler for g in self.param_groups.values() if g.scheduler)]
+
+    @property
+    def parts(self) -> list[Part]:
+        schedulers, callbacks = [each.part for each in self.schedulers], self.callbacks.values()
+        return [self.data, self.model, self.task, *self.optimizers, *schedulers, *callbacks]
 
     def option(self, part: Part) -> str:
         """What to call a part: the option that was chosen, or else its target."""
@@ -52,3 +123,85 @@ class Job:
             for override in self.origin.overrides
         )
         return part.name if chosen == "custom" or retargeted else chosen
+
+    def schedules(self) -> Schedules:
+        """New ones at each call, since some remember what they have seen."""
+        timeline = self.timeline
+        main = self.scheduler.bind(self.lr, self.lr_scale, timeline)
+        groups = {}
+        for name, group in self.param_groups.items():
+            peak = group.peak(main.span.peak)
+            if group.scheduler or not main.span.peak:
+                scheduling = group.scheduler or self.scheduler
+                groups[name] = scheduling.bind(peak, self.lr_scale, timeline), 1.0
+            else:
+                groups[name] = main, peak / main.span.peak
+        return Schedules(main, groups)
+
+
+def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
+    """Runs no code that the config names. A key that it lacks takes its default.
+
+    `known` are those of the job's fields that are not in its config.
+    """
+    _refuse_strays(config)
+    top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
+    scheduler = read_scheduling("scheduler", config.get("scheduler"))
+    optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
+    job = Job(
+        config=config,
+        processes=processes,
+        **top,
+        **known,
+        data=read_part("data", config.get("data")),
+        model=read_part("model", config.get("model")),
+        task=read_part("task", config.get("task")),
+        optimizer=optimizer,
+        scheduler=scheduler,
+        param_groups={
+            str(name): read_group(f"param_groups.{name}", values, optimizer, scheduler)
+            for name, values in _mapping(config, "param_groups").items()
+            if values is not None
+        },
+        callbacks={
+            str(name): read_part(f"callbacks.{name}", values)
+            for name, values in _mapping(config, "callbacks").items()
+            if values is not None
+        },
+        trainer=read_section(TrainerKeys, config, "trainer"),
+        logger=read_section(LoggerKeys, config, "logger"),
+        sweep=read_section(SweepKeys, config, "sweep"),
+        compare=read_section(CompareKeys, config, "compare"),
+    )
+    if not math.isfinite(job.lr * job.lr_scale):
+        raise ConfigError(
+            f"optimizer.lr={job.lr:g} times lr_scale={job.lr_scale:g} is not finite.",
+            "Lower one of them.",
+        )
+    job.scheduler.check_without_data(job.lr, job.trainer.max_steps)
+    return job
+
+
+def read_section(schema: Callable[..., T], config: Mapping[str, Any], name: str) -> T:
+    return schema(**read_keys(schema, _mapping(config, name), f"{name}."))
+
+
+def _mapping(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    values = config.get(name)
+    if values is None:
+        return {}
+    if not isinstance(values, Mapping):
+        raise ConfigError(
+            f"{name}={show(values)} is a single value, but {name} holds keys.",
+            f"Set one of them: {name}.KEY=VALUE.",
+        )
+    return values
+
+
+def _refuse_strays(config: Mapping[str, Any]) -> None:
+    """Point a key that was typed without its section, such as `lr=0.1`, to its place."""
+    known = {*keys_of(TopKeys), *_SECTIONS}
+    for key in config.keys() - known:
+        for section in _SECTIONS:
+            if isinstance(values := config.get(section), Mapping) and key in values:
+                raise UnknownKeyError(key, config[key], known, meant=f"{section}.{key}")

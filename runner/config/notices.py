@@ -2,25 +2,22 @@
 
 from collections.abc import Collection
 
-from runner.config.job import Job
+from runner.config.job import Job, Notice
 from runner.config.overrides import key_of
 from runner.schedules.bundle import Schedules
 from runner.schedules.reduce_on_plateau import Plateau
-from runner.timeline import Timeline
 
 
-def notices(
-    job: Job, timeline: Timeline, schedules: Schedules, given_splits: Collection[str]
-) -> list[str]:
-    schedule = schedules.main
-    settings, trainer, span = job.settings, job.settings.trainer, schedule.span
+def notices(job: Job, schedules: Schedules, given_splits: Collection[str]) -> list[Notice]:
+    schedule, timeline = schedules.main, job.timeline
+    trainer, span = job.trainer, schedule.span
     every = timeline.between_evaluations(trainer.eval_every)
-    kind = settings.scheduler.kind
+    kind = job.scheduler.kind
     # Said only of keys that were typed: a default or a preset may well carry an idle one.
     idle = {
         "scheduler.start_lr": not span.warmup and "there is no warmup",
         "scheduler.min_lr": kind == "constant" and "the rate never decays",
-        "optimizer.lr": settings.scheduler.has_own_rates and "the schedule brings its own rates",
+        "optimizer.lr": job.scheduler.has_own_rates and "the schedule brings its own rates",
         "lr_scale": kind == "adafactor" and "Adafactor chooses the rate",
         "trainer.max_epochs": trainer.max_steps and "trainer.max_steps replaces it",
         "trainer.eval_every": every > schedule.end and "it is longer than the run",
@@ -29,18 +26,17 @@ def notices(
         if getattr(trainer, f"{split}_fraction"):
             idle[f"trainer.{split}_fraction"] = f"the data has its own {split} split"
     typed = {key_of(override): override.lstrip("+") for override in job.origin.overrides}
-    found = [f"{typed[k]} has no effect: {why}." for k, why in idle.items() if why and k in typed]
+    found = [Notice(warning) for each in schedules.all for warning in each.span.warnings]
+    for key, why in idle.items():
+        if why and key in typed:
+            found.append(Notice(f"{typed[key]} has no effect: {why}.", idle=typed[key]))
     for duration in trainer.keep_checkpoints:
         if timeline.steps(duration) > schedule.end:
-            found.append(
-                f"trainer.keep_checkpoints holds {duration}, which has no effect: "
-                f"the run ends after update {schedule.end:,}."
-            )
+            why = f"which has no effect: the run ends after update {schedule.end:,}."
+            found.append(Notice(f"trainer.keep_checkpoints holds {duration}, {why}"))
     evaluations = -(-schedule.end // every)
     # The first evaluation sets the best value, and a cut after the last comes too late.
     if isinstance(schedule.shape, Plateau) and schedule.shape.patience + 3 > evaluations:
-        found.append(
-            f"scheduler.patience={schedule.shape.patience} can never cut the rate in this "
-            f"run's {evaluations} evaluations. Lower it, or trainer.eval_every."
-        )
-    return [warning for each in schedules.all for warning in each.span.warnings] + found
+        never = f"scheduler.patience={schedule.shape.patience} can never cut the rate in this run's"
+        found.append(Notice(f"{never} {evaluations} evaluations. Lower it, or trainer.eval_every."))
+    return found

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from runner.keys import (
+from runner.schedules.units import Duration, OptionalDurationKey, positive_duration
+from runner.schema.keys import (
     BelowOne,
     Count,
     Flag,
@@ -21,7 +22,6 @@ from runner.keys import (
     positive,
     text,
 )
-from runner.schedules.units import Duration, OptionalDurationKey, positive_duration
 
 
 def _device(value: Any) -> str:

@@ -5,7 +5,7 @@
 
 from typing import Annotated, Any
 
-from runner.keys import Count, Flag, Natural, OptionalText, Text, choice, flag, optional
+from runner.schema.keys import Count, Flag, Natural, OptionalText, Text, choice, flag, optional
 
 __all__ = ["arrays", "fashion_mnist", "image_folder", "mnist", "mnist1d", "text"]
 
@@ -42,7 +42,7 @@ def arrays(
 def image_folder(
     path: Text, size: Count = 32, crop: Natural = 4, flip: Flag = True
 ) -> dict[str, Any]:
-    from runner.data.images import load
+    from runner.data.image_files import load
 
     return load(path, size, crop, flip)
 

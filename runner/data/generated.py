@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner import console
+from runner.base import console
+from runner.base.files import atomic_write
 from runner.data.locations import cache_folder
-from runner.files import atomic_write
 
 _ARRAYS = {"x": np.float32, "y": np.int64, "x_test": np.float32, "y_test": np.int64}
 

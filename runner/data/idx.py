@@ -15,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from runner import console
+from runner.base import console
+from runner.base.errors import ConfigError
+from runner.base.files import atomic_write
 from runner.data.locations import cache_folder, existing, require_memory, visible
 from runner.data.pairs import pairs
-from runner.errors import ConfigError
-from runner.files import atomic_write
 
 FILES = (
     "train-images-idx3-ubyte",

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
+from runner.base.errors import ConfigError
 from runner.data.locations import require_memory
-from runner.errors import ConfigError
 
 _AGAIN = "Save it again with numpy.save or numpy.savez."
 _BROKEN = (OSError, ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner import console
+from runner.base import console
+from runner.base.errors import ConfigError
 from runner.data.locations import existing, split_named, visible
 from runner.data.npy import in_chunks, read_npy, read_npz
 from runner.data.pairs import Kind, pairs
-from runner.errors import ConfigError
 from runner.tasks import IGNORED_TARGET
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")

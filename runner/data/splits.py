@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
+from runner.base.errors import ConfigError, closest
+from runner.base.seeding import permutation, reseed
 from runner.data.pairs import Batched, Mapped, Tensors
 from runner.data.tokens import Windows
-from runner.errors import ConfigError, closest
-from runner.seeding import permutation, reseed
 
 _KEYS = ("train", "val", "test", "collate_fn", "train_eval")
 

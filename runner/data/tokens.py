@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from runner.base.errors import ConfigError
+from runner.base.files import writing_to
 from runner.data.locations import existing, files_under, splits_among, visible, warn_left_out
 from runner.data.npy import in_chunks, read_npy
 from runner.data.pairs import Batched
-from runner.errors import ConfigError
-from runner.files import writing_to
 from runner.tasks import IGNORED_TARGET
 
 _TOKEN_SUFFIXES = (".bin", ".npy")

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from runner.keys import BelowOne, Count
+from runner.schema.keys import BelowOne, Count
 
 if TYPE_CHECKING:
     from torch import nn

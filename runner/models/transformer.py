@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError
 
 
 class Block(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.optim.fused import DirectAdamW
-from runner.schedules.bundle import MAIN, Setting, Settings
+from runner.schedules.bundle import MAIN, GroupRate, Rates
 
 # The key that ties one of torch's parameter groups to one of `param_groups`.
 TAG = "param_group"
@@ -60,10 +60,10 @@ class Member:
         if self.has_modes:
             self.switch("train")
 
-    def set(self, settings: Settings) -> None:
+    def set(self, rates: Rates) -> None:
         groups = zip(self.optimizer.param_groups, self._built, self._ratios, strict=True)
         for group, built, share in groups:
-            lr, momentum = settings[group.get(TAG, self.name)]
+            lr, momentum = rates[group.get(TAG, self.name)]
             if lr is not None:
                 set_rate(group, lr * share)
             if momentum is not None and not self.has_modes:
@@ -102,18 +102,18 @@ class Optimizers:
         self.has_modes = any(member.has_modes for member in members)
         self.fused = all(g.get("fused") for m in members for g in m.optimizer.param_groups)
 
-    def prepare(self, settings: Settings) -> dict[str, float | None]:
+    def prepare(self, rates: Rates) -> dict[str, float | None]:
         """Clear the gradients and set the rates. Returns the rates by their names in a row."""
         for parameter in self.parameters:
             parameter.grad = None
-        rates = {column(name): setting.lr for name, setting in settings.items()}
+        logged = {column(name): rate.lr for name, rate in rates.items()}
         for member in self._members:
-            member.set(settings)
+            member.set(rates)
             # Before the step, which uses this d and then grows it.
             if "d" in (group := member.optimizer.param_groups[0]):
                 name = "lr/d*lr" if member.name == MAIN else f"lr/{member.name}/d*lr"
-                rates[name] = float(group["d"]) * (settings.get(member.name, Setting(0)).lr or 0)
-        return rates
+                logged[name] = float(group["d"]) * (rates.get(member.name, GroupRate(0)).lr or 0)
+        return logged
 
     def step(self, unless: torch.Tensor | None = None) -> None:
         """A fused optimizer can be told to do nothing by a flag that stays on the device."""

@@ -3,17 +3,18 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from runner.config.experiment import UPDATE_SIZE, describe_experiment, list_changes
-from runner.config.job import Job
-from runner.config.settings import Settings, read_settings
-from runner.errors import ConfigError
-from runner.files import shown, write_text, writing_to
+from runner.base.errors import ConfigError
+from runner.base.files import shown, write_text, writing_to
+from runner.config.experiment import experiment_of, list_changes
+from runner.config.job import Job, read_job
+from runner.config.roles import Role, keys_with
 from runner.records import history, summary
 from runner.records.summary import Summary, read_summary
 
@@ -56,10 +57,10 @@ def read_config(folder: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def stored_settings(folder: Path, processes: int) -> Settings:
-    config = read_config(folder)
+def stored_job(folder: Path, summary: Summary) -> Job:
+    config, known = read_config(folder), {"origin": summary.origin, "folder": folder}
     try:
-        return read_settings(config, processes)
+        return read_job(config, summary.processes, examples=summary.train_examples, **known)
     except ConfigError as error:
         raise ConfigError(f"{folder / CONFIG} is not a run's config: {error}") from None
 
@@ -74,7 +75,7 @@ def is_run(folder: Path) -> bool:
     return False
 
 
-def previous_run(job: Job, examples: int | None = None) -> Summary | None:
+def previous_run(job: Job) -> Summary | None:
     """The run that the job's folder already holds. Refuses one of another experiment."""
     folder = job.folder
     if folder.exists() and not folder.is_dir():
@@ -94,15 +95,13 @@ def previous_run(job: Job, examples: int | None = None) -> Summary | None:
     if previous.status == "failed" and not previous.steps:
         # It has nothing to lose, and the fix may well be a change of config.
         return None
-    stored = describe_experiment(
-        stored_settings(folder, previous.processes), previous.train_examples, previous.origin.folder
-    )
-    if changes := stored.changes(job.experiment(examples or previous.train_examples)):
+    asked = replace(job, examples=job.examples or previous.train_examples)
+    if changes := experiment_of(stored_job(folder, previous)).changes(experiment_of(asked)):
         raise ConfigError(
             f"{shown(folder)} holds another experiment. These differ:\n{list_changes(changes)}",
             "Keep trainer.batch_size × trainer.gradient_accumulation_steps × processes at "
             f"{previous.examples_per_update}."
-            if changes.keys() <= set(UPDATE_SIZE)
+            if changes.keys() <= set(keys_with(Role.UPDATE_SIZE))
             else "Keep those as they were, or start a run in another folder.\n"
             "To go on from this run under another schedule or length, use branch_from=.",
         )

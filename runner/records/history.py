@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.files import atomic_write, strict, writing_to
+from runner.base.files import atomic_write, strict, writing_to
 
 NAME = "metrics.jsonl"
 

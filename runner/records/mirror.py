@@ -10,9 +10,10 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from runner import console
+from runner.base import console
+from runner.base.errors import first_line
+from runner.base.files import shown
 from runner.config.sections import LoggerKeys
-from runner.files import shown
 
 # Seconds to wait for the server, when a run opens and when it closes.
 _OPENING, _CLOSING = 10, 60
@@ -72,7 +73,7 @@ class Wandb:
                 )
             except Exception as error:
                 self._unusable.add(mode)
-                problem = problem or _brief(error)
+                problem = problem or _gist(error)
                 if mode == "online" and asked:
                     # wandb still holds the id of a run that timed out, and refuses it.
                     record.update(id=secrets.token_hex(4), sent=0)
@@ -134,7 +135,7 @@ class Mirror:
         try:
             yield
         except Exception as error:
-            console.warn(f"wandb failed ({_brief(error)}). Going on without it.")
+            console.warn(f"wandb failed ({_gist(error)}). Going on without it.")
             run, self._run = self._run, None
             with suppress(Exception):
                 run.finish(1)
@@ -171,5 +172,5 @@ def _has_key() -> bool:
     return bool(wandb.login(prompt=False, verify=False))
 
 
-def _brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+def _gist(error: Exception) -> str:
+    return first_line(error).partition(". ")[0] or type(error).__name__

@@ -7,10 +7,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from runner import console
-from runner.metrics import describe
+from runner.base import console
+from runner.base.metrics import describe
 from runner.records.history import Row
-from runner.timeline import Timeline
+from runner.schedules.timeline import Timeline
 
 _SECONDS_BETWEEN_LINES = 30
 _FORMAT = "{desc} {percentage:3.0f}%|{bar:10}| {n_fmt}/{total_fmt}TIMES{postfix}"
@@ -31,9 +31,9 @@ def bar(name: str, total: int, done: int = 0, timed: bool = True) -> "tqdm[Any]"
 
 
 class Progress:
-    def __init__(self, timeline: Timeline, start: int, end: int, brief: bool) -> None:
-        """`brief` is for a sweep, where a line for each tenth of each run would drown the rest."""
-        self._timeline, self._end, self._brief = timeline, end, brief
+    def __init__(self, timeline: Timeline, start: int, end: int, quiet: bool) -> None:
+        """`quiet` is for a sweep, where a line for each tenth of each run would drown the rest."""
+        self._timeline, self._end, self._quiet = timeline, end, quiet
         self._run = bar("run", end, start)
         self._epoch: tqdm[Any] | None = None
         self._validation: Row = {}
@@ -44,7 +44,7 @@ class Progress:
         if "val/loss" in row:
             self._validation = row
         if self._run.disable:
-            tenth = step * 10 // self._end > (step - 1) * 10 // self._end and not self._brief
+            tenth = step * 10 // self._end > (step - 1) * 10 // self._end and not self._quiet
             if tenth or clock - self._shown > _SECONDS_BETWEEN_LINES:
                 self._shown = clock
                 place = f"step {step:,}/{self._end:,}  epoch {row['epoch']}"

@@ -2,13 +2,14 @@
 
 import time
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
-from runner.config.experiment import ROUNDING
+from runner.base.errors import WriteError
+from runner.base.files import writing_to
 from runner.config.job import Job
-from runner.errors import WriteError
-from runner.files import writing_to
-from runner.records.folder import stored_settings, write_config
+from runner.config.roles import Role, keys_with
+from runner.records.folder import stored_job, write_config
 from runner.records.history import History, Row, read_history
 from runner.records.mirror import Mirror, Wandb
 from runner.records.summary import Status, Summary, git_commit, now, versions
@@ -31,7 +32,7 @@ class Recorder:
         self._unsent: list[Row] = []
         self._write_at = 0.0
         start = previous or Summary(
-            seed=job.settings.seed,
+            seed=job.seed,
             origin=job.origin,
             timing={"started": now(), "finished": None, "seconds": 0.0},
         )
@@ -50,20 +51,20 @@ class Recorder:
 
     def open(self, wandb: Wandb) -> None:
         """Begin the files after `summary.steps`. Rows beyond that step are dropped."""
-        job, settings = self._job, self._job.settings
+        job = self._job
         self.opened = self.is_open = True
         if not self.writes:
             return
         with writing_to(job.folder):
-            write_config(job.folder, settings.config)
+            write_config(job.folder, job.config)
             self.save()
             self._history = History(job.folder, self.summary.steps)
         self._mirror = wandb.open(
-            settings.logger,
+            job.logger,
             job.folder,
             name=job.name or _name(job),
-            group=job.group,
-            config={**settings.config, "choices": job.origin.choices},
+            group=job.wandb_group,
+            config={**job.config, "choices": job.origin.choices},
             earlier=self.summary.wandb,
         )
         if self._mirror.active:
@@ -93,8 +94,7 @@ class Recorder:
         self.summary.timing["seconds"] = round(time.monotonic() - self._clock, 3)
         self.summary.wandb = self._mirror.record
         if self.writes:
-            with writing_to(self._job.folder):
-                self.summary.write(self._job.folder)
+            self.summary.write(self._job.folder)
 
     def sync(self) -> None:
         """Put the history on the disk, as it must be before a checkpoint that relies on it."""
@@ -130,7 +130,7 @@ class Recorder:
 
     def _mirrored(self, row: Row) -> bool:
         step: int = row["step"]
-        return step == 1 or step % self._job.settings.logger.every == 0 or "val/loss" in row
+        return step == 1 or step % self._job.logger.every == 0 or "val/loss" in row
 
     def _write(self) -> None:
         rows, self._unsent = self._unsent, []
@@ -141,8 +141,8 @@ class Recorder:
         self._write_at = time.monotonic() + _SECONDS_BETWEEN_WRITES
 
     def _note_changes(self, previous: Summary) -> None:
-        before, after = stored_settings(self._job.folder, 1).trainer, self._job.settings.trainer
-        pairs = {f"trainer.{k}": (getattr(before, k), getattr(after, k)) for k in ROUNDING}
+        both = stored_job(self._job.folder, previous), self._job
+        pairs = {key: tuple(map(attrgetter(key), both)) for key in keys_with(Role.ROUNDING)}
         pairs["trainer.device"] = (previous.device, self.summary.device)
         pairs["processes"] = (previous.processes, self.summary.processes)
         pairs["threads"] = (previous.threads, self.summary.threads)
@@ -155,6 +155,5 @@ class Recorder:
 
 
 def _name(job: Job) -> str:
-    settings = job.settings
-    rate = "" if settings.peak is None else f" lr={settings.peak:g}"
-    return f"{job.option(settings.scheduler.part)}{rate} seed={settings.seed}"
+    rate = "" if job.peak is None else f" lr={job.peak:g}"
+    return f"{job.option(job.scheduler.part)}{rate} seed={job.seed}"

@@ -10,9 +10,9 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from runner.base.errors import ConfigError
+from runner.base.files import read_record, write_json
 from runner.config.job import Origin
-from runner.errors import ConfigError
-from runner.files import read_record, write_json
 
 FORMAT = 1
 NAME = "summary.json"

@@ -1,1 +1,1 @@
-"""Statistics, plots and pages. These read run folders only, and run nothing from them."""
+"""Verdicts in; sentences, tables, figures and pages out."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from runner import console
+from runner.analysis import statistics
+from runner.analysis.ranking import Comparison, Entry, Ranking
+from runner.base import console
+from runner.base.errors import show
+from runner.base.files import shown
 from runner.config.job import Job
 from runner.config.overrides import assignment, command, key_of, without
-from runner.errors import show
-from runner.files import shown
-from runner.report import statistics
-from runner.report.ranking import Comparison, Entry, Ranking
 from runner.report.wording import listing
 
 _FIRST_SEEDS = 5
@@ -33,7 +33,7 @@ class Adviser:
         self._folders: list[Path] = []
 
     def about(self, ranking: Ranking) -> list[Advice]:
-        if any(run.status in _PENDING for run in self._comparison.excluded):
+        if any(run.status in _PENDING for run in self._comparison.found.excluded):
             return [Advice("Finish the remaining runs before you add any.", [])]
         rates = list(self._rates(ranking))
         return [*rates, *self._seeds(ranking, after_rates=bool(rates))]
@@ -43,7 +43,7 @@ class Adviser:
         if not self._folders:
             return None
         keys, found = self._comparison.keys, self._comparison.found
-        stored = found.runs[0].job.settings.compare
+        stored = found.runs[0].job.compare
         changed = [f"compare.{k}={show(v)}" for k, v in vars(keys).items() if v != vars(stored)[k]]
         folders = [shown(folder) for folder in (*found.sources, *self._folders)]
         return Advice("Then compare them all:", [command(["compare", *folders, *changed])])
@@ -51,7 +51,7 @@ class Adviser:
     def _rates(self, ranking: Ranking) -> Iterator[Advice]:
         sweeps, reasons = [], []
         for entry in ranking.entries:
-            fixed = entry.candidates[0].runs[0].job.settings.scheduler.kind == "adafactor"
+            fixed = entry.candidates[0].runs[0].job.scheduler.kind == "adafactor"
             if fixed or (entry.chosen and not (entry.edge and entry.chosen.rate)):
                 continue
             rates = sorted({candidate.rate for candidate in entry.candidates} - {0.0})
@@ -64,14 +64,14 @@ class Adviser:
             ratio = min(max(ratio, 0.1), 10)
             start = entry.chosen or entry.candidates[0]
             job = start.runs[0].job
-            scales = {candidate.runs[0].job.settings.lr_scale for candidate in entry.candidates}
+            scales = {candidate.runs[0].job.lr_scale for candidate in entry.candidates}
             by_scale = len(scales) > 1 or start.peak is None or not entry.chosen
             key = "lr_scale" if by_scale else "optimizer.lr"
-            now = job.settings.lr_scale if by_scale else job.settings.lr
+            now = job.lr_scale if by_scale else job.lr
             values = sorted({float(f"{now * ratio**power:.3g}") for power in (1, 2)})
             seeds = entry.shared_seeds or [run.seed for run in start.runs]
             swept = [f"{key}={','.join(f'{value:g}' for value in values)}"]
-            sweeps.append((job, swept if job.settings.branch_from else [*swept, _seed_list(seeds)]))
+            sweeps.append((job, swept if job.branch_from else [*swept, _seed_list(seeds)]))
             reasons.append(
                 f"{entry.label} did best at the {entry.edge} rate tried"
                 if entry.chosen
@@ -97,7 +97,7 @@ class Adviser:
         text = f"{'; '.join(reasons)}."
         runs = [run for entry in (best, *undecided) for c in entry.candidates for run in c.runs]
         # A branch must keep its parent's seed.
-        if not needs or any(run.job.settings.branch_from for run in runs):
+        if not needs or any(run.job.branch_from for run in runs):
             yield Advice(text, [])
             return
         total = max((n for n in needs.values() if n <= _PRACTICAL_SEEDS), default=0)
@@ -149,10 +149,9 @@ def _need(entry: Entry, tests: int) -> tuple[int | None, str]:
 
 def _place(job: Job) -> tuple[str, list[str]]:
     """The folder that a job's command must be run from, if it matters, and its flags."""
-    settings = job.settings
-    ours = all(part.built_in and not part.keys.get("path") for part in settings.parts)
+    ours = all(part.built_in and not part.keys.get("path") for part in job.parts)
     own_configs = job.origin.flags or Path(job.origin.working_folder, "conf").is_dir()
-    anywhere = ours and not (settings.branch_from or own_configs)
+    anywhere = ours and not (job.branch_from or own_configs)
     return "" if anywhere else job.origin.working_folder, job.origin.flags
 
 

@@ -9,11 +9,11 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from runner.analysis.ranking import Comparison, Entry, Ranking
+from runner.base.metrics import is_accuracy
 from runner.config.comparing import BUDGET
-from runner.metrics import is_accuracy
 from runner.report import style
-from runner.report.curves import Curve, read_curves
-from runner.report.ranking import Comparison, Entry, Ranking
+from runner.report.traces import Trace, read_traces
 from runner.report.wording import title
 
 MOST_ENTRIES = len(style.COLOURS)
@@ -29,7 +29,7 @@ class Figures:
         drawn = {entry.label for ranking in comparison.rankings for entry in _drawn(ranking)}
         # Those that are drawn choose first, so that they do not share a colour.
         self.looks = style.looks(sorted(comparison.labels, key=lambda label: label not in drawn))
-        self._curves: dict[int, dict[str, Curve]] = {}
+        self._curves: dict[int, dict[str, Trace]] = {}
 
     def results(self, ranking: Ranking) -> Figure:
         figure = style.new_figure(_WIDTH, _height(ranking) + _legend_height([ranking]))
@@ -187,11 +187,11 @@ class Figures:
         cross = Line2D([], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged")
         style.legend(figure, {e.label: self.looks[e.label] for e in entries}, [cross] * lost)
 
-    def _read(self, ranking: Ranking) -> dict[str, dict[str, Curve]]:
+    def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
         for entry in _drawn(ranking):
             if entry.chosen and id(entry) not in self._curves:
                 folders = [run.job.folder for run in entry.chosen.runs]
-                self._curves[id(entry)] = read_curves(folders, _names(ranking))
+                self._curves[id(entry)] = read_traces(folders, _names(ranking))
         return {entry.label: self._curves[id(entry)] for entry in _drawn(ranking) if entry.chosen}
 
 
@@ -203,13 +203,13 @@ def _names(ranking: Ranking) -> list[str]:
     return list(dict.fromkeys(["loss", "acc", ranking.metric.partition("/")[2]]))
 
 
-def _has(curves: dict[str, dict[str, Curve]], key: str) -> bool:
+def _has(curves: dict[str, dict[str, Trace]], key: str) -> bool:
     return any(key in found for found in curves.values())
 
 
 def _plotted_rate(entry: Entry, rate: float) -> float:
     """A piecewise schedule stands at its highest rate."""
-    pieces = entry.candidates[0].runs[0].job.settings.scheduler.keys.get("spec")
+    pieces = entry.candidates[0].runs[0].job.scheduler.keys.get("spec")
     own_rates = entry.candidates[0].peak is None
     return rate * max(piece.rate for piece in pieces) if own_rates and pieces else rate
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import jinja2
 
-from runner.files import shown
+from runner.analysis.ranking import Comparison
+from runner.base.files import shown
 from runner.report import wording
 from runner.report.advice import Advice
 from runner.report.figures import MOST_ENTRIES
-from runner.report.ranking import Comparison
 from runner.report.style import Look
 
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from runner import console
+from runner.analysis.ranking import Comparison, compare
+from runner.base import console
+from runner.base.files import shown, write_bytes, write_json, write_text
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys
-from runner.files import atomic_write, shown, write_json, write_text, writing_to
 from runner.records.mirror import Wandb
+from runner.records.results import Found
 from runner.report import page, style, tables, wording
 from runner.report.advice import Advice, Adviser
-from runner.report.collect import Found
 from runner.report.figures import Figures
-from runner.report.ranking import Comparison, compare
 
 # Each takes about a second and 150 KB.
 _RANKINGS_WITH_FIGURES = 8
@@ -43,13 +43,10 @@ def publish(
         paper = style.png(figures.paper(), dpi=200)
     commands = [command(made) for made in [*found.commands, words] if made]
     html = page.render(comparison, advice, then, images, figures.looks, commands)
-    with writing_to(out):
-        out.mkdir(parents=True, exist_ok=True)
-        write_json(out / "comparison.json", tables.as_json(comparison))
-        write_text(out / "comparison.csv", tables.as_csv(comparison))
-        write_text(out / "report.html", html)
-        with atomic_write(out / "comparison.png") as file:
-            file.write(paper)
+    write_json(out / "comparison.json", tables.as_json(comparison))
+    write_text(out / "comparison.csv", tables.as_csv(comparison))
+    write_text(out / "report.html", html)
+    write_bytes(out / "comparison.png", paper)
     console.say(f"\nReport: {shown(out / 'report.html')}")
     return comparison, {"comparison": paper, **images}
 
@@ -62,7 +59,7 @@ def mirror(
     if not comparison.rankings:
         return None
     run = wandb.open(
-        replace(runs[0].job.settings.logger, name=None),
+        replace(runs[0].job.logger, name=None),
         folder,
         name="comparison",
         group=group,
@@ -77,21 +74,21 @@ def mirror(
 
 
 def _print(comparison: Comparison, advice: Sequence[Sequence[Advice]], then: Advice | None) -> None:
-    excluded = comparison.excluded
+    excluded = wording.excluded(comparison)
     if excluded:
         console.say(f"\nExcluded ({len(excluded):,}):")
     # Every folder that is not a run is named; hundreds of runs that never started need not be.
     listed = [r for i, r in enumerate(excluded) if i < _EXCLUDED_SHOWN or r.status == "skipped"]
     for run in listed:
         name = f" ({run.name})" if run.name else ""
-        reason = run.status if run.reason == run.status else f"{run.status}: {run.reason}"
+        reason = run.status if run.status == "not started" else f"{run.status}: {run.reason}"
         console.say(f"  {shown(run.folder)}{name} {reason}")
     if len(excluded) > len(listed):
         console.say(f"  and {len(excluded) - len(listed):,} more, which the report lists")
     for ranking, steps in zip(comparison.rankings, advice, strict=True):
         console.say(f"\n{wording.title(ranking)}\n{wording.aligned(*wording.table(ranking))}")
         console.say(f"\n{wording.sentence(ranking)}")
-        for note in ranking.notes:
+        for note in wording.notes(ranking, comparison.keys):
             console.say(f"Note: {note}")
         for step in steps:
             console.say("\n  ".join([f"Next: {step.text}", *step.commands]))

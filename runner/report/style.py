@@ -16,7 +16,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
-from runner.metrics import is_accuracy
+from runner.base.metrics import is_accuracy
 
 # Okabe and Ito's colours, then Paul Tol's muted ones. No fifteen colours are distinct to
 # everyone, so dashes and markers differ too.

@@ -4,10 +4,10 @@ import csv
 import io
 from typing import Any
 
-from runner.errors import show
-from runner.report import grouping
-from runner.report.ranking import Comparison, Entry
-from runner.report.wording import title
+from runner.analysis import grouping
+from runner.analysis.ranking import Comparison, Entry
+from runner.base.errors import show
+from runner.report.wording import excluded, notes, title
 
 FORMAT = 1
 
@@ -24,14 +24,14 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
         "metric": rankings[0].metric if rankings else comparison.keys.metric,
         "excluded": [
             {"run": str(run.folder), "name": run.name, "status": run.status, "reason": run.reason}
-            for run in comparison.excluded
+            for run in excluded(comparison)
         ],
         "rankings": [
             {
                 "setting": ranking.setting,
                 "metric": ranking.metric,
                 "tuned_on": ranking.tuned_on,
-                "notes": ranking.notes,
+                "notes": notes(ranking, comparison.keys),
                 "entries": [_entry(entry) for entry in ranking.entries],
             }
             for ranking in rankings

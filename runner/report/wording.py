@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from runner import console
+from runner.analysis.ranking import OTHER_METRIC, Comparison, Entry, Ranking
+from runner.base import console
+from runner.base.errors import show
+from runner.base.metrics import format_value, is_accuracy
 from runner.config.comparing import BUDGET
-from runner.errors import show
-from runner.metrics import format_value, is_accuracy
-from runner.report.ranking import Entry, Ranking
+from runner.config.sections import CompareKeys
+from runner.records.results import Excluded
 
 
 def title(ranking: Ranking, with_budget: bool = True) -> str:
@@ -59,8 +61,8 @@ def sentence(ranking: Ranking) -> str:
         why = "every other entry diverged" if others else "there is nothing to compare it with"
         return f"{best.label} has {score}; {why}."
     second = scored[0]
-    margin = _difference(ranking.metric, abs((second.mean or 0.0) - best.mean)).lstrip("+")
-    lead = f"with {score}, {margin.replace('pt', 'points')} ahead of {second.label}"
+    margin = amount(ranking.metric, abs((second.mean or 0.0) - best.mean))
+    lead = f"with {score}, {margin} ahead of {second.label}"
     if second.mean == best.mean:
         lead = f"with {score}, level with {second.label}"
     worse, close, unknown = (
@@ -78,6 +80,42 @@ def sentence(ranking: Ranking) -> str:
     if unknown:
         clauses.append(f"it shares too few seeds with {listing(unknown)} to tell")
     return f"{best.label} comes first {lead}; {'; '.join(clauses)}."
+
+
+def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
+    """What weakens the ranking."""
+    entries, metric, found = ranking.entries, ranking.metric, []
+    name, tuning = metric.partition("/")[2], any(len(entry.candidates) > 1 for entry in entries)
+    if not entries[0].scores:
+        return []
+    if metric == ranking.tuned_on and not keys.metric.startswith("train/"):
+        found.append(
+            f"There is no test/{name}, so entries are scored on {metric}, which also chose their "
+            "rates. That flatters them; trainer.test_fraction=0.1 holds out a test split."
+        )
+    if ranking.tuned_on != keys.metric and tuning:
+        found.append(f"There is no val split, so rates were chosen on {ranking.tuned_on}.")
+    if not tuning and len(entries) > 1 and keys.tune:
+        found.append(
+            "Each entry ran at one rate, and the order may change at their best rates. "
+            "Add lr_scale=0.3,1,3 to the sweep to tune them."
+        )
+    found += [
+        f"The rates of {entry.label} share no seed, so each was judged on its own seeds."
+        for entry in entries
+        if entry.chosen and not entry.shared_seeds
+    ]
+    if ranking.rival:
+        scored = f"tuned and scored on {OTHER_METRIC[name]}"
+        found.append(f"Loss and accuracy disagree: {scored}, {ranking.rival} comes first.")
+    return found
+
+
+def excluded(comparison: Comparison) -> list[Excluded]:
+    return comparison.found.excluded + [
+        Excluded(run.job.folder, "skipped", f"has no finite {metric}")
+        for run, metric in comparison.unscored
+    ]
 
 
 def listing(names: Sequence[str], joint: str = "and") -> str:
@@ -98,7 +136,7 @@ def _tuned(entry: Entry) -> str:
         return "diverged"
     chosen = entry.chosen
     words = [f"x{chosen.rate:g}" if chosen.peak is None else f"{chosen.peak:.4g}"]
-    if chosen.runs[0].job.settings.scheduler.kind == "adafactor":
+    if chosen.runs[0].job.scheduler.kind == "adafactor":
         words = ["its own"]
     if entry.edge:
         words.append("(edge)")
@@ -111,6 +149,10 @@ def _tuned(entry: Entry) -> str:
 
 def _level(metric: str, value: float) -> str:
     return f"{value:.2%}" if is_accuracy(metric) else format_value(metric, value)
+
+
+def amount(metric: str, value: float) -> str:
+    return f"{100 * value:.2f} points" if is_accuracy(metric) else f"{value:.3g}"
 
 
 def _difference(metric: str, value: float) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from runner.errors import ConfigError, UnknownKeyError, closest
-from runner.keys import Text, mapping
-from runner.metrics import direction
+from runner.base.errors import ConfigError, UnknownKeyError, closest
+from runner.base.metrics import direction
 from runner.schedules.span import Shape, Span
+from runner.schema.keys import Text, mapping
 
 _LENGTHS = ("total_steps", "T_max", "T_0", "num_training_steps")
 # A value that no scheduler would choose, to tell whether it has set the momentum.

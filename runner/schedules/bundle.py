@@ -3,20 +3,21 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError
 from runner.schedules.schedule import Schedule
 
 # The group of the parameters that no named group took.
 MAIN = ""
 
 
-class Setting(NamedTuple):
+class GroupRate(NamedTuple):
     # None where the optimizer chooses its own.
     lr: float | None
     momentum: float | None = None
 
 
-Settings = Mapping[str, Setting]
+# Of one update, by parameter group.
+Rates = Mapping[str, GroupRate]
 
 
 class Schedules:
@@ -33,9 +34,9 @@ class Schedules:
     def depends_on_training(self) -> bool:
         return bool(self.monitors) or any(s.shape.left_to_optimizer for s in self.all)
 
-    def at(self, t: int) -> Settings:
+    def at(self, t: int) -> Rates:
         return {
-            name: Setting(None if s.shape.left_to_optimizer else s(t) * ratio, s.momentum(t))
+            name: GroupRate(None if s.shape.left_to_optimizer else s(t) * ratio, s.momentum(t))
             for name, (s, ratio) in self._groups.items()
         }
 

@@ -7,10 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import Annotated
 
-from runner.errors import ConfigError
-from runner.keys import BelowOne, Flag, Positive, UpToOne, choice, integer, list_of, optional
+from runner.base.errors import ConfigError
 from runner.schedules.span import Curve, RateAt, Shape, Span
 from runner.schedules.units import Duration, DurationKey, OptionalDurationKey, duration
+from runner.schema.keys import BelowOne, Flag, Positive, UpToOne, choice, integer, list_of, optional
+
+# Each is a `_target_` in conf/scheduler/, as `runner.schedules.NAME`.
+__all__ = ["constant", "cosine", "cosine_with_restarts", "exponential", "inverse_sqrt", "linear"]
+__all__ += ["multistep", "one_cycle", "polynomial", "wsd"]
 
 FALLS: dict[str, Curve] = {
     "linear": lambda p: 1 - p,
@@ -151,3 +155,6 @@ class Multistep(Shape):
     def __call__(self, t: int) -> float:
         cuts = sum(milestone <= t for milestone in self._milestones)
         return max(self._span.floor, self._span.peak * self._gamma**cuts)
+
+
+multistep, one_cycle = Multistep, OneCycle

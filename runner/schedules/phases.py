@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any
 
-from runner.errors import ConfigError
-from runner.keys import Invalid
+from runner.base.errors import ConfigError
 from runner.schedules.schedule import Schedule
 from runner.schedules.span import LengthError, Shape, Span
 from runner.schedules.units import Duration, Rate
+from runner.schema.keys import Invalid
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Phase:
     # Every key of the phase's schedule, and the text that it was given as.
     keys: Mapping[str, Any]
     text: str
+    warmup_given: bool
 
     def __str__(self) -> str:
         return self.text
@@ -61,7 +62,7 @@ class Phases(Shape):
             peak = phase.peak.value(span.peak)
             schedule = phase.bind(peak, stop - start, span.steps_per_epoch, start)
             span.warnings += schedule.span.warnings
-            if index and schedule.span.warmup and "warmup" not in phase.text:
+            if index and schedule.span.warmup and not phase.warmup_given:
                 span.warnings.append(
                     f"scheduler.phases.{index} begins with its schedule's usual warmup, "
                     f"{schedule.span.warmup_as_given}. Give it warmup: 0 if that is not meant."

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from runner.errors import show
-from runner.keys import Invalid, non_negative
+from runner.base.errors import show
 from runner.schedules.span import LengthError, Shape, Span
 from runner.schedules.units import Duration, positive_duration
+from runner.schema.keys import Invalid, non_negative
 
 _FORMAT = "Write rate:until entries with rising bounds, like 0.001:100, 1e-5:1000, 1e-6."
 

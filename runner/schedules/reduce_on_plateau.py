@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from runner.errors import ConfigError
-from runner.keys import Natural, NonNegative, Text, choice, number_where, optional
-from runner.metrics import direction
+from runner.base.errors import ConfigError
+from runner.base.metrics import direction
 from runner.schedules.span import Shape, Span
+from runner.schema.keys import Natural, NonNegative, Text, choice, number_where, optional
 
 _factor = number_where(lambda x: 0 < x < 1, "is out of range", "more than 0 and less than 1")
 

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated
 
-from runner.errors import ConfigError
-from runner.keys import choice
+from runner.base.errors import ConfigError
 from runner.schedules.span import Curve, RateAt, Shape, Span
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
+from runner.schema.keys import choice
 
 Draw = Callable[[Span], RateAt]
 

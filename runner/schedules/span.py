@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from runner.console import count
-from runner.errors import ConfigError
+from runner.base.console import count
+from runner.base.errors import ConfigError
 from runner.schedules.units import Duration
 
 # The rate at t, the number of updates already made.

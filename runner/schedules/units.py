@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from runner.errors import show
-from runner.keys import Invalid, optional
+from runner.base.errors import show
+from runner.schema.keys import Invalid, optional
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(.*)")
 _DURATION_FIX = "Write updates (100), epochs (2ep) or a share of the run (10%)."

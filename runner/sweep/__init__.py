@@ -1,1 +1,1 @@
-"""A sweep: expand the overrides, plan every job, then run the plan."""
+"""Runs a list of jobs, packed into stacks and trees, on workers. No Hydra."""

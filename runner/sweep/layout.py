@@ -1,85 +1,59 @@
 """Giving a sweep's jobs their folders, beside any that an earlier command left there."""
 
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from runner import ranks
-from runner.config.experiment import list_changes
-from runner.errors import ConfigError
-from runner.files import shown
-from runner.records.folder import MANIFEST, is_run, locked, previous_run
-from runner.sweep.manifest import Manifest, list_job, read_manifest
-from runner.sweep.plan import Planned, Planner, named
-
-if TYPE_CHECKING:
-    from runner.training.processes import Processes
+from runner.base import ranks
+from runner.base.errors import ConfigError
+from runner.base.files import shown
+from runner.config.experiment import experiment_of, list_changes
+from runner.config.job import Job
+from runner.records.folder import MANIFEST, is_run, previous_run
+from runner.records.manifest import Manifest, list_job, read_manifest
+from runner.sweep.host import Host
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."
 
 
-def lay_out(
-    planner: Planner,
-    planned: Sequence[Planned],
-    manifest: Manifest,
-    command: list[str],
-    whole: bool = True,
-) -> dict[int, Planned]:
+def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) -> dict[int, Job]:
     """Add the jobs to the manifest. Earlier jobs keep their numbers, and new ones follow.
 
-    If `planned` is the `whole` sweep, it must include every earlier job.
+    If they are the `whole` sweep, they must include every earlier job.
     """
-    folder = planner.folder
-    earlier = manifest.jobs(folder, manifest.processes)
+    earlier = manifest.jobs(host.folder, manifest.processes)
     # The earlier jobs are measured against today's data. Each run's own folder checks that too.
     numbers = {
-        job.experiment(examples).identity: number
-        for examples in {one.examples for one in planned}
+        experiment_of(replace(job, examples=examples)).identity: number
+        for examples in {job.examples for job in jobs}
         for number, job in enumerate(earlier)
     }
-    placed: dict[int, Planned] = {}
+    placed: dict[int, Job] = {}
     count = len(earlier)
-    for one in named(planned, manifest.group):
-        number = numbers.get(one.identity, count)
+    for job in jobs:
+        number = numbers.get(experiment_of(job).identity, count)
         count = max(count, number + 1)
-        numbered = planner.number(one, number)
-        placed[number] = replace(
-            numbered, job=replace(numbered.job, name=one.job.name, group=one.job.group)
-        )
-    for number, job in enumerate(earlier if whole else []):
+        placed[number] = replace(host.place(job, number), wandb_group=manifest.group)
+    for number, lost in enumerate(earlier if whole else []):
         if number not in placed:
-            new = [one for n, one in placed.items() if n >= len(earlier)] or placed.values()
-            changes = min(
-                (job.experiment(p.examples).changes(p.job.experiment(p.examples)) for p in new),
-                key=len,
-            )
+            new = [job for n, job in placed.items() if n >= len(earlier)] or placed.values()
+            pairs = [(replace(lost, examples=job.examples), job) for job in new]
+            changes = min((experiment_of(a).changes(experiment_of(b)) for a, b in pairs), key=len)
             raise ConfigError(
-                f"{shown(folder)} holds another sweep. This one lacks its run "
+                f"{shown(host.folder)} holds another sweep. This one lacks its run "
                 f"{manifest.runs[number].folder}, and the nearest job differs in:\n"
                 f"{list_changes(changes)}",
                 _ELSEWHERE,
             )
     listed = dict(enumerate(manifest.runs)) | {
-        n: list_job(p.job, folder, p.updates) for n, p in placed.items()
+        n: list_job(j, host.folder) for n, j in placed.items()
     }
-    manifest.runs, manifest.command = [listed[n] for n in sorted(listed)], command
-    manifest.processes = ranks.world_size()
+    manifest.runs, manifest.processes = [listed[n] for n in sorted(listed)], ranks.world_size()
     _require_own_folders(manifest)
-    for one in placed.values() if ranks.rank() == 0 else ():
-        previous_run(one.job, one.examples)
-    return dict(sorted(placed.items()))
-
-
-@contextmanager
-def held(folder: Path, processes: "Processes") -> Iterator[None]:
-    """The sweep's folder, locked by rank 0."""
-    with ExitStack() as lock:
-        with processes.together():
-            processes.lead(lambda: lock.enter_context(locked(folder)))
-        yield
+    for job in placed.values() if ranks.rank() == 0 else ():
+        previous_run(job)
+    return placed
 
 
 def earlier_manifest(folder: Path) -> Manifest:

@@ -13,80 +13,86 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
-from hydra import version
-from hydra.core.utils import setup_globals
-from hydra.types import HydraContext
 
-from runner import console
-from runner.errors import RunnerError
-from runner.signals import Stop
-from runner.sweep.tasks import Results, Task, perform
+from runner.base import console
+from runner.base.errors import RunnerError
+from runner.base.signals import Stop
+from runner.sweep.assignments import Assignment, Endings
 from runner.training.devices import gpus
-from runner.training.plan import Services
+from runner.training.services import Services
 
 
-def in_workers(
-    tasks: list[Task], count: int, threads: int, services: Services, context: HydraContext | None
-) -> Iterator[Results]:
-    """Takes from `tasks` until it is empty, so clearing that list starts nothing more."""
-    # A fork skips the imports and shares the data, but is safe only without CUDA and threads.
-    forks = sys.platform == "linux" and threads == 1 and not gpus()
-    start: Any = multiprocessing.get_context("fork" if forks else "spawn")
-    busy: dict[Connection, tuple[Any, int, Task]] = {}
-    processes, failure = [], None
+class Workers:
+    """Each is started when there is first work for it, and stays, with its data, until `close`."""
 
-    def hire(index: int) -> None:
-        ours, theirs = start.Pipe()
-        arguments = theirs, index, threads, services if forks else None, context, os.getpid()
-        processes.append(process := start.Process(target=_work, args=arguments))
-        process.start()
-        theirs.close()
-        assign(ours, process, index)
+    def __init__(self, count: int, threads: int, services: Services) -> None:
+        self._count, self._threads, self._services = count, threads, services
+        # By index, which chooses the GPU.
+        self._hired: dict[int, tuple[Any, Connection]] = {}
 
-    def assign(pipe: Connection, process: Any, index: int) -> None:
-        task = tasks.pop(0) if tasks and not services.stop.requested and not failure else None
-        with suppress(OSError):
-            pipe.send(task)
-        if task:
-            busy[pipe] = process, index, task
+    def perform(self, waiting: list[Assignment]) -> Iterator[Endings]:
+        """Takes from `waiting` until it is empty, so clearing that list starts nothing more."""
+        stop, failure = self._services.stop, None
+        busy: dict[Connection, tuple[int, Assignment]] = {}
 
-    try:
-        with services.stop.deferring():
-            for index in range(min(count, len(tasks))):
-                hire(index)
-            while busy:
-                if services.stop.requested or failure:
-                    for process, _, _ in busy.values():
-                        process.terminate()
-                ready: Any = wait(list(busy), timeout=0.1)
-                for pipe in ready:
-                    process, index, task = busy.pop(pipe)
-                    try:
-                        message = pipe.recv()
-                    except (EOFError, OSError):
-                        process.join()
-                        if not services.stop.requested:
+        def assign(index: int) -> None:
+            if waiting and not (stop.requested or failure):
+                pipe = self._pipe_to(index)
+                busy[pipe] = index, waiting.pop(0)
+                with suppress(OSError):
+                    pipe.send(busy[pipe][1])
+
+        try:
+            with stop.deferring():
+                for index in range(self._count):
+                    assign(index)
+                while busy:
+                    for index, _ in busy.values() if stop.requested or failure else ():
+                        self._hired[index][0].terminate()
+                    ready: Any = wait(list(busy), timeout=0.1)
+                    for pipe in ready:
+                        index, assignment = busy.pop(pipe)
+                        try:
+                            message = pipe.recv()
+                        except (EOFError, OSError):
+                            process, _ = self._hired.pop(index)
+                            process.join()
+                            if stop.requested:
+                                continue
                             console.report(_death(process.exitcode))
-                            yield dict.fromkeys(task.jobs)
-                            if tasks:
-                                hire(index)
-                        continue
-                    if isinstance(message, Exception):
-                        failure = failure or message
-                    else:
-                        results, stopped_by = message
-                        services.stop.signal = services.stop.signal or (
-                            None if failure else stopped_by
-                        )
-                        yield results
-                    assign(pipe, process, index)
-    finally:
-        for process, _, _ in busy.values():
-            process.kill()
-        for process in processes:
+                            message = dict.fromkeys(assignment.jobs), None
+                        if isinstance(message, Exception):
+                            failure = failure or message
+                        else:
+                            endings, stopped_by = message
+                            stop.signal = stop.signal or (None if failure else stopped_by)
+                            yield endings
+                        assign(index)
+        finally:
+            for index, _ in busy.values():
+                self._hired[index][0].kill()
+        if failure:
+            raise failure
+
+    def close(self) -> None:
+        for _, pipe in self._hired.values():
+            with suppress(OSError):
+                pipe.send(None)
+        for process, _ in self._hired.values():
             process.join()
-    if failure:
-        raise failure
+
+    def _pipe_to(self, index: int) -> Connection:
+        if index not in self._hired:
+            # A fork skips the imports and shares the data, but is safe only without CUDA and
+            # threads.
+            forks = sys.platform == "linux" and self._threads == 1 and not gpus()
+            start: Any = multiprocessing.get_context("fork" if forks else "spawn")
+            ours, theirs = start.Pipe()
+            arguments = theirs, index, self._threads, self._services if forks else None, os.getpid()
+            (process := start.Process(target=_work, args=arguments)).start()
+            theirs.close()
+            self._hired[index] = process, ours
+        return self._hired[index][1]
 
 
 def _death(code: int) -> RunnerError:
@@ -96,25 +102,18 @@ def _death(code: int) -> RunnerError:
 
 
 def _work(
-    pipe: Connection,
-    index: int,
-    threads: int,
-    inherited: Services | None,
-    context: HydraContext | None,
-    parent: int,
+    pipe: Connection, index: int, threads: int, inherited: Services | None, parent: int
 ) -> None:
     # Ctrl-C reaches every process. The parent counts the presses, and passes on a SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     torch.set_num_threads(threads)
-    version.setbase("1.3")
-    setup_globals()
     stop = Stop([signal.SIGTERM], quiet=True)
     services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpus()))
     with stop.deferring():
-        while task := pipe.recv():
+        while assignment := pipe.recv():
             try:
-                pipe.send((perform(task, services, context), stop.signal))
+                pipe.send((assignment.perform(services), stop.signal))
             except Exception as error:
                 pipe.send(error)
 

@@ -1,37 +1,48 @@
 """Building a run's model, task, optimizers and callbacks from their targets."""
 
+import math
 from collections import deque
-from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 
-from runner import console
-from runner.config import targets
-from runner.config.settings import Settings
+from runner.base import console
+from runner.base.errors import ConfigError
+from runner.base.seeding import reseed
+from runner.config.job import Job
 from runner.data.splits import Data
-from runner.errors import ConfigError
-from runner.optim.borrowed import PACKAGES
-from runner.optim.together import Optimizers
-from runner.seeding import reseed
-from runner.tasks import Task
+from runner.optim.param_groups import build_optimizers
+from runner.schema import targets
+from runner.tasks import Task, regression
 from runner.training.callbacks import Callbacks
 from runner.training.devices import Placement
-from runner.training.fit import fact
-from runner.training.grouping import build_optimizers
+from runner.training.processes import Processes
+from runner.training.weights import Weights
 
-_FROM_DATA = ("input_shape", "num_classes")
+FROM_DATA = ("input_shape", "num_classes")
 _OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
-@dataclass(frozen=True)
-class Assembly:
-    model: torch.nn.Module
-    task: Task
-    optimizers: Optimizers
-    callbacks: Callbacks
+class Learner:
+    """The parts that an update works with."""
+
+    def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
+        self.job, self.placement, self.processes = job, placement, processes
+        self.model = model = placement.module(build_model(job, data))
+        self.task = task = build_task(job, placement)
+        if isinstance(task, torch.nn.Module) and any(p.requires_grad for p in task.parameters()):
+            console.warn(
+                f"{job.task} has parameters, and only the model's are trained.\n"
+                "Move them into the model, or freeze them."
+            )
+        self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
+        self.forward: Any = torch.compile(model) if job.trainer.compile else model
+        fp16 = placement.precision == "fp16"
+        self.scaler = torch.GradScaler(placement.device.type) if fp16 else None
+        self.weights = Weights(model, job.trainer.save == "trainable")
+        # Whether an update can be left to run on the device, without the host reading anything.
+        self.deferred = placement.runs_ahead and self.optimizers.fused and not job.callbacks
 
     def unsaved_state(self) -> list[Any]:
         """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
@@ -60,52 +71,20 @@ def _fingerprint(value: Any, depth: int = 4) -> Any:
     return repr(value) if isinstance(value, int | float | str | None) else id(value)
 
 
-def check_targets(settings: Settings) -> None:
-    """Find what can be found without calling any of them."""
-    targets.check(settings.data)
-    targets.check(settings.model, supplied=_FROM_DATA)
-    targets.lacking(settings.task)
-    for part in settings.callbacks.values():
-        targets.check(part)
-    groups = settings.param_groups.values()
-    for part in (settings.optimizer, *(group.optimizer for group in groups if group.optimizer)):
-        targets.check(part, positional=1)
-        if part.built_in and (package := PACKAGES.get(part.name)) and not find_spec(package):
-            raise ConfigError(
-                f"{part} needs its makers' package, which is not installed.",
-                f"Install it: python -m pip install {package}",
-            )
-
-
-def assemble(settings: Settings, data: Data, placement: Placement) -> Assembly:
-    model = placement.module(build_model(settings, data))
-    task = build_task(settings, placement)
-    if isinstance(task, torch.nn.Module) and any(p.requires_grad for p in task.parameters()):
-        console.warn(
-            f"{settings.task} has parameters, and only the model's are trained.\n"
-            "Move them into the model, or freeze them."
-        )
-    return Assembly(model, task, build_optimizers(settings, model), Callbacks(settings.callbacks))
-
-
-def build_task(settings: Settings, placement: Placement) -> Task:
-    reseed("parts", settings.seed, device=placement.device)
-    task: Task = targets.function(settings.task, arguments=2)
+def build_task(job: Job, placement: Placement) -> Task:
+    reseed("parts", job.seed, device=placement.device)
+    task: Task = targets.function(job.task, arguments=2)
     if isinstance(task, torch.nn.Module):
         placement.module(task)
     return task
 
 
-def build_model(settings: Settings, data: Data) -> torch.nn.Module:
-    part = settings.model
+def build_model(job: Job, data: Data) -> torch.nn.Module:
+    part = job.model
     named = targets.parameters(part) or {}
-    facts = {
-        key: fact(key, settings, data)
-        for key in _FROM_DATA
-        if key in named and key not in part.keys
-    }
+    facts = {k: _fact(k, job, data) for k in FROM_DATA if k in named and k not in part.keys}
     # On the CPU, so that a seed gives the same weights on every device.
-    reseed("weights", settings.seed)
+    reseed("weights", job.seed)
     model = targets.bind(part, **facts)()
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(
@@ -113,3 +92,13 @@ def build_model(settings: Settings, data: Data) -> torch.nn.Module:
         )
     # Pretrained models arrive in eval mode. One that is mixed was set so on purpose.
     return model if model.training else model.train()
+
+
+def _fact(key: str, job: Job, data: Data) -> Any:
+    """`input_shape`, or `num_classes`: for targets that are not classes, their size."""
+    if key == "input_shape":
+        return tuple(data.example(0, key).shape)
+    target = data.example(1, key)
+    if job.task.built_in is regression or target.is_floating_point():
+        return math.prod(target.shape)
+    return data.num_classes

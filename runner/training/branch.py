@@ -9,28 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.config.experiment import LENGTH, describe_experiment, list_changes, within
-from runner.errors import ConfigError
-from runner.files import shown
-from runner.records.folder import CHECKPOINTS, is_run, stored_settings
+from runner.base.errors import ConfigError
+from runner.base.files import shown
+from runner.config.experiment import experiment_of, list_changes, within
+from runner.config.job import Job
+from runner.config.roles import Role, keys_with
+from runner.records.folder import CHECKPOINTS, is_run, stored_job
 from runner.records.history import read_history
 from runner.records.summary import read_summary
 from runner.training import checkpoints
-from runner.training.plan import Plan
 
-# All else decides what the weights, the optimizer's state or the place in the data mean.
-_MAY_CHANGE = (
-    *LENGTH,
-    "scheduler",
-    "optimizer",
-    "lr_scale",
-    "callbacks",
-    "branch_from",
-    "trainer.eval_every",
-    "trainer.max_eval_batches",
-    "trainer.clip_grad_norm",
-    "trainer.precision",
-)
+# A branch may change these too.
 _GROUP_SETTING = re.compile(r"param_groups\.[^.]+\.(lr|weight_decay|(scheduler|optimizer)\..*)")
 
 
@@ -47,30 +36,28 @@ class Parent:
         return {"folder": str(self.folder), "step": self.step, "lineage": self.lineage}
 
 
-def find_parent(plan: Plan) -> Parent:
-    given = plan.job.settings.branch_from
+def find_parent(job: Job) -> Parent:
+    given = job.branch_from
     assert given is not None
     folder, step, checkpoint = _locate(given)
-    if folder.resolve() == plan.job.folder.resolve():
+    if folder.resolve() == job.folder.resolve():
         raise ConfigError(f"branch_from={given} is this run's own folder.", "Use a new folder.")
     summary = read_summary(folder)
-    theirs = describe_experiment(
-        stored_settings(folder, summary.processes), summary.train_examples, summary.origin.folder
-    )
-    changes = theirs.changes(plan.job.experiment(plan.timeline.examples))
+    theirs, schedules = experiment_of(stored_job(folder, summary)), job.schedules()
+    changes = theirs.changes(experiment_of(job))
     if refused := {
         key: change
         for key, change in changes.items()
         if key.endswith("optimizer._target_")
-        or not (within(key, _MAY_CHANGE) or _GROUP_SETTING.fullmatch(key))
+        or not (within(key, keys_with(Role.BRANCH)) or _GROUP_SETTING.fullmatch(key))
     }:
         raise ConfigError(
             f"branch_from={given} cannot go on with these changed:\n{list_changes(refused)}",
             "Give them the parent's values. A branch changes the schedule, the rate or the length.",
         )
-    if step >= plan.schedule.end:
+    if step >= job.updates:
         raise ConfigError(
-            f"branch_from={given} is at step {step:,}, and this run ends at {plan.schedule.end:,}.",
+            f"branch_from={given} is at step {step:,}, and this run ends at {job.updates:,}.",
             f"The length counts from step 1: raise it (trainer.max_steps={step + -(-step // 4)}).",
         )
     last = next(islice(read_history(folder), step - 1, None), None)
@@ -80,8 +67,8 @@ def find_parent(plan: Plan) -> Parent:
             "Use an earlier checkpoint.",
         )
     warnings = []
-    ours = plan.schedule(step - 1)
-    known = not plan.schedules.depends_on_training and last.get("lr") is not None
+    ours = schedules.main(step - 1)
+    known = not schedules.depends_on_training and last.get("lr") is not None
     if known and not math.isclose(ours, last["lr"], rel_tol=1e-9):
         warnings.append(
             f"The rate jumps at the branch: step {step:,} used {last['lr']:.4g}, where this "

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from runner.config import targets
-from runner.config.parts import Part
-from runner.errors import ConfigError, closest
+from runner.base.errors import ConfigError, closest
+from runner.schema import targets
+from runner.schema.parts import Part
 from runner.training.devices import map_tensors, tensors_in
 
 _HOOKS = {

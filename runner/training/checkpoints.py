@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner import console
-from runner.errors import ConfigError
-from runner.files import atomic_write, require_known_format, shown, writing_to
+from runner.base import console
+from runner.base.errors import ConfigError
+from runner.base.files import atomic_write, require_known_format, shown, writing_to
 from runner.records.folder import CHECKPOINTS
 from runner.records.history import read_history
 

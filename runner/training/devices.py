@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
+from runner.base.console import count
+from runner.base.errors import ConfigError, RunnerError
 from runner.config.sections import TrainerKeys
-from runner.console import count
-from runner.errors import ConfigError, RunnerError
+from runner.data.splits import Data
 from runner.training.allocator import keep_freed_memory
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -80,6 +81,10 @@ class Placement:
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0] if self.device.type == "cuda" else 0
+
+    def data(self, data: Data) -> Data:
+        # Most of the memory is left for the model.
+        return data if self.device.type == "cpu" else data.on(self.device, self.free_memory() // 4)
 
     def module(self, module: torch.nn.Module) -> torch.nn.Module:
         return (module.double() if self.precision == "fp64" else module).to(self.device)

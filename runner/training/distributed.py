@@ -14,13 +14,16 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from runner import console
-from runner.errors import Fatal
-from runner.metrics import Totals
-from runner.ranks import PeerFailed
+from runner.base import console
+from runner.base.errors import Fatal, RunnerError
+from runner.base.metrics import Totals
 from runner.training.processes import Processes
 
 T = TypeVar("T")
+
+
+class PeerFailed(RunnerError):
+    """Another process raised, and said so."""
 
 
 class PeerLost(Fatal):
@@ -35,9 +38,6 @@ class Distributed(Processes):
         self._broken = False
         # The last error that every process knows of.
         self._shared: BaseException | None = None
-
-    def share(self, positions: torch.Tensor) -> torch.Tensor:
-        return positions.tensor_split(self.size)[self.rank]
 
     def exchange(self, value: T) -> list[T]:
         messages = self._gather("value", value)
@@ -145,6 +145,7 @@ def connect() -> Distributed:
 
 
 def leave(status: int) -> int:
+    """Wait for the others and take rank 0's exit status: torchrun kills all when one fails."""
     return connect().leave(status) if dist.is_initialized() else status
 
 

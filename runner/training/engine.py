@@ -1,14 +1,23 @@
 """An engine holds the weights and optimizer state of some runs, each in a numbered slot."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from runner.metrics import Totals
-from runner.schedules.bundle import Settings
+from runner.base.metrics import Totals
+from runner.records.history import Row
+from runner.schedules.bundle import Rates
 
-Batches = Callable[[], Iterable[Any]]
+
+class Step(NamedTuple):
+    """An update to make."""
+
+    number: int
+    epoch: int
+    batches: Sequence[Any]
+    # For each slot that is to be updated.
+    rates: Mapping[int, Rates]
 
 
 @dataclass
@@ -21,7 +30,7 @@ class Outcome:
     grad_norm: Any = 0.0
     loss_scale: Any = 1.0
     # By callbacks.
-    logged: Mapping[str, float] = field(default_factory=dict)
+    logged: dict[str, float] = field(default_factory=dict)
 
     @property
     def finite(self) -> bool:
@@ -34,21 +43,17 @@ class Outcome:
 
 
 class Engine(Protocol):
-    # How many updates it may make before their outcomes should be fetched.
-    lag: int
+    # The most updates that it should make before the loop sees their outcomes.
+    longest_block: int
 
-    def update(
-        self, batches: Sequence[Any], step: int, epoch: int, settings: Mapping[int, Settings]
-    ) -> None:
-        """Make one update to each slot that has settings."""
+    def advance(self, block: Iterable[Step]) -> Mapping[int, Sequence[Outcome]]:
+        """Make these updates. Returns each slot's outcomes, in order, as plain numbers."""
 
-    def fetch(self) -> list[dict[int, Outcome]]:
-        """The outcomes of each update since the last call."""
+    def end_epoch(self, row: Row) -> Mapping[str, float]:
+        """Tell the callbacks that this row's update ended an epoch. Returns what they logged."""
 
-    def end_epoch(self, slot: int) -> Mapping[str, float]:
-        """Tell the callbacks that the last update ended an epoch. Returns what they logged."""
-
-    def evaluate(self, batches: Batches, slots: Iterable[int]) -> dict[int, Totals]: ...
+    def evaluate(self, batches: Iterable[Any]) -> Sequence[Totals]:
+        """By slot."""
 
     def weights(self, slot: int) -> dict[str, Any]:
         """What goes into model.pt."""

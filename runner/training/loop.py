@@ -1,12 +1,12 @@
-"""The training loop. There is no other."""
+"""The training loop: when to evaluate, log and save. There is no other. update.py has the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
+from typing import Any
 
+from runner.data.feed import Feed
 from runner.records.history import Row
-from runner.training.engine import Engine
-from runner.training.feed import Feed
+from runner.training.engine import Engine, Step
 from runner.training.run import Run
 
 
@@ -23,46 +23,42 @@ def advance(
     A run that diverges drops out, and the others go on. Runs whose updates are identical
     may share a slot.
     """
-    runs = [run for run in runs if run.goes_on]
-    if not runs or should_stop():
-        return
-    steps = range(runs[0].step + 1, until + 1)
-    with closing(feed.updates(steps)) as updates:
-        for step, batches in zip(steps, updates, strict=True):
-            settings = {run.slot: run.settings_for(step) for run in runs}
-            engine.update(batches, step, feed.timeline.epoch(step), settings)
 
-            # On a GPU, run ahead of the results until something needs them.
-            ahead = step < until and step - runs[0].step < engine.lag
-            if ahead and not any(run.pauses_after(step) for run in runs) and not should_stop():
-                continue
-            *earlier, outcomes = engine.fetch()
-            for run in runs:
-                run.catch_up([each[run.slot] for each in earlier])
-            runs = [run for run in runs if run.goes_on]
-            for run in runs:
-                run.begin_row(outcomes[run.slot])
+    def block(updates: Iterator[list[Any]]) -> Iterator[Step]:
+        """The updates up to where something needs their results, so that a GPU can run ahead."""
+        first = runs[0].step + 1
+        last = min(until, first + engine.longest_block - 1)
+        for step in range(first, last + 1):
+            rates = {run.slot: run.rates_for(step) for run in runs}
+            yield Step(step, feed.timeline.epoch(step), next(updates), rates)
+            if step == last or any(run.pauses_after(step) for run in runs) or should_stop():
+                return
 
+    with closing(feed.updates(range(runs[0].step + 1, until + 1))) as updates:
+        while runs and runs[0].step < until and not should_stop():
+            # Update.
+            outcomes = engine.advance(block(updates))
+            for run in runs:
+                run.take(outcomes[run.slot])
+
+            # Evaluate.
             sound = [run for run in runs if not run.divergence]
-            if feed.timeline.ends_epoch(step):
-                logged = {slot: engine.end_epoch(slot) for slot in {run.slot for run in sound}}
+            if sound and feed.timeline.ends_epoch(sound[0].step):
+                logged = engine.end_epoch(sound[0].row)
                 for run in sound:
-                    run.add(logged[run.slot])
-            due = [run for run in sound if run.evaluates_after(step)]
-            if due and feed.data.val:
-                held_out = partial(feed.held_out, feed.data.val, capped=True)
-                totals = engine.evaluate(held_out, sorted({run.slot for run in due}))
+                    run.add(logged)
+            if feed.data.val and (due := [run for run in sound if run.evaluates_after(run.step)]):
+                totals = engine.evaluate(feed.held_out(feed.data.val, capped=True))
                 for run in due:
                     run.add_validation(totals[run.slot])
 
+            # Log.
             for run in runs:
                 run.end_row()
-            # All or none, so that runs that train together can continue together.
+            show(runs[0].row)
+
+            # Save: all or none, so that runs that train together can continue together.
             if any(run.checkpoint_due() for run in runs):
                 for run in runs:
                     run.save(engine)
-            if runs:
-                show(runs[0].row)
-            runs = [run for run in runs if run.goes_on]
-            if not runs or should_stop():
-                return
+            runs = [run for run in runs if not run.divergence]

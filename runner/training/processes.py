@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from runner import ranks
-from runner.metrics import Totals
+from runner.base.metrics import Totals
 
 T = TypeVar("T")
 
@@ -16,10 +15,6 @@ class Processes:
     """One process on its own. Every process must make the same calls in the same order."""
 
     rank, size = 0, 1
-
-    def share(self, positions: torch.Tensor) -> torch.Tensor:
-        """This process's part of some examples."""
-        return positions
 
     def exchange(self, value: T) -> list[T]:
         """Every process's value, by rank."""
@@ -43,11 +38,3 @@ class Processes:
     def together(self) -> Iterator[None]:
         """An exception in any process becomes one in all of them."""
         yield
-
-
-def join() -> Processes:
-    if ranks.world_size() == 1:
-        return Processes()
-    from runner.training.distributed import connect
-
-    return connect()

@@ -4,58 +4,55 @@ import math
 from contextlib import closing
 from dataclasses import replace
 
+from runner.base.metrics import Smoother
 from runner.config.job import Job
-from runner.config.scheduling import read_scheduling
-from runner.metrics import Smoother
+from runner.data.feed import Feed
 from runner.records.history import Row
 from runner.records.progress import Progress
 from runner.records.recorder import Recorder
 from runner.schedules.bundle import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
-from runner.training.assembly import assemble
-from runner.training.eager import EagerEngine, Learner
-from runner.training.feed import Feed
+from runner.schedules.scheduling import read_scheduling
+from runner.training.assembly import Learner
+from runner.training.checking import check_job
+from runner.training.devices import place
+from runner.training.eager import EagerEngine
 from runner.training.loop import advance
-from runner.training.plan import Services, plan_run
 from runner.training.run import Run
+from runner.training.services import Services
 
 
 def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[float], list[float]]:
     """Each update's rate and loss, until the loss blows up."""
     constant = read_scheduling("scheduler", {"_target_": "runner.schedules.constant"})
-    settings = replace(
-        job.settings,
+    job = replace(
+        job,
         scheduler=constant,
         lr_scale=1,
-        param_groups={n: replace(g, scheduler=None) for n, g in job.settings.param_groups.items()},
-        trainer=replace(job.settings.trainer, max_steps=steps),
+        param_groups={n: replace(g, scheduler=None) for n, g in job.param_groups.items()},
+        trainer=replace(job.trainer, max_steps=steps),
     )
-    job, services = replace(job, settings=settings), Services()
-    plan, processes = plan_run(job, services), services.processes
+    services = Services()
+    placement, processes = place(job.trainer, services.gpu), services.processes
+    job = check_job(job, services)
     rising = Schedule(
         lambda span: lambda t: start * math.pow(end / start, t / (steps - 1)),
         SharedKeys(),
         peak=end,
         total_steps=steps,
-        steps_per_epoch=plan.timeline.steps_per_epoch,
+        steps_per_epoch=job.timeline.steps_per_epoch,
     )
-    peak = settings.lr or 1.0
-    groups = {name: (rising, g.peak(peak) / peak) for name, g in settings.param_groups.items()}
-    plan = replace(plan, schedules=Schedules(rising, groups), data=replace(plan.data, val=None))
-
-    run = Run(plan, Recorder(job, None, writes=False), processes, brief=True)
-    engine = EagerEngine(
-        [
-            Learner(
-                assemble(settings, plan.data, plan.placement), settings, plan.placement, processes
-            )
-        ]
-    )
-    engine.lag = 1
+    peak = job.lr or 1.0
+    groups = {name: (rising, g.peak(peak) / peak) for name, g in job.param_groups.items()}
+    run = Run(job, Schedules(rising, groups), Recorder(job, None, writes=False), processes)
+    data = services.data(job)
+    engine = EagerEngine(Learner(job, data, placement, processes))
+    engine.longest_block = 1
+    feed = Feed(job, placement.data(replace(data, val=None)), processes.rank, placement.device)
     rates: list[float] = []
     losses: list[float] = []
     smoother = Smoother()
-    with plan.placement.configured(), closing(Progress(plan.timeline, 0, steps, True)) as progress:
+    with placement.configured(), closing(Progress(job.timeline, 0, steps, True)) as progress:
 
         def note(row: Row) -> None:
             progress.show(row)
@@ -63,5 +60,5 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
             losses.append(row["train/cur_loss"])
             smoother.add(losses[-1])
 
-        advance([run], engine, Feed(plan, processes), steps, note, lambda: smoother.blown_up)
+        advance([run], engine, feed, steps, note, lambda: smoother.blown_up)
     return rates, losses

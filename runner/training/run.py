@@ -1,27 +1,32 @@
 """One run as the loop sees it: its schedules, its running metrics and its records."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from runner import console
-from runner.metrics import Totals
+from runner.base import console
+from runner.base.metrics import Totals
+from runner.config.job import Job
 from runner.records.history import Row
 from runner.records.recorder import Recorder
-from runner.schedules.bundle import Settings
+from runner.schedules.bundle import Rates, Schedules
 from runner.training import checkpoints
 from runner.training.callbacks import name_clash
 from runner.training.engine import Engine, Outcome
-from runner.training.plan import Plan
 from runner.training.processes import Processes
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 
 
 class Run:
-    def __init__(self, plan: Plan, recorder: Recorder, processes: Processes, brief: bool) -> None:
-        self.plan, self.recorder, self._processes, self._brief = plan, recorder, processes, brief
+    def __init__(
+        self, job: Job, schedules: Schedules, recorder: Recorder, processes: Processes
+    ) -> None:
+        self.job, self.schedules, self.recorder = job, schedules, recorder
+        self._timeline, self._processes = job.timeline, processes
+        # Whether a schedule's cuts get a line in the terminal.
+        self.announces = False
         self.slot = self.step = 0
         self.row: Row = {}
         # Why it diverged, if it has.
@@ -29,8 +34,8 @@ class Run:
         self._epoch, self._skipped = Totals(), 0
         self._latest: Row = {}
 
-        trainer, timeline = plan.job.settings.trainer, plan.timeline
-        self.end = plan.schedule.end
+        trainer, timeline = job.trainer, self._timeline
+        self.end = schedules.main.end
         self._eval_every = timeline.between_evaluations(trainer.eval_every)
         self._save_every = trainer.checkpoint_every and timeline.steps(trainer.checkpoint_every)
         self._kept = {timeline.steps(duration) for duration in trainer.keep_checkpoints}
@@ -48,21 +53,21 @@ class Run:
     def pauses_after(self, step: int) -> bool:
         return self.evaluates_after(step) or self._saves_after(step)
 
-    def settings_for(self, step: int) -> Settings:
-        schedule = self.plan.schedule
-        if not self._brief and schedule.announces(step - 1):
-            console.say(f"lr is {schedule(step - 1):g} from step {step:,}")
-        return self.plan.schedules.at(step - 1)
+    def rates_for(self, step: int) -> Rates:
+        if self.announces and self.schedules.main.announces(step - 1):
+            console.say(f"lr is {self.schedules.main(step - 1):g} from step {step:,}")
+        return self.schedules.at(step - 1)
 
-    def catch_up(self, outcomes: Iterable[Outcome]) -> None:
-        """Record updates after which nothing else happened."""
-        for outcome in outcomes:
+    def take(self, outcomes: Sequence[Outcome]) -> None:
+        """Record a block's updates, up to any divergence. The last row stays open for more."""
+        self._begin_row(outcomes[0])
+        for outcome in outcomes[1:]:
             if not self.divergence:
-                self.begin_row(outcome)
                 self.end_row()
+                self._begin_row(outcome)
 
-    def begin_row(self, outcome: Outcome) -> None:
-        timeline = self.plan.timeline
+    def _begin_row(self, outcome: Outcome) -> None:
+        timeline = self._timeline
         if timeline.ends_epoch(self.step):
             self._epoch = Totals()
         self.step += 1
@@ -75,7 +80,7 @@ class Run:
             **self._epoch.means("train/"),
             "train/grad_norm": outcome.grad_norm if outcome.totals.count else 0.0,
         }
-        if self.plan.placement.precision == "fp16":
+        if self.job.trainer.precision == "fp16":
             self._skipped += outcome.skipped
             self.row["train/skipped"] = self._skipped
         if outcome.logged:
@@ -95,9 +100,9 @@ class Run:
 
     def end_row(self) -> None:
         self._latest.update(self.row)
-        if self.plan.schedules.monitors and self.evaluates_after(self.step) and not self.divergence:
+        if self.schedules.monitors and self.evaluates_after(self.step) and not self.divergence:
             # Rank 0's, in case a callback logs another value on each.
-            self.plan.schedules.observe(self.step, self._processes.lead(lambda: self._latest))
+            self.schedules.observe(self.step, self._processes.lead(lambda: self._latest))
         self.recorder.append(self.row)
         if self.divergence and self.recorder.is_open:
             # Now, or after a kill the rest of its stack would go back to a step that it has.
@@ -122,7 +127,7 @@ class Run:
             return
         self.recorder.sync()
         try:
-            checkpoints.save(self.plan.job.folder, self._export(engine))
+            checkpoints.save(self.job.folder, self._export(engine))
         except checkpoints.Unsavable as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
@@ -140,14 +145,14 @@ class Run:
     def prune(self, also_keep: int = 0) -> None:
         if self._savable:
             kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
-            checkpoints.prune(self.plan.job.folder, kept)
+            checkpoints.prune(self.job.folder, kept)
 
     def _export(self, engine: Engine) -> dict[str, Any]:
         run = {
             "epoch": asdict(self._epoch),
             "skipped": self._skipped,
             "latest": self._latest,
-            "schedules": self.plan.schedules.seen,
+            "schedules": self.schedules.seen,
         }
         return {"step": self.step, "run": run, "engine": engine.export(self.slot)}
 
@@ -156,12 +161,12 @@ class Run:
         run = state["run"]
         self.step, self._latest = state["step"], dict(run["latest"])
         self._epoch, self._skipped = Totals(**run["epoch"]), run["skipped"]
-        self.plan.schedules.replay(run["schedules"])
+        self.schedules.replay(run["schedules"])
 
     def note_position(self) -> None:
         summary, splits = self.recorder.summary, ("train/", "val/", "test/")
         summary.steps = self.step
-        summary.examples_seen = self.plan.timeline.examples_seen(self.step)
+        summary.examples_seen = self._timeline.examples_seen(self.step)
         summary.metrics = {k: value for k, value in self._latest.items() if k.startswith(splits)}
 
     def _diverge(self, what: str) -> None:

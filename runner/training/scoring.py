@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from runner.errors import ConfigError
-from runner.metrics import Totals
+from runner.base.errors import ConfigError
+from runner.base.metrics import Totals
 from runner.tasks import BatchResult
 
 _FIX = "Return runner.BatchResult(loss_sum, count, metrics), each sum a single number."

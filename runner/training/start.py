@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runner import console
-from runner.files import shown, writing_to
+from runner.base import console
+from runner.base.files import shown, writing_to
+from runner.config.job import Job
 from runner.records.folder import write_config
 from runner.records.history import copy_history
 from runner.records.summary import Summary
 from runner.training import checkpoints
 from runner.training.branch import Parent, find_parent
 from runner.training.engine import Engine
-from runner.training.plan import Plan, Services
 from runner.training.run import Run
+from runner.training.services import Services
 
 
 @dataclass(frozen=True)
@@ -23,35 +24,33 @@ class Start:
     parent: Parent | None = None
 
 
-def find_starts(
-    plans: Sequence[Plan], earlier: Sequence[Summary | None], alike: bool
-) -> list[Start]:
+def find_starts(jobs: Sequence[Job], earlier: Sequence[Summary | None], alike: bool) -> list[Start]:
     """`alike` asks for one step for all, as a stack needs."""
     usable = [
-        checkpoints.usable_steps(plan.job.folder) if previous else iter(())
-        for plan, previous in zip(plans, earlier, strict=True)
+        checkpoints.usable_steps(job.folder) if previous else iter(())
+        for job, previous in zip(jobs, earlier, strict=True)
     ]
     if alike:
         saved = [set(found) for found in usable]
-        steps = [max(set.intersection(*saved), default=0)] * len(plans)
+        steps = [max(set.intersection(*saved), default=0)] * len(jobs)
         if (newest := max(set.union(*saved), default=0)) > steps[0]:
-            behind = next(p for p, own in zip(plans, saved, strict=True) if newest not in own)
+            behind = next(job for job, own in zip(jobs, saved, strict=True) if newest not in own)
             console.warn(
-                f"{shown(behind.job.folder)} has no checkpoint of step {newest:,}, so its stack "
+                f"{shown(behind.folder)} has no checkpoint of step {newest:,}, so its stack "
                 f"goes back to step {steps[0]:,}."
             )
     else:
         steps = [next(found, 0) for found in usable]
     starts = []
-    for plan, step in zip(plans, steps, strict=True):
-        parent = find_parent(plan) if plan.job.settings.branch_from and not step else None
+    for job, step in zip(jobs, steps, strict=True):
+        parent = find_parent(job) if job.branch_from and not step else None
         starts.append(Start(parent.step if parent else step, parent))
     return starts
 
 
 def take_up(run: Run, start: Start, engine: Engine, services: Services, fill_slot: bool) -> None:
     """Load a state, copy the history and open the records. Nothing is written before all loads."""
-    folder, parent = run.plan.job.folder, start.parent
+    folder, parent = run.job.folder, start.parent
     if start.step:
         path = parent.checkpoint if parent else checkpoints.path_of(folder, start.step)
         # From rank 0, since other machines need not see its disk.
@@ -65,7 +64,7 @@ def take_up(run: Run, start: Start, engine: Engine, services: Services, fill_slo
         run.recorder.summary.parent = parent.record()
         with writing_to(folder):
             # First, so that a kill cannot leave a history in a folder that is not a run's.
-            write_config(folder, run.plan.job.settings.config)
+            write_config(folder, run.job.config)
             run.recorder.save()
             copy_history(parent.folder, folder, start.step)
     elif start.step and not parent:

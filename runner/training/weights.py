@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from runner.errors import ConfigError
+from runner.base.errors import ConfigError
 
 
 class Weights:

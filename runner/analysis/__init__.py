@@ -1,0 +1,1 @@
+"""Results in, verdicts out, as data. No prose and no drawing."""

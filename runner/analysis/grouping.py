@@ -1,0 +1,163 @@
+"""Which runs are ranked together, which of them make one entry, and what each is called."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from runner.config.comparing import BUDGET
+from runner.config.experiment import Experiment, within
+from runner.config.roles import Role, keys_with
+from runner.config.sections import CompareKeys
+from runner.records.results import Result
+
+_SAME_PROBLEM = keys_with(Role.PROBLEM)
+_PARTS = ("scheduler", "optimizer", "model", "data", "task")
+
+
+def setting_keys(keys: CompareKeys) -> tuple[str, ...]:
+    if keys.by is not None:
+        return keys.by
+    return (
+        _SAME_PROBLEM if set(keys.tune) & set(keys_with(Role.LENGTH)) else (*_SAME_PROBLEM, BUDGET)
+    )
+
+
+def with_formulas(run: Result, keys: CompareKeys) -> Result:
+    """A key like `model.seed=${seed}` follows the seed, and does not make another entry."""
+    free, experiment = ("seed", *keys.tune), run.experiment
+    following = {
+        key: formula
+        for key, formula in run.job.origin.formulas.items()
+        if key in experiment.resolved and not within(key, (*free, "branch_from"))
+        if any(within(name, free) for name in re.findall(r"\$\{([\w.]+)\}", formula))
+    }
+    views = (experiment.spelled | following, experiment.resolved | following)
+    return replace(run, experiment=Experiment(*views))
+
+
+def into_rankings(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
+    by = setting_keys(keys)
+    groups: dict[str, dict[int, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        budget = (run.summary.planned_examples or 0) if BUDGET in by else 0
+        groups[problem(run, keys)][budget].append(run)
+    return [budgets[budget] for budgets in groups.values() for budget in sorted(budgets)]
+
+
+def problem(run: Result, keys: CompareKeys) -> str:
+    """A run's setting, apart from its budget."""
+    by, values = setting_keys(keys), run.experiment.resolved
+    return _text({k: v for k, v in values.items() if within(k, by) and not within(k, keys.tune)})
+
+
+def into_entries(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
+    """Runs that differ only in the seed and the tuned keys.
+
+    Either spelling may match: `warmup=5%` is `warmup=72`, and it is also `warmup=5%`
+    under another tuned batch size.
+    """
+    entries: list[tuple[set[tuple[int, str]], list[Result]]] = []
+    for run in runs:
+        views = (run.experiment.resolved, run.experiment.spelled)
+        marks = {
+            (index, _text({k: v for k, v in view.items() if not within(k, ("seed", *keys.tune))}))
+            for index, view in enumerate(views)
+        }
+        matching = [entry for entry in entries if not marks.isdisjoint(entry[0])]
+        if not matching:
+            entries.append((marks, [run]))
+            continue
+        for other in matching[1:]:
+            entries.remove(other)
+            matching[0][0].update(other[0])
+            matching[0][1].extend(other[1])
+        matching[0][0].update(marks)
+        matching[0][1].append(run)
+    return [group for _, group in entries]
+
+
+def into_candidates(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
+    groups: dict[str, list[Result]] = defaultdict(list)
+    for run in runs:
+        values = run.experiment.resolved
+        groups[_text({k: v for k, v in values.items() if within(k, keys.tune)})].append(run)
+    return list(groups.values())
+
+
+def label_entries(rankings: Sequence[Sequence[Result]], keys: CompareKeys) -> list[list[str]]:
+    """Given a run of each entry, name it by what sets it apart, alike in every ranking."""
+    varying: set[tuple[str, str]] = set()
+    for runs in rankings:
+        varying |= _varying(runs, ("seed", *keys.tune))
+    labels = []
+    for runs in rankings:
+        names = [_label(run, varying) or option(run, "scheduler") for run in runs]
+        repeats = [names[:index].count(name) for index, name in enumerate(names)]
+        labels.append([f"{n} ({r + 1})" if r else n for n, r in zip(names, repeats, strict=True)])
+    return labels
+
+
+def describe_settings(runs: Sequence[Result], keys: CompareKeys) -> list[dict[str, Any]]:
+    """Given a run of each ranking, what its runs have in common."""
+    by = setting_keys(keys)
+    varying = _varying(runs, keys.tune)
+    settings = []
+    for run in runs:
+        setting: dict[str, Any] = {part: option(run, part) for part in _PARTS if part in by}
+        for key, value in run.experiment.spelled.items():
+            asked = keys.by is not None and key in by
+            if asked or (within(key, by) and (_owner(run, key), key) in varying):
+                setting[key] = value
+        if BUDGET in by:
+            setting[BUDGET] = run.summary.planned_examples
+        settings.append(setting)
+    return settings
+
+
+def option(run: Result, part: str) -> str:
+    return run.job.option(run.job.scheduler.part if part == "scheduler" else vars(run.job)[part])
+
+
+def _varying(runs: Sequence[Result], ignored: Iterable[str]) -> set[tuple[str, str]]:
+    """(option, key) for each key that differs among the runs that have that option.
+
+    ("", part) stands for the choice of option itself.
+    """
+    found = {("", part) for part in _PARTS if len({option(run, part) for run in runs}) > 1}
+    for key in {key for run in runs for key in run.experiment.resolved}:
+        if within(key, ignored):
+            continue
+        owners: dict[str, list[Result]] = defaultdict(list)
+        for run in runs:
+            owners[_owner(run, key)].append(run)
+        for owner, owned in owners.items():
+            # Both must differ: a warmup of 5% is more steps at a smaller batch size.
+            spelled = {run.experiment.spelled.get(key) for run in owned}
+            if len(spelled) > 1 and len({run.experiment.resolved.get(key) for run in owned}) > 1:
+                found.add((owner, key))
+    return found
+
+
+def _owner(run: Result, key: str) -> str:
+    part = key.partition(".")[0]
+    return option(run, part) if part in _PARTS else ""
+
+
+def _label(run: Result, varying: set[tuple[str, str]]) -> str:
+    shown = {k: v for k, v in run.experiment.spelled.items() if (_owner(run, k), k) in varying}
+    words = []
+    for part in _PARTS:
+        own = [f"{k.partition('.')[2]}={shown.pop(k)}" for k in list(shown) if within(k, [part])]
+        if own or ("", part) in varying:
+            words += [option(run, part), *own]
+    for key, value in shown.items():
+        name = key.removeprefix("trainer.").removeprefix("callbacks.").removeprefix("param_groups.")
+        words.append(f"+{name[:-9]}" if name.endswith("._target_") else f"{name}={value}")
+    return " ".join(words)
+
+
+def _text(values: Mapping[str, str]) -> str:
+    return json.dumps(values, sort_keys=True)

@@ -1,0 +1,138 @@
+"""Carrying out a run or a sweep, and saying how it ended."""
+
+import shlex
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from runner.base import console, ranks
+from runner.base.errors import Abandoned, ConfigError, RunnerError, Stopped, WriteError
+from runner.base.files import shown
+from runner.base.metrics import describe
+from runner.config.job import Job
+from runner.config.overrides import command
+from runner.config.sections import CompareKeys
+from runner.hydra_app.request import Request
+from runner.records.folder import CURVES, MANIFEST, is_run, previous_run, removed_if_empty
+from runner.records.manifest import read_manifest
+from runner.records.mirror import connection, whereabouts
+from runner.records.results import collect
+from runner.records.summary import Summary
+
+
+def launch(words: list[str]) -> int:
+    """`python -m runner [-m] key=value ...`, and Hydra's flags that only show something."""
+    request = Request(words)
+    if request.show():
+        return 0
+    return launch_sweep(request) if request.sweeps else launch_run(request)
+
+
+def launch_run(request: Request) -> int:
+    job = request.job()
+    if ranks.world_size() == 1:
+        previous_run(job)
+    with removed_if_empty(job.folder):
+        return int(request.run(job, run_alone))
+
+
+def launch_sweep(request: Request) -> int:
+    folder, keys = request.sweep_folder(), request.section(CompareKeys, "compare")
+    with removed_if_empty(folder):
+        return conclude_sweep(request.sweep, folder, keys)
+
+
+def run_alone(job: Job) -> int:
+    # Under torchrun, only rank 0 may look.
+    summary = previous_run(job) if ranks.world_size() == 1 else None
+    repeated = summary and summary.finished
+    if summary and repeated:
+        console.say(f"{shown(job.folder)} holds this run already; there is nothing to train.")
+    else:
+        from runner.training.services import Services
+        from runner.training.train import train
+
+        services = Services()
+        try:
+            (summary,) = train([job], services)
+        except WriteError as error:
+            raise WriteError(str(error), _resume(job.folder) * is_run(job.folder)) from None
+        if not (summary and summary.finished):
+            if summary:
+                console.say(f"Interrupted after step {summary.steps:,}. {_resume(job.folder)}")
+            raise Stopped(services.stop.signal or signal.SIGINT)
+    if ranks.rank():
+        return 0
+    if not repeated or not (job.folder / CURVES).exists():
+        from runner.report.traces import draw_run
+
+        draw_run(job.folder, job.option(job.scheduler.part))
+    _print_result(job.folder, summary)
+    return 0 if summary.status == "completed" else 1
+
+
+def _print_result(folder: Path, summary: Summary) -> None:
+    if summary.status == "diverged":
+        console.say(f"Diverged: {summary.error}.")
+        console.say(
+            "Try a lower optimizer.lr, a longer scheduler.warmup or trainer.clip_grad_norm=1."
+        )
+    else:
+        seconds = summary.timing["seconds"]
+        console.say(f"Completed {console.count(summary.steps, 'update')} in {seconds:,.1f} s.")
+        for split in ("train", "val", "test"):
+            names = [name for name in summary.metrics if name.startswith(f"{split}/")]
+            names = [n for n in names if "/cur_" not in n and n != "train/grad_norm"]
+            if names:
+                console.say(f"  {describe(summary.metrics, *names)}")
+    console.say(f"Folder: {shown(folder)}")
+    if place := whereabouts(folder, summary.wandb):
+        console.say(f"wandb:  {place}")
+
+
+def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -> int:
+    """Run a sweep, then compare whatever it finished, however it ended."""
+    ending: BaseException | None = None
+    try:
+        sweep()
+    except Abandoned:
+        console.say("The sweep ends here: sweep.fail_fast is set.")
+    except ConfigError:
+        raise
+    except (Exception, Stopped) as error:
+        ending = error
+    if ranks.rank():
+        if ending:
+            raise ending
+        return 0
+
+    from runner.report.publish import mirror, publish
+
+    found = collect([folder]) if folder.is_dir() else None
+    statuses = found.statuses if found else set()
+    if not found or statuses <= {"skipped"}:
+        raise ending or ConfigError("The sweep has no jobs.", "Check what its glob() matches.")
+    try:
+        comparison, images = publish(found, keys, folder)
+        record = None
+        if not isinstance(ending, Stopped):
+            listed = (folder / MANIFEST).exists()
+            group = read_manifest(folder).group if listed else folder.name
+            record = mirror(comparison, images, folder, group, connection())
+        if place := whereabouts(folder, record):
+            console.say(f"wandb:  {place}")
+    except RunnerError as error:
+        ending = ending or error
+    unfinished = statuses - {"completed", "diverged", "duplicate", "skipped"}
+    if unfinished:
+        console.say(f"Not every run finished. {_resume(folder)}")
+    if ending:
+        raise ending
+    return 0 if "completed" in statuses and not unfinished else 1
+
+
+def _resume(folder: Path) -> str:
+    if ranks.world_size() > 1:
+        words = shlex.join(["-m", "runner", "resume", shown(folder)])
+        return f"To go on, give torchrun the same options and:\n  {words}"
+    return f"To go on:\n  {command(['resume', shown(folder)])}"

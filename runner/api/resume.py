@@ -1,0 +1,73 @@
+"""`python -m runner resume DIR [key=value ...]`."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+from runner.api.launch import conclude_sweep, run_alone
+from runner.base.errors import ConfigError
+from runner.base.files import absolute
+from runner.base.ranks import world_size
+from runner.config.experiment import experiment_of, list_changes
+from runner.config.job import Job, Origin, read_job
+from runner.hydra_app.compose import overridden
+from runner.hydra_app.grammar import tidy
+from runner.records import summary
+from runner.records.folder import MANIFEST, is_run, read_config
+from runner.records.manifest import read_manifest
+from runner.sweep.host import Host
+
+
+def resume(name: str, words: list[str]) -> int:
+    folder, overrides = absolute(name), list(map(tidy, words))
+    if (folder / MANIFEST).is_file():
+        return _sweep(folder, overrides)
+    if not is_run(folder):
+        what = "holds neither a run nor a sweep" if folder.is_dir() else "is not a folder"
+        raise ConfigError(f"{name} {what}.", "Name one like outputs/RUN.")
+    has_summary = (folder / summary.NAME).exists()
+    origin = summary.read_summary(folder).origin if has_summary else Origin(folder=str(folder))
+    job = read_job(read_config(folder), world_size(), origin=origin, folder=folder)
+    with _in_project(job):
+        return run_alone(overridden(job, overrides))
+
+
+def _sweep(folder: Path, overrides: list[str]) -> int:
+    manifest = read_manifest(folder)
+    stored = manifest.jobs(folder, manifest.processes)
+    jobs = [overridden(job, overrides) for job in manifest.jobs(folder, world_size())]
+    for before, after in zip(stored, jobs, strict=True):
+        if changes := experiment_of(before).changes(experiment_of(after)):
+            raise ConfigError(
+                f"That would make it another experiment:\n{list_changes(changes)}",
+                "Start a new run, or use branch_from= to go on with other settings.",
+            )
+
+    def sweep() -> None:
+        from runner.sweep.rounds import Sweep
+
+        with _in_project(jobs[0]), Sweep(Host(folder)) as resumed:
+            resumed.resume(manifest, jobs)
+
+    return conclude_sweep(sweep, folder, jobs[0].compare)
+
+
+@contextmanager
+def _in_project(job: Job) -> Iterator[None]:
+    """Work where the run was started, so that its own modules and relative paths are found."""
+    origin = job.origin
+    project = Path(origin.working_folder or Path.cwd())
+    if not project.is_dir():
+        # The project may have been moved with its outputs inside it.
+        back = absolute(job.folder / os.path.relpath(project, origin.folder))
+        inside = Path(origin.folder).is_relative_to(project)
+        moved = inside and back / Path(origin.folder).relative_to(project) == job.folder
+        project = back if moved else Path.cwd()
+    sys.path.insert(0, str(project))
+    try:
+        with chdir(project):
+            yield
+    finally:
+        sys.path.remove(str(project))

@@ -1,0 +1,1 @@
+"""What every layer uses: errors, the terminal, files, signals, seeds and metrics."""

@@ -1,0 +1,52 @@
+"""Lines for the terminal, written without breaking the progress bars."""
+
+import re
+import sys
+import traceback
+from typing import TextIO
+
+from tqdm import tqdm
+
+from runner.base.errors import RunnerError
+
+# Names come from users' configs and folders, and must not be able to drive the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+# Set in all of torchrun's processes but the first, which speaks for them.
+muted = False
+
+
+def say(text: str) -> None:
+    if not muted:
+        _write(text, sys.stdout)
+
+
+def warn(text: str) -> None:
+    if not muted:
+        _write(_labelled("warning", text), sys.stderr)
+
+
+def report(error: BaseException) -> None:
+    """Show one of our errors as its few lines, and anything else with its traceback."""
+    if not isinstance(error, RunnerError):
+        _write("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+    elif not muted:
+        _write(_labelled("error", str(error)), sys.stderr)
+
+
+def count(number: int, noun: str) -> str:
+    """`1 run`, `1,440 updates`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _labelled(label: str, text: str) -> str:
+    return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2))
+
+
+def _write(text: str, stream: TextIO) -> None:
+    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+    encoding = stream.encoding or "utf-8"
+    # With its newline, in one write: a sweep's workers share the stream.
+    tqdm.write(text.encode(encoding, "replace").decode(encoding) + "\n", file=stream, end="")
+    stream.flush()

@@ -1,0 +1,81 @@
+"""Each command's flags. What it does is imported only then: `compare` must not pay for torch."""
+
+import argparse
+from collections.abc import Callable
+
+from runner.base.errors import ConfigError
+
+
+def launch(words: list[str]) -> int:
+    from runner.api.launch import launch
+
+    return launch(words)
+
+
+def preview(words: list[str]) -> int:
+    from runner.api.preview import preview
+
+    return preview(words)
+
+
+def compare(words: list[str]) -> int:
+    from runner.api.comparisons import compare_folders
+    from runner.hydra_app.grammar import single_value
+
+    parser = argparse.ArgumentParser(
+        prog="python -m runner compare",
+        description="Compare runs and sweeps on disk. This runs no code from them.",
+        epilog="The keys compare.mode=, compare.tune= and compare.by= may be given too.",
+    )
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a sweep, or many")
+    parser.add_argument("--out", metavar="DIR", help="by default a new folder in outputs/")
+    parser.add_argument("--metric", help="such as val/acc; by default the sweep's own")
+    arguments = parser.parse_intermixed_args(words)
+    names, given = [], {}
+    for word in arguments.folders:
+        if not (word.startswith("compare.") and "=" in word):
+            names.append(word)
+        elif pair := single_value(word):
+            given[pair[0].removeprefix("compare.")] = pair[1]
+        else:
+            raise ConfigError(f"{word} holds several values.", "Use [a,b].")
+    if arguments.metric:
+        given["metric"] = arguments.metric
+    compare_folders(names, given, arguments.out, words)
+    return 0
+
+
+def find_lr(words: list[str]) -> int:
+    from runner.api.find_lr import find_lr
+
+    parser = argparse.ArgumentParser(
+        prog="python -m runner find-lr",
+        description="Raise the rate exponentially until the loss blows up. Takes overrides.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--start", type=float, default=1e-6, help="the first rate (1e-6)")
+    parser.add_argument("--end", type=float, default=100, help="the last rate (100)")
+    parser.add_argument("--steps", type=int, default=400, help="the most updates (400)")
+    limits, words = parser.parse_known_args(words)
+    return find_lr(words, limits.start, limits.end, limits.steps)
+
+
+def resume(words: list[str]) -> int:
+    from runner.api.resume import resume
+
+    parser = argparse.ArgumentParser(
+        prog="python -m runner resume",
+        description="Finish a run or a sweep. This runs the code that its config names.",
+    )
+    parser.add_argument("folder", metavar="DIR")
+    parser.add_argument("keys", nargs="*", metavar="key=value", help="such as trainer.device=cpu")
+    arguments = parser.parse_args(words)
+    return resume(arguments.folder, arguments.keys)
+
+
+COMMANDS: dict[str, Callable[[list[str]], int]] = {
+    "compare": compare,
+    "find-lr": find_lr,
+    "preview": preview,
+    "resume": resume,
+}

@@ -1,0 +1,52 @@
+"""The one table of what each key is to an experiment.
+
+Keys are of three kinds. Free ones (logging, checkpoints, loader workers) change no result.
+Rounding ones (the device, how an update's examples are split) change only its last digits.
+All others are the experiment.
+"""
+
+from enum import Flag, auto
+
+
+class Role(Flag):
+    FREE = auto()
+    ROUNDING = auto()
+    # Only what these come to together counts: the examples in an update, and the updates.
+    UPDATE_SIZE = auto()
+    LENGTH = auto()
+    # Runs that differ in it are not ranked together.
+    PROBLEM = auto()
+    # It may differ among runs that train together.
+    SCHEDULE = auto()
+    # A branch may change it. All else decides what the weights, the optimizer's state or the
+    # place in the data mean.
+    BRANCH = auto()
+
+
+# Not a key, and neither is `processes`, but both belong to the experiment.
+EXAMPLES = "training examples"
+
+# A section's row holds for all its keys. A key with no row is of the experiment, and no more.
+_TABLE = {
+    Role.FREE: (
+        *("logger", "sweep", "compare", "trainer.checkpoint_every", "trainer.keep_checkpoints"),
+        *("trainer.save", "trainer.num_workers"),
+    ),
+    Role.ROUNDING: ("trainer.device", "trainer.compile", "trainer.tf32", "trainer.deterministic"),
+    Role.ROUNDING | Role.UPDATE_SIZE: ("trainer.batch_size", "trainer.gradient_accumulation_steps"),
+    Role.UPDATE_SIZE: ("processes",),
+    Role.LENGTH | Role.SCHEDULE | Role.BRANCH: ("trainer.max_epochs", "trainer.max_steps"),
+    Role.SCHEDULE | Role.BRANCH: ("scheduler", "lr_scale", "trainer.eval_every"),
+    Role.BRANCH: (
+        *("optimizer", "callbacks", "branch_from", "trainer.max_eval_batches"),
+        *("trainer.clip_grad_norm", "trainer.precision"),
+    ),
+    Role.PROBLEM: (
+        *("data", "model", "task", "trainer.val_fraction", "trainer.test_fraction", EXAMPLES),
+    ),
+}
+
+
+def keys_with(role: Role) -> tuple[str, ...]:
+    """The keys that have this role, or any of these."""
+    return tuple(key for roles, keys in _TABLE.items() if roles & role for key in keys)

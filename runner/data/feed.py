@@ -1,0 +1,95 @@
+"""The batches of each update and each evaluation, as a function of the seed and the step."""
+
+import signal
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from runner.base.seeding import permutation
+from runner.base.signals import PREEMPTION, SIGNALS
+from runner.config.job import Job
+from runner.data.splits import Data, Split
+
+
+class Feed:
+    def __init__(self, job: Job, data: Data, rank: int, device: torch.device) -> None:
+        """`rank` says whose share of each batch it gives, and `device` where that will go."""
+        self._job, self._trainer, self._rank = job, job.trainer, rank
+        self.data, self.timeline, self._pinned = data, job.timeline, device.type == "cuda"
+        self._order: tuple[int, torch.Tensor] | None = None
+
+    def updates(self, steps: range) -> Generator[list[Any]]:
+        """The batches of each of these steps."""
+        return self._load(self._update, steps, self.data.train)
+
+    def held_out(self, split: Split, capped: bool = False) -> Generator[Any]:
+        """`capped` obeys trainer.max_eval_batches, with the same examples every time."""
+        rows, most = split.rows, self._trainer.max_eval_batches
+        size = (most or 0) * self._trainer.batch_size * self._job.processes
+        if capped and 0 < size < len(rows):
+            # Evenly spread, since data is often sorted by class.
+            rows = rows[torch.arange(size, device=rows.device) * len(rows) // size]
+        return self._load(partial(_held_out_batch, split), self._batches(rows), split)
+
+    def _update(self, step: int) -> list[Any]:
+        epoch, train = self.timeline.epoch(step), self.data.train
+        if self._order is None or self._order[0] != epoch:
+            rows = train.rows
+            if self._trainer.shuffle:
+                order = permutation(len(rows), "order", self._job.seed, epoch)
+                rows = rows[
+                    order if rows.is_cpu else order.pin_memory().to(rows.device, non_blocking=True)
+                ]
+            self._order = epoch, rows
+        batches = self._batches(self._order[1][self.timeline.window(step)])
+        return [train.batch(rows, "augment", self._job.seed, epoch) for rows in batches]
+
+    def _batches(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        processes = self._job.processes
+        mine = rows.tensor_split(processes)[self._rank] if processes > 1 else rows
+        if (size := mine.numel()) <= self._trainer.batch_size:
+            return [mine] if size else []
+        return list(mine.split(self._trainer.batch_size))
+
+    def _load(
+        self, make: Callable[[Any], Any], requests: Sequence[Any], split: Split
+    ) -> Generator[Any]:
+        if not self._trainer.num_workers or not split.rows.is_cpu:
+            yield from map(make, requests)
+            return
+        yield from DataLoader(
+            _Requests(make, requests),
+            batch_size=None,
+            num_workers=self._trainer.num_workers,
+            collate_fn=_unchanged,
+            pin_memory=self._pinned,
+            worker_init_fn=_leave_signals_to_parent,
+        )
+
+
+class _Requests(Dataset[Any]):
+    def __init__(self, make: Callable[[Any], Any], requests: Sequence[Any]) -> None:
+        self._make, self._requests = make, requests
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._make(self._requests[index])
+
+
+def _held_out_batch(split: Split, rows: torch.Tensor) -> Any:
+    return split.batch(rows, "held out")
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _leave_signals_to_parent(worker: int) -> None:
+    # Ctrl-C and SLURM signal every process, and the parent needs its workers to finish the update.
+    for number in (*SIGNALS, *PREEMPTION):
+        signal.signal(number, signal.SIG_IGN)

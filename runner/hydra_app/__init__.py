@@ -1,0 +1,1 @@
+"""The only importer of Hydra: from words to jobs, and our sweeper and launcher."""

@@ -1,0 +1,135 @@
+"""Driving Hydra ourselves, so that a config is checked before any folder is made."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from runner.base.errors import ConfigError, first_line
+from runner.base.files import absolute, writing_to
+from runner.base.ranks import world_size
+from runner.config.experiment import flatten
+from runner.config.job import PARTS, Job, Origin, read_job
+from runner.hydra_app.grammar import single_value
+from runner.hydra_app.internals import Loader
+
+
+@contextmanager
+def resolving(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` see this config, and put a failed interpolation in few words."""
+    holder = HydraConfig.instance()
+    before = holder.cfg
+    holder.set_config(config)
+    try:
+        yield
+    except MissingMandatoryValue as error:
+        key = error.full_key
+        raise ConfigError(f"{key} is required.", f"Add {key}=...") from None
+    except OmegaConfBaseException as error:
+        raise ConfigError(
+            f"{error.full_key} cannot be resolved: {first_line(error)}", "Correct its ${...}."
+        ) from None
+    finally:
+        holder.cfg = before
+        OmegaConf.set_readonly(config.hydra, False)
+
+
+def flags_of(context: HydraContext) -> list[str]:
+    assert isinstance(context.config_loader, Loader)
+    return context.config_loader.flags
+
+
+def typed(config: DictConfig) -> list[str]:
+    """The overrides that it was composed with, but for Hydra's own."""
+    return list(_unresolved(config.hydra.overrides.task))
+
+
+def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any]:
+    """The job's part of a config, or some sections of it, as plain values."""
+    keys = [key for key in config if key != "hydra" and (not sections or key in sections)]
+    with resolving(config):
+        return {str(key): _plain(config[key]) for key in keys}
+
+
+def _unresolved(value: Any) -> Any:
+    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+
+
+def _plain(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True, enum_to_str=True)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, Path) else value
+
+
+def folder_at(config: DictConfig, *keys: str) -> Path:
+    with resolving(config):
+        names = [str(OmegaConf.select(config, key, throw_on_missing=True)) for key in keys]
+    return absolute(config.hydra.runtime.cwd / Path(*names).expanduser())
+
+
+def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
+    with open_dict(config.hydra.runtime):
+        config.hydra.runtime.output_dir = str(folder)
+    raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
+    chosen = config.hydra.runtime.choices
+    origin = Origin(
+        overrides=typed(config),
+        flags=flags,
+        choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
+        formulas={k: v for k, v in flatten(raw) if isinstance(v, str) and "${" in v},
+        working_folder=config.hydra.runtime.cwd,
+        folder=str(folder),
+    )
+    return read_job(resolve(config), world_size(), origin=origin, folder=folder)
+
+
+def as_hydra_job(
+    context: HydraContext, config: DictConfig, folder: Path, work: Callable[[], Any]
+) -> JobReturn:
+    """Call `work` with Hydra's callbacks, logging, `job.chdir` and `job.env_set` around it."""
+    # A worker that was spawned has not set Hydra up.
+    version.setbase("1.3")
+    setup_globals()
+    key = "hydra.runtime.output_dir"
+    OmegaConf.update(config, key, str(folder).replace("${", "\\${"))
+    with writing_to(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return run_job(lambda _: work(), config, key, None, context)
+
+
+def result_of(returned: JobReturn) -> Any:
+    if returned.status == JobStatus.FAILED:
+        # Not `.return_value`, which prints a line of its own first.
+        raise returned._return_value
+    return returned.return_value
+
+
+def overridden(job: Job, overrides: list[str]) -> Job:
+    """A stored job, with the keys that `resume` was given."""
+    if not overrides:
+        return job
+    config = OmegaConf.create(job.config)
+    loggers = {"logger=none": "logger.mode=disabled", "logger=wandb": "logger.mode=auto"}
+    for word in overrides:
+        given = single_value(loggers.get(word, word))
+        if given is None or given[0] in job.origin.choices:
+            raise ConfigError(
+                f"resume cannot take {word}: it goes on with the stored experiment.",
+                "It takes keys like trainer.device=cpu. For another schedule, use branch_from=. "
+                "For more runs, give the larger sweep the same hydra.sweep.dir.",
+            )
+        OmegaConf.update(config, *given, force_add=True)
+    known = {name: getattr(job, name) for name in ("origin", "folder", "name", "wandb_group")}
+    return read_job(_unresolved(config), job.processes, **known)

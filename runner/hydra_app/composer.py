@@ -1,0 +1,107 @@
+"""Composing a sweep's jobs, and giving each the folder and the surroundings that Hydra would."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from runner.base.errors import ConfigError, UnknownKeyError
+from runner.config.experiment import within
+from runner.config.job import Job
+from runner.config.overrides import key_of, without
+from runner.hydra_app.compose import as_hydra_job, flags_of, folder_at, make_job, result_of, typed
+from runner.sweep.host import Host, Wrapper, moved
+from runner.sweep.vetting import require_comparable, vet
+
+if TYPE_CHECKING:
+    from runner.training.services import Services
+
+
+class Composer(Host):
+    def __init__(self, context: HydraContext, master: DictConfig) -> None:
+        super().__init__(folder_at(master, "hydra.sweep.dir"))
+        self._context, self._master = context, master
+        # These settings of Hydra's work on one job at a time.
+        keys = ("hydra.callbacks", "hydra.job.chdir", "hydra.output_subdir")
+        self.solitary = next((f"{k} is set" for k in keys if OmegaConf.select(master, k)), None)
+        # By a job's overrides.
+        self._configs: dict[tuple[str, ...], DictConfig] = {}
+        # Those of the sweep's overrides that some job's options do not have.
+        self._dropped: dict[str, UnknownKeyError] = {}
+
+    def read(self, overrides: Sequence[Sequence[str]]) -> list[Job]:
+        """Compose each job, and find the mistakes that need neither data nor torch."""
+        self._dropped = {}
+        jobs = [self._compose(list(words)) for words in overrides]
+        self._require_some_owner(jobs)
+        require_comparable(jobs)
+        return jobs
+
+    def check(self, jobs: Sequence[Job], services: "Services", **how: bool) -> list[Job]:
+        """Find the other mistakes. `how` is for `vet`."""
+
+        def checked(job: Job) -> Job:
+            try:
+                return vet(job, services, **how)
+            except ConfigError as error:
+                return checked(self._without(job.origin.overrides, error))
+
+        jobs = list(map(checked, jobs))
+        self._require_some_owner(jobs)
+        return jobs
+
+    def place(self, job: Job, number: int) -> Job:
+        config = self._configs[tuple(job.origin.overrides)]
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = number
+        folder = folder_at(config, "hydra.sweep.dir", "hydra.sweep.subdir")
+        if not job.origin.uses_own_folder:
+            return moved(job, folder)
+        known = {name: getattr(job, name) for name in ("name", "examples", "steps", "notices")}
+        return replace(make_job(config, flags_of(self._context), folder), **known)
+
+    def wrapper(self, job: Job) -> Wrapper:
+        config = self._configs[tuple(job.origin.overrides)]
+        return partial(_under_hydra, self._context, config, job.folder)
+
+    def _require_some_owner(self, jobs: Sequence[Job]) -> None:
+        """A key applies to the options that have it, and is a mistake only if none does."""
+        kept = {key_of(override) for job in jobs for override in job.origin.overrides}
+        given = set(map(key_of, typed(self._master)))
+        for key, error in self._dropped.items():
+            # A preset's key may lose its options when the user narrows that preset's sweep.
+            narrowed = key not in given and key.partition(".")[0] in given
+            if key not in kept and not narrowed:
+                raise error
+
+    def _compose(self, overrides: list[str]) -> Job:
+        config = self._context.config_loader.load_sweep_config(self._master, overrides)
+        with open_dict(config):
+            config.hydra.job.id = config.hydra.job.num = 0
+        try:
+            job = make_job(config, flags_of(self._context), self.folder / "0")
+        except ConfigError as error:
+            return self._without(overrides, error)
+        self._configs[tuple(job.origin.overrides)] = config
+        return job
+
+    def _without(self, overrides: list[str], error: ConfigError) -> Job:
+        """The job without the key that it does not have. Any other mistake is raised."""
+        if not isinstance(error, UnknownKeyError):
+            where = f"In the job: {' '.join(overrides)}" if overrides else ""
+            raise ConfigError(str(error), where) from None
+        keys = [key for key in map(key_of, overrides) if within(key, [error.key])]
+        if not keys:
+            raise error
+        self._dropped = dict.fromkeys(keys, error) | self._dropped
+        return self._compose(without(overrides, *keys))
+
+
+def _under_hydra(
+    context: HydraContext, config: DictConfig, folder: Path, work: Callable[[], Any]
+) -> Any:
+    return result_of(as_hydra_job(context, config, folder, work))

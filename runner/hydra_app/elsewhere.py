@@ -1,0 +1,66 @@
+"""A sweep's job under another launcher, perhaps in another process or on another machine."""
+
+import os
+import signal
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from runner.base import console
+from runner.base.errors import Abandoned
+from runner.base.signals import PREEMPTION, Stop
+from runner.config.job import Job
+from runner.hydra_app.compose import folder_at, make_job
+from runner.records.folder import MANIFEST
+from runner.records.manifest import read_manifest
+from runner.records.summary import Summary
+from runner.sweep.announcing import result_line
+
+
+def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
+    """The task function that Hydra's launchers call."""
+    # submitit ignores SIGTERM, and requeues a job from its handler of the preemption signal.
+    # That handler must wait until the run is saved.
+    requeues = [number for number in PREEMPTION if callable(signal.getsignal(number))]
+    stop = Stop([signal.SIGINT, *requeues]) if requeues else Stop()
+
+    from runner.sweep.assignments import attempt
+    from runner.training.services import Services
+
+    job = _job(flags, config)
+    summary = attempt(job, Services(stop=stop))
+    if stop.signal in requeues:
+        if summary and summary.finished:
+            stop.signal = None
+        else:
+            os.kill(os.getpid(), stop.signal)
+    if summary or not stop.requested:
+        console.say(f"{job.name}: {result_line(job, summary)}")
+    stop.raise_if_requested()
+    if summary is None and job.sweep.fail_fast:
+        raise Abandoned
+    return score(job, summary)
+
+
+def _job(flags: list[str], config: DictConfig) -> Job:
+    hydra: Any = HydraConfig.get()
+    folder = Path(hydra.runtime.output_dir)
+    whole = OmegaConf.create({"hydra": hydra, **dict(config.items_ex(resolve=False))})
+    OmegaConf.set_readonly(whole.hydra, False)
+    OmegaConf.copy_cache(config, whole)
+    job, sweep_folder = make_job(whole, flags, folder), folder_at(whole, "hydra.sweep.dir")
+    job = replace(job, name=" ".join(job.origin.overrides), wandb_group=sweep_folder.name)
+    if not (sweep_folder / MANIFEST).exists():
+        return job
+    manifest = read_manifest(sweep_folder)
+    names = {sweep_folder / listed.folder: listed.name for listed in manifest.runs}
+    return replace(job, name=names.get(folder, job.name), wandb_group=manifest.group)
+
+
+def score(job: Job, summary: Summary | None) -> float | None:
+    """What a sweeper that searches gets back from a job."""
+    completed = summary and summary.status == "completed"
+    return summary.metrics.get(job.compare.metric) if summary and completed else None

@@ -1,0 +1,123 @@
+"""Overrides as people type them, put into Hydra's grammar, and expanded into a sweep's jobs."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, ValueType
+from hydra.errors import HydraException
+from hydra.types import RunMode
+
+from runner.base.errors import ConfigError, first_line
+from runner.config.overrides import key_of, quote
+
+# What marks a value as more than plain text to Hydra.
+_SYNTAX = re.compile(r"""^['"\[{]|^\w+\(|\$\{""")
+
+
+def tidy(word: str) -> str:
+    """Add the quotes and the `+` that Hydra needs, where the meaning is plain without them."""
+    key, equals, value = word.partition("=")
+    if not equals and not word.startswith("~"):
+        raise ConfigError(
+            f"{word} is neither a command nor an override.",
+            "Write key=value, with no spaces around = or after commas. --help lists the commands.",
+        )
+    if key in ("experiment", "param_groups") and not value.startswith("{"):
+        word = f"+{word}"
+    if _is_one_path(key, value):
+        word = f"{key}={quote(value)}"
+    elif equals and not _SYNTAX.search(value):
+        # The commas of a piecewise spec are its own, not a sweep's.
+        if key.endswith("scheduler.spec"):
+            word = f"{key}={quote(value)}"
+        elif not _parses(word):
+            items = [i if _parses(f"key={i}") else quote(i) for i in value.split(",")]
+            word = f"{key}={','.join(items)}"
+    parse(word)
+    return word
+
+
+def _is_one_path(key: str, value: str) -> bool:
+    """Commas and brackets in the name of a file are its own."""
+    if re.fullmatch(r"[\w./-]*", value, re.ASCII) or value[0] in "'\"":
+        return False
+    if key.lstrip("+") in ("hydra.run.dir", "hydra.sweep.dir"):
+        return True
+    return key.endswith(("path", "dir", "root", "branch_from")) and os.path.exists(  # noqa: PTH110
+        os.path.expanduser(value)  # noqa: PTH111
+    )
+
+
+def parse(word: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(word)
+    except HydraException as error:
+        raise ConfigError(
+            f"{word} is not an override that Hydra can read: {first_line(error)}",
+            "Write key=value. Put text with brackets or commas in two pairs of quotes: "
+            "\"key='a,b'\".",
+        ) from None
+
+
+def _parses(word: str) -> bool:
+    try:
+        parse(word)
+    except ConfigError:
+        return False
+    return True
+
+
+def check_sweeps(overrides: list[Override], mode: RunMode) -> None:
+    for override in overrides:
+        if override.is_sweep_override() and override.is_hydra_override():
+            raise ConfigError(
+                f"{override.input_line} holds several values, but Hydra's keys take one.",
+                "To keep a comma, put the value in two pairs of quotes: \"key='a,b'\".",
+            )
+        if override.is_sweep_override() and mode == RunMode.RUN:
+            raise ConfigError(
+                f"{override.input_line} holds several values.",
+                "Add -m to sweep over them. A list goes in brackets: key=[a,b].",
+            )
+
+
+def expand(
+    params: Mapping[str, Any], overrides: Sequence[str], loader: ConfigLoader
+) -> list[list[str]]:
+    """Every combination. An override replaces the same key of a preset's `params`."""
+    parser = OverridesParser.create(config_loader=loader)
+    axes: dict[str, list[str]] = {}
+    for word in [*(tidy(f"{key}={value}") for key, value in params.items()), *overrides]:
+        (override,) = parser.parse_overrides([word])
+        key = override.get_key_element()
+        if not override.is_sweep_override():
+            values = [word]
+        elif not override.is_discrete_sweep():
+            raise ConfigError(f"{word} has no end of values.", "List them: key=a,b,c.")
+        elif key.startswith(("compare.", "sweep.")):
+            raise ConfigError(f"{word} sweeps a key of the sweep itself.", "Give it one value.")
+        else:
+            try:
+                values = [f"{key}={value}" for value in override.sweep_string_iterator()]
+            except HydraException as error:
+                raise ConfigError(f"{word} cannot be expanded: {error}") from None
+            if override.value_type == ValueType.GLOB_CHOICE_SWEEP:
+                # A place for a user's target, not an option in its own right.
+                values = [value for value in values if value != f"{key}=custom"]
+        if not values:
+            raise ConfigError(f"{word} has no values, so the sweep has no jobs.", "Correct it.")
+        axes[key_of(word)] = values
+    return [list(job) for job in product(*axes.values())]
+
+
+def single_value(word: str) -> tuple[str, Any] | None:
+    """The key and the value, unless the override sweeps or deletes."""
+    override = parse(word)
+    if override.is_sweep_override() or override.is_delete():
+        return None
+    return override.key_or_group, override.value()

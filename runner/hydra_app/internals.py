@@ -1,0 +1,195 @@
+"""Every use of Hydra's private modules: its loader, with our rules, and its command line."""
+
+import argparse
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from hydra import version
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
+from hydra.core.override_parser.types import Override, OverrideType
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobRuntime, setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import ConfigError, suggest
+from runner.config.experiment import flatten
+from runner.config.job import PARTS
+from runner.config.overrides import key_of
+from runner.hydra_app.grammar import check_sweeps, parse
+from runner.hydra_app.source import ConfigFolder
+from runner.schema.options import BUILT_IN
+
+
+class Loader(ConfigLoaderImpl):
+    """Differs from Hydra's in three ways.
+
+    A new key needs no `+`: our schema refuses unknown keys, and can suggest the right one.
+    A part given another `_target_` loses the default option's keys, which were not meant for it.
+    Files are composed once for each choice of options, rather than once for each job.
+    """
+
+    def __init__(self, search_path: ConfigSearchPath, flags: list[str]) -> None:
+        super().__init__(search_path)
+        self.flags = flags
+        self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._targets: dict[str, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_composed": {}}
+
+    def load_configuration(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        parsed = [parse(override) for override in overrides]
+        try:
+            if validate_sweep_overrides:
+                check_sweeps(parsed, run_mode)
+            config = self._compose(config_name, parsed, run_mode)
+            if retargeted := self._retargeted(config, {key_of(o) for o in overrides}):
+                custom = [parse(f"{group}=custom") for group in retargeted]
+                config = self._compose(config_name, custom + parsed, run_mode)
+        except MissingConfigException as error:
+            raise _missing(error) from None
+        except ConfigError:
+            raise
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            lines = [str(error), str(error.__cause__ or "").partition("\n")[0]]
+            raise ConfigError("\n".join(filter(None, lines)).strip()) from None
+        task = [override for override in parsed if not override.is_hydra_override()]
+        config.hydra.overrides.task = [override.input_line for override in task]
+        style = config.hydra.job.config.override_dirname
+        config.hydra.job.override_dirname = get_overrides_dirname(
+            task, style.exclude_keys, style.item_sep, style.kv_sep
+        )
+        return config
+
+    def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
+        values = [o for o in parsed if self._sets_value(o)]
+        choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
+        key = (name, mode, *choices)
+        if key not in self._composed:
+            self._composed[key] = self._load_configuration_impl(name, choices, mode, True, False)
+            _settle_rates(self._composed[key])
+        config = deepcopy(self._composed[key])
+        for override in values:
+            if not override.is_sweep_override():
+                if not override.is_delete():
+                    override.type = OverrideType.FORCE_ADD
+                self._apply_overrides_to_config([override], config)
+        return config
+
+    def _sets_value(self, override: Override) -> bool:
+        key = override.key_or_group
+        if override.is_hydra_override() or override.package:
+            return False
+        if "." in key or (not override.is_sweep_override() and isinstance(override.value(), dict)):
+            return True
+        # Groups may also come from a folder in hydra.searchpath, which we have not seen yet.
+        return not (self.repository.group_exists(key) or override.is_add() or "/" in key)
+
+    def _retargeted(self, config: DictConfig, typed: set[str]) -> list[str]:
+        groups = []
+        for group in PARTS:
+            option = config.hydra.runtime.choices.get(group)
+            if group in typed or option in (None, "custom"):
+                continue
+            path = f"{group}/{option}"
+            if path not in self._targets:
+                found = self.repository.load_config(path)
+                self._targets[path] = found and (
+                    _target(found.config, "_target_") or _target(found.config, f"{group}._target_")
+                )
+            if self._targets[path] and _target(config, f"{group}._target_") not in (
+                None,
+                self._targets[path],
+            ):
+                groups.append(group)
+        return groups
+
+
+def _settle_rates(config: DictConfig) -> None:
+    """Put the data option's `suited_lr` into the optimizers that ask for it, then drop it."""
+    for key, value in flatten(OmegaConf.to_container(config)):  # type: ignore[arg-type]
+        if isinstance(value, str) and value.startswith("${oc.select:suited_lr."):
+            OmegaConf.update(config, key, OmegaConf.select(config, key))
+    with open_dict(config):
+        config.pop("suited_lr", None)
+
+
+def _target(config: Any, key: str) -> Any:
+    return OmegaConf.select(config, key, throw_on_resolution_failure=False)
+
+
+def _missing(error: MissingConfigException) -> ConfigError:
+    group, _, option = (error.missing_cfg_file or "").rpartition("/")
+    if not error.options:
+        return ConfigError(str(error).partition("Config search path")[0].strip())
+    hint = suggest(option, error.options, f"{group}=")
+    return ConfigError(
+        f"{group}={option} is not an option.", f"{hint}The options are: {', '.join(error.options)}."
+    )
+
+
+def start_loader(config_dir: str | None, config_name: str | None) -> Loader:
+    version.setbase("1.3")
+    Plugins.instance().register(ConfigFolder)
+    search_path = create_config_search_path(f"runner://{BUILT_IN}")
+    flags = ["-cn", config_name] if config_name else []
+    if config_dir and not Path(config_dir).expanduser().is_dir():
+        raise ConfigError(
+            f"-cd {config_dir} is not a folder.", "Name the one that holds your configs."
+        )
+    # Each goes just before ours, so -cd wins over conf/, and both over the built-in options.
+    for name in filter(None, (config_dir, "conf")):
+        folder = Path(name).expanduser().resolve()
+        if folder.is_dir() and folder != BUILT_IN.resolve():
+            search_path.prepend("user", f"runner://{folder}", SearchPathQuery(provider="main"))
+    flags += ["-cd", config_dir] if config_dir else []
+    JobRuntime().set("name", "runner")
+    setup_globals()
+    return Loader(search_path, flags)
+
+
+def hydra_context(loader: Loader, config: DictConfig | None) -> HydraContext:
+    """With the config's callbacks."""
+    return HydraContext(loader, Callbacks(config))
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    # Python 3.14 checks help strings as they are added, and one of Hydra's is not a string.
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
+        parser = get_args_parser()
+    parser.prog, parser.usage = "python -m runner", "%(prog)s [-m] [key=value ...]; see --help"
+    return parser
+
+
+def show(loader: Loader, name: str, flags: argparse.Namespace) -> bool:
+    """Carry out a flag that only shows something, if there is one."""
+    hydra = Hydra("runner", loader)
+    if flags.help:
+        hydra.app_help(name, argument_parser(), flags)
+    elif flags.hydra_help:
+        hydra.hydra_help(name, argument_parser(), flags)
+    elif flags.cfg:
+        hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
+    elif flags.info:
+        hydra.show_info(flags.info, name, flags.overrides)
+    elif flags.shell_completion:
+        hydra.shell_completion(name, flags.overrides)
+    else:
+        return False
+    return True

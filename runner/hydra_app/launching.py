@@ -1,0 +1,75 @@
+"""What our Hydra sweeper and launcher do: hand the jobs to a `Sweep`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from runner.base import console, ranks
+from runner.base.errors import ConfigError
+from runner.base.files import shown
+from runner.hydra_app.compose import flags_of, result_of, typed
+from runner.hydra_app.composer import Composer
+from runner.hydra_app.elsewhere import score
+from runner.hydra_app.grammar import expand
+from runner.records.results import Result
+from runner.sweep.vetting import overview, warn_once
+
+_OUR_LAUNCHER = "hydra_plugins.runner_sweep.RunnerLauncher"
+
+
+def sweep(
+    context: HydraContext,
+    task: TaskFunction,
+    master: DictConfig,
+    params: Mapping[str, Any],
+    overrides: Sequence[str],
+) -> None:
+    ours = master.hydra.launcher._target_ == _OUR_LAUNCHER
+    if not ours and ranks.world_size() > 1:
+        raise ConfigError("Another launcher cannot run under torchrun.", "Remove hydra/launcher=.")
+    composer = Composer(context, master)
+    jobs = composer.read(expand(params, overrides, context.config_loader))
+
+    from runner.sweep.rounds import Sweep
+
+    with Sweep(composer, ["-m", *flags_of(context), *overrides]) as sweep:
+        with sweep.services.processes.together():
+            checked = composer.check(jobs, sweep.services, here=ours)
+        sweep.add(checked, whole=True)
+        added = list(sweep.jobs.values())
+        console.say(f"Sweep of {overview(added, len(jobs))}, in {shown(composer.folder)}")
+        warn_once(added)
+        if ours:
+            return sweep.run()
+        launcher = Plugins.instance().instantiate_launcher(context, task, master)
+        for returned in launcher.launch(
+            [j.origin.overrides for j in sweep.hand_over().values()], 0
+        ):
+            result_of(returned)
+
+
+def launch(
+    context: HydraContext, master: DictConfig, overrides: Sequence[Sequence[str]]
+) -> list[JobReturn]:
+    """Our launcher under another sweeper, which may call it many times, with a few jobs each."""
+    composer = Composer(context, master)
+    jobs = composer.read(overrides)
+
+    from runner.sweep.rounds import Sweep
+
+    with Sweep(composer, ["-m", *flags_of(context), *typed(master)]) as sweep:
+        with sweep.services.processes.together():
+            jobs = composer.check(jobs, sweep.services)
+        numbers = sweep.add(jobs)
+        warn_once(list(sweep.jobs.values()))
+        sweep.run()
+        results = list(map(sweep.result, numbers))
+    scores = [score(r.job, r.summary) if isinstance(r, Result) else None for r in results]
+    return [
+        JobReturn(words, status=JobStatus.COMPLETED, _return_value=value)
+        for words, value in zip(overrides, scores, strict=True)
+    ]

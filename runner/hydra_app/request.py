@@ -1,0 +1,112 @@
+"""What a command line asks of Hydra: to show something, or a run, or a sweep."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from runner.base import console, ranks
+from runner.base.errors import ConfigError, UnknownKeyError
+from runner.config.job import Job, read_job, read_section
+from runner.config.overrides import key_of
+from runner.hydra_app import internals
+from runner.hydra_app.compose import as_hydra_job, folder_at, make_job, resolve, result_of
+from runner.hydra_app.elsewhere import train_elsewhere
+from runner.hydra_app.grammar import check_sweeps, expand, parse, tidy
+
+T = TypeVar("T")
+
+
+class Request:
+    def __init__(self, words: list[str]) -> None:
+        self.flags = flags = internals.argument_parser().parse_intermixed_args(words)
+        if flags.config_path:
+            raise ConfigError("--config-path would replace our configs.", "Add yours with -cd DIR.")
+        if flags.experimental_rerun:
+            raise ConfigError("--experimental-rerun is not offered.", "Use `resume DIR`.")
+        self.loader = internals.start_loader(flags.config_dir, flags.config_name)
+        if not flags.shell_completion:
+            flags.overrides = list(map(tidy, flags.overrides))
+        self._name, self.keys = flags.config_name or "config", set(map(key_of, flags.overrides))
+
+    @cached_property
+    def config(self) -> DictConfig:
+        """With every swept key left at its default."""
+        return self.loader.load_configuration(self._name, self.flags.overrides, RunMode.MULTIRUN)
+
+    @cached_property
+    def context(self) -> HydraContext:
+        return internals.hydra_context(self.loader, self.config)
+
+    @property
+    def overrides(self) -> list[str]:
+        """But for Hydra's own."""
+        return [word for word in self.flags.overrides if not parse(word).is_hydra_override()]
+
+    @property
+    def sweeps(self) -> bool:
+        return bool(self.flags.multirun or self.config.hydra.mode == RunMode.MULTIRUN)
+
+    def section(self, schema: Callable[..., T], name: str) -> T:
+        return read_section(schema, resolve(self.config, [name]), name)
+
+    def expanded(self) -> list[list[str]]:
+        """Each job's overrides."""
+        params = OmegaConf.select(self.config, "hydra.sweeper.params") or {}
+        return expand(params, self.overrides, self.loader)
+
+    def show(self) -> bool:
+        """Carry out a flag that only shows something, if there is one."""
+        if self.flags.cfg:
+            try:
+                read_job(resolve(self.config))
+            except UnknownKeyError:
+                raise
+            except ConfigError:
+                pass  # An unfinished config may be shown; a misspelt key would look accepted.
+        return internals.show(self.loader, self._name, self.flags)
+
+    def job(self, suffix: str = "") -> Job:
+        """The one run that it asks for. `suffix` is added to its folder's name."""
+        check_sweeps(list(map(parse, self.flags.overrides)), RunMode.RUN)
+        self.config.hydra.mode = RunMode.RUN
+        folder = self._agreed_folder("hydra.run.dir")
+        return make_job(self.config, self.loader.flags, folder.parent / (folder.name + suffix))
+
+    def run(self, job: Job, work: Callable[[Job], Any]) -> Any:
+        """Call `work` as Hydra calls the function of a lone run."""
+        config, callbacks = self.config, self.context.callbacks
+        callbacks.on_run_start(config=config, config_name=self._name)
+        returned = as_hydra_job(self.context, config, job.folder, partial(work, job))
+        callbacks.on_run_end(config=config, config_name=self._name, job_return=returned)
+        return result_of(returned)
+
+    def sweep_folder(self) -> Path:
+        """Make this a sweep."""
+        self.config.hydra.mode = RunMode.MULTIRUN
+        self.config.hydra.overrides.hydra.append("hydra.mode=MULTIRUN")
+        if "hydra.run.dir" in self.keys and "hydra.sweep.dir" not in self.keys:
+            console.warn("hydra.run.dir has no effect on a sweep. Its folder is hydra.sweep.dir.")
+        return self._agreed_folder("hydra.sweep.dir")
+
+    def sweep(self) -> None:
+        context, config = self.context, self.config
+        context.callbacks.on_multirun_start(config=config, config_name=self._name)
+        task = partial(train_elsewhere, self.loader.flags)
+        Plugins.instance().instantiate_sweeper(
+            hydra_context=context, task_function=task, config=config
+        ).sweep(self.overrides)
+        context.callbacks.on_multirun_end(config=config, config_name=self._name)
+
+    def _agreed_folder(self, key: str) -> Path:
+        """Each of torchrun's processes reads its own clock for ${now}, so all take rank 0's."""
+        if ranks.world_size() > 1:
+            from runner.training.services import join
+
+            folder_at(self.config, key)
+            OmegaConf.set_cache(self.config, join().lead(lambda: OmegaConf.get_cache(self.config)))
+        return folder_at(self.config, key)

@@ -1,0 +1,97 @@
+"""Config folders for Hydra, read the way people really save files."""
+
+import codecs
+import io
+import re
+from pathlib import Path
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from runner.base.errors import ConfigError, first_line
+
+_SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
+
+
+class ConfigFolder(ConfigSource):
+    """Unlike Hydra's own, it takes `.yml`, byte-order marks and UTF-16, and fails in few words."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "runner"
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return Path(self.path, config_path).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = set()
+        for path in Path(self.path, config_path).iterdir():
+            kind = ObjectType.GROUP if path.is_dir() else ObjectType.CONFIG
+            wanted = results_filter in (None, kind) and not path.name.startswith((".", "__"))
+            if wanted and (path.is_dir() or path.suffix in _SUFFIXES):
+                names.add(path.name if path.is_dir() else path.stem)
+        return sorted(names)
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self._file(config_path)
+        assert path is not None
+        text = _read_text(path)
+        try:
+            config = OmegaConf.load(io.StringIO(text))
+            # Hydra stops looking for `# @package` at the first other comment.
+            bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)
+            header = self._get_header_dict(bare)
+            if config_path.startswith("experiment/") and not header["package"]:
+                # A preset sets the whole config's keys, whether or not it says so.
+                header["package"] = "_global_"
+        except yaml.YAMLError as error:
+            raise _yaml_error(path, text, error) from None
+        except (OmegaConfBaseException, OSError, ValueError) as error:
+            problem = f"{path} is not a valid config: {first_line(error)}"
+            raise ConfigError(problem, "Correct it.") from None
+        if not isinstance(config, DictConfig):
+            raise ConfigError(f"{path} holds a list.", "Write lines of `key: value`.")
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def _file(self, config_path: str) -> Path | None:
+        stem = config_path.removesuffix(".yaml").removesuffix(".yml")
+        # A user's folder may hold another project's config.yaml, which must not replace ours.
+        if stem == "config" and self.provider == "user":
+            return None
+        paths = (Path(self.path, stem + suffix) for suffix in _SUFFIXES)
+        return next((path for path in paths if path.is_file()), None)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        # What Windows editors call ANSI.
+        text = raw.decode("cp1252", "replace")
+    return io.StringIO(text, newline=None).read()
+
+
+def _yaml_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return ConfigError(f"{path} is not text that YAML allows.", "Save it as UTF-8.")
+    line = "".join(text.splitlines()[mark.line : mark.line + 1])
+    fix = "Use spaces, not tabs." if "\t" in line else "Check its indentation, quotes and brackets."
+    return ConfigError(
+        f"{path}, line {mark.line + 1}, is not valid YAML: {getattr(error, 'problem', '')}.",
+        f"{line.strip()}\n{fix}".lstrip(),
+    )

@@ -1,0 +1,206 @@
+"""The built-in optimizers, and one table of their traits.
+
+Some come from their makers' packages, which are extras. Each is imported when it is built.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+from runner.config.groups import Traits
+from runner.schema import keys
+from runner.schema.keys import BelowOne, Betas, Count, Flag, Natural, NonNegative, Positive
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+# Each is a `_target_` in conf/optimizer/, as `runner.optim.NAME`.
+__all__ = ["adafactor", "dadapt_adam", "muon", "prodigy", "reference_adamw", "schedule_free"]
+__all__ += ["sgd", "torch_adamw"]
+
+# One that has no row has the defaults of `Traits`.
+TRAITS = {
+    "torch_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay"), direct=True),
+    "reference_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay")),
+    "sgd": Traits(per_row=("lr", "momentum", "weight_decay")),
+    "muon": Traits(takes_model=True),
+    "adafactor": Traits(package="transformers", has_momentum=False, relative_step=True),
+    "dadapt_adam": Traits(package="dadaptation", one_rate=True),
+    "prodigy": Traits(package="prodigyopt", one_rate=True),
+    "schedule_free": Traits(package="schedulefree", has_momentum=False),
+}
+
+Limit = Annotated[float | None, keys.optional(keys.positive)]
+
+
+def torch_adamw(
+    params: Sequence[Any],
+    lr: NonNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    amsgrad: Flag = False,
+) -> "Optimizer":
+    """torch's AdamW, fused where it can be."""
+    import torch
+
+    tensors = [p for item in params for p in (item["params"] if isinstance(item, dict) else [item])]
+    fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in tensors)
+    return torch.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
+
+
+def reference_adamw(
+    params: Sequence[Any],
+    lr: NonNegative = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-6,
+    weight_decay: NonNegative = 0.01,
+    correct_bias: Flag = True,
+) -> "Optimizer":
+    from runner.optim.reference import ReferenceAdamW
+
+    return ReferenceAdamW(params, lr, betas, eps, weight_decay, correct_bias)
+
+
+def sgd(
+    params: Sequence[Any],
+    lr: NonNegative = 0.1,
+    momentum: BelowOne = 0.9,
+    weight_decay: NonNegative = 0.0,
+    nesterov: Flag = False,
+) -> "Optimizer":
+    import torch
+
+    # Without momentum, Nesterov's update is the plain one; torch refuses the pair.
+    nesterov = nesterov and momentum > 0
+    return torch.optim.SGD(params, lr, momentum, weight_decay=weight_decay, nesterov=nesterov)
+
+
+def muon(
+    params: Sequence[Any],
+    model: "nn.Module",
+    lr: NonNegative = 1e-3,
+    weight_decay: NonNegative = 0.01,
+    momentum: BelowOne = 0.95,
+    nesterov: Flag = True,
+    ns_steps: Count = 5,
+    adjust_lr_fn: Annotated[str, keys.choice("match_rms_adamw", "original")] = "match_rms_adamw",
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+) -> "Optimizer":
+    """`betas` and `eps` are those of the AdamW that takes what Muon does not."""
+    from runner.optim.matrices import MuonWithAdamW
+
+    both = {"lr": lr, "weight_decay": weight_decay}
+    own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}
+    return MuonWithAdamW(
+        params,
+        model,
+        both | own | {"adjust_lr_fn": adjust_lr_fn},
+        both | {"betas": betas, "eps": eps},
+    )
+
+
+def adafactor(
+    params: Any,
+    lr: NonNegative = 0.05,
+    relative_step: Annotated[bool | None, keys.optional(keys.flag)] = None,
+    scale_parameter: Flag = True,
+    warmup_init: Flag = False,
+    beta1: Annotated[float | None, keys.optional(keys.below_one)] = None,
+    eps: Annotated[tuple[float, float], keys.list_of(keys.non_negative, length=2)] = (1e-30, 1e-3),
+    clip_threshold: Positive = 1,
+    decay_rate: Annotated[float, keys.number] = -0.8,
+    weight_decay: NonNegative = 0,
+) -> "Optimizer":
+    from transformers.optimization import Adafactor
+
+    return Adafactor(
+        params,
+        lr=None if relative_step else lr,
+        relative_step=bool(relative_step),
+        scale_parameter=scale_parameter,
+        warmup_init=warmup_init,
+        beta1=beta1,
+        eps=eps,
+        clip_threshold=clip_threshold,
+        decay_rate=decay_rate,
+        weight_decay=weight_decay,
+    )
+
+
+def dadapt_adam(
+    params: Any,
+    lr: Positive = 1,
+    betas: Betas = (0.9, 0.999),
+    eps: Positive = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    decouple: Flag = True,
+    use_bias_correction: Flag = True,
+    d0: Positive = 1e-6,
+    growth_rate: Limit = None,
+) -> "Optimizer":
+    from dadaptation import DAdaptAdam
+
+    optimizer: Optimizer = DAdaptAdam(
+        params,
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        decouple=decouple,
+        use_bias_correction=use_bias_correction,
+        d0=d0,
+        growth_rate=growth_rate or math.inf,
+    )
+    return optimizer
+
+
+def prodigy(
+    params: Any,
+    lr: Positive = 1,
+    betas: Betas = (0.9, 0.999),
+    eps: Positive = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    decouple: Flag = True,
+    use_bias_correction: Flag = True,
+    safeguard_warmup: Flag = True,
+    d0: Positive = 1e-6,
+    d_coef: Positive = 1,
+    growth_rate: Limit = None,
+) -> "Optimizer":
+    from prodigyopt import Prodigy
+
+    optimizer: Optimizer = Prodigy(
+        params,
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        decouple=decouple,
+        use_bias_correction=use_bias_correction,
+        safeguard_warmup=safeguard_warmup,
+        d0=d0,
+        d_coef=d_coef,
+        growth_rate=growth_rate or math.inf,
+    )
+    return optimizer
+
+
+def schedule_free(
+    params: Any,
+    lr: NonNegative = 0.0025,
+    betas: Betas = (0.9, 0.999),
+    eps: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.01,
+    warmup_steps: Natural = 0,
+    r: NonNegative = 0,
+    weight_lr_power: NonNegative = 2,
+) -> "Optimizer":
+    from schedulefree import AdamWScheduleFree
+
+    optimizer: Optimizer = AdamWScheduleFree(
+        params, lr, betas, eps, weight_decay, warmup_steps, r, weight_lr_power
+    )
+    return optimizer

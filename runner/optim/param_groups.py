@@ -1,0 +1,110 @@
+"""Sorting a model's parameters into `param_groups`, and building their optimizers."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from runner.base.errors import ConfigError
+from runner.config.groups import ParamGroup, traits
+from runner.config.job import Job
+from runner.optim.together import TAG, Member, Optimizers
+from runner.schedules.bundle import MAIN
+from runner.schema import targets
+from runner.schema.parts import Part
+
+
+def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not trainable:
+        raise ConfigError(f"{job.model} has no parameter to train.", "Unfreeze one.")
+    _require_shapes(job, trainable)
+    taken = sort_parameters(job.param_groups, model)
+    named = {parameter for parameters in taken.values() for parameter in parameters}
+    rest = [parameter for parameter in trainable if parameter not in named]
+    shared: list[dict[str, Any]] = [{"params": rest}] if rest else []
+    members = []
+    for name, group in job.param_groups.items():
+        keys: dict[str, Any] = {"params": taken[name], TAG: name}
+        if group.keys.weight_decay is not None:
+            keys["weight_decay"] = group.keys.weight_decay
+        if group.optimizer:
+            members.append(_member(name, group.optimizer, [keys], model))
+        else:
+            shared.append(keys)
+    if shared:
+        members.insert(0, _member(MAIN, job.optimizer, shared, model))
+    return Optimizers(members, trainable)
+
+
+def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
+    groups = job.param_groups.values()
+    choosers = [f"{group.path}.max_ndim" for group in groups if group.keys.max_ndim is not None]
+    choosers += [str(part) for part in job.optimizers if traits(part).takes_model]
+    if choosers and any(map(is_lazy, parameters)):
+        raise ConfigError(
+            f"{choosers[0]} picks parameters by shape, and {job.model} has lazy ones.",
+            "Give its layers their sizes, or call it once before you return it.",
+        )
+
+
+def _member(name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module) -> Member:
+    # A plain list where that says it all, since a user's target may make groups of its own.
+    plain = (
+        len(groups) == 1 and "weight_decay" not in groups[0] and groups[0].get(TAG, MAIN) == name
+    )
+    supplied = {"model": model} if traits(part).takes_model else {}
+    optimizer = targets.bind(part, **supplied)(groups[0]["params"] if plain else groups)
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"{part} returned a {type(optimizer).__name__}.", "It must return a torch Optimizer."
+        )
+    if isinstance(optimizer, torch.optim.LBFGS):
+        raise ConfigError(
+            f"{part} evaluates the loss several times a step, and an update does so once.",
+            "Use an optimizer whose step needs no closure.",
+        )
+    return Member(name, optimizer, part.keys["lr"], part.keys, traits(part).direct)
+
+
+def sort_parameters(
+    groups: Mapping[str, ParamGroup], model: nn.Module
+) -> dict[str, list[nn.Parameter]]:
+    """Each group's trainable parameters. A tied one answers to any of its names."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    owners: dict[nn.Parameter, ParamGroup] = {}
+    taken = {}
+    for label, group in groups.items():
+        patterns, most = group.keys.match, group.keys.max_ndim
+        matched = [
+            parameter
+            for parameter, aliases in names.items()
+            if any(fnmatchcase(alias, pattern) for alias in aliases for pattern in patterns)
+            and (most is None or parameter.ndim <= most)
+        ]
+        taken[label] = [parameter for parameter in matched if parameter.requires_grad]
+        if not taken[label]:
+            free = [aliases[0] for p, aliases in names.items() if p.requires_grad]
+            raise ConfigError(
+                f"{group.path}.match=[{','.join(patterns)}] matches "
+                f"{'only frozen parameters' if matched else 'no parameter'}.",
+                f"The trainable ones are: {_some(free)}.",
+            )
+        if twice := [parameter for parameter in taken[label] if parameter in owners]:
+            raise ConfigError(
+                f"{owners[twice[0]].path} and {group.path} both match "
+                f"{_some([names[parameter][0] for parameter in twice])}.",
+                "A parameter belongs to one group: narrow one's match.",
+            )
+        owners.update(dict.fromkeys(taken[label], group))
+    return taken
+
+
+def _some(names: Sequence[str]) -> str:
+    shown = names if len(names) <= 24 else [*names[:14], f"({len(names) - 22} more)", *names[-8:]]
+    return ", ".join(shown)

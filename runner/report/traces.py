@@ -1,0 +1,98 @@
+"""Histories as curves: a lone run's curves.png, and an entry's mean and range over its seeds."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import NDArray
+
+from runner.base.files import write_bytes
+from runner.records.folder import CURVES
+from runner.records.history import read_history
+from runner.report import style
+
+Array = NDArray[np.float64]
+
+_POINTS = 120
+
+
+@dataclass(frozen=True)
+class Trace:
+    steps: Array
+    # A row for each run.
+    values: Array
+
+    def draw(self, axes: Axes, look: style.Look, opacity: float = 0.18, label: str = "") -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # Steps at which no run has a value.
+            mean, low, high = (f(self.values, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
+        kind = look.points if np.isfinite(mean).sum() == 1 else look.line
+        axes.plot(self.steps, mean, label=label, **kind)
+        if len(self.values) > 1:
+            axes.fill_between(self.steps, low, high, color=look.colour, alpha=opacity, linewidth=0)
+
+
+def read_traces(folders: Sequence[Path], names: Sequence[str]) -> dict[str, Trace]:
+    """`lr`, and `train/` and `val/` of each name, for those that the runs logged.
+
+    A training curve is each update's own value, averaged over short stretches.
+    """
+    columns = {"lr": "lr"}
+    for name in names:
+        columns |= {f"train/{name}": f"train/cur_{name}", f"val/{name}": f"val/{name}"}
+    found: dict[str, list[dict[float, float]]] = {key: [] for key in columns}
+    for folder in folders:
+        points: dict[str, tuple[list[int], list[float]]] = {key: ([], []) for key in columns}
+        wanted = [(column, *points[key]) for key, column in columns.items()]
+        for row in read_history(folder):
+            for column, steps, values in wanted:
+                if type(value := row.get(column)) in (float, int):
+                    steps.append(row["step"])
+                    values.append(value)  # type: ignore[arg-type]
+        for key, (steps, values) in points.items():
+            if steps:
+                found[key].append(_thinned(steps, values, 12 * _POINTS if key == "lr" else _POINTS))
+    return {key: _aligned(runs) for key, runs in found.items() if runs}
+
+
+def _thinned(steps: list[int], values: list[float], most: int) -> dict[float, float]:
+    starts = np.arange(0, len(steps), -(-len(steps) // most))
+    sizes = np.diff([*starts, len(steps)])
+    means = [
+        (np.add.reduceat(np.array(v, float), starts) / sizes).tolist() for v in (steps, values)
+    ]
+    return dict(zip(*means, strict=True))
+
+
+def _aligned(runs: list[dict[float, float]]) -> Trace:
+    """On the steps of the longest run. Others differ only if a value is missing."""
+    longest = max(runs, key=len)
+    steps = np.array(list(longest))
+    rows = [np.interp(steps, list(run), list(run.values()), right=np.nan) for run in runs]
+    return Trace(steps, np.array(rows))
+
+
+def draw_run(folder: Path, title: str) -> None:
+    curves = read_traces([folder], ["loss", "acc"])
+    panels = ["lr", "loss"] + ["acc"] * ("train/acc" in curves)
+    looks = style.looks(["train", "val"])
+    with style.drawing():
+        figure = style.new_figure(3.7 * len(panels), 3.2)
+        figure.suptitle(style.wrapped(title, 60), x=0.01, ha="left", fontweight="bold")
+        for axes, name in zip(figure.subplots(1, len(panels)), panels, strict=True):
+            axes.set_title({"lr": "learning rate", "acc": "accuracy"}.get(name, name))
+            style.label_steps(axes)
+            if name == "lr":
+                if "lr" in curves:
+                    curves["lr"].draw(axes, looks["train"])
+                continue
+            for split, look in looks.items():
+                if curve := curves.get(f"{split}/{name}"):
+                    curve.draw(axes, look, label=split)
+            if axes.lines:
+                style.scale_metric(axes, name)
+                axes.legend()
+        write_bytes(folder / CURVES, style.png(figure))

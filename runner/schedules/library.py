@@ -1,0 +1,64 @@
+"""A schedule by its name, for someone else's loop."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from runner.base.errors import ConfigError
+from runner.schedules.schedule import Schedule
+from runner.schedules.scheduling import counts_epochs, read_scheduling
+from runner.schedules.timeline import Timeline
+from runner.schema.keys import integer, non_negative, read_value
+from runner.schema.options import option_values
+
+
+def build(
+    name: str,
+    /,
+    *,
+    total_steps: int,
+    peak: float | None = None,
+    steps_per_epoch: int | None = None,
+    **keys: Any,
+) -> Callable[[int], float]:
+    """The rate of `scheduler=name` as a function of t, the number of updates already made.
+
+    Without a `peak` it peaks at 1 or, under `runner.optim.Scheduler`, at the optimizer's rate.
+    """
+    schedule = _bound(name, total_steps, 1 if peak is None else peak, steps_per_epoch, keys)
+
+    # A true function: LambdaLR would put any other callable's attributes into its state_dict.
+    def rate(t: int) -> float:
+        if t < 0:
+            raise ValueError(f"t is {t}, but it counts the updates already made, from 0.")
+        return schedule(t)
+
+    def schedule_for(lr: float) -> Any:
+        """Scheduler also needs the peak, the momentum and plateau's memory."""
+        if peak is None:
+            return _bound(name, total_steps, lr, steps_per_epoch, keys)
+        return schedule
+
+    vars(rate)["_schedule_for"] = schedule_for
+    return rate
+
+
+def _bound(
+    name: str, total_steps: int, peak: float, steps_per_epoch: int | None, keys: dict[str, Any]
+) -> Schedule:
+    scheduling = read_scheduling("scheduler", option_values("scheduler", name, "name") | keys)
+    if scheduling.kind == "adafactor":
+        raise ConfigError(
+            "adafactor has no curve.", "Adafactor's relative step needs no scheduler."
+        )
+    total = read_value(integer(1), total_steps, "total_steps")
+    peak = read_value(non_negative, peak, "peak")
+    if steps_per_epoch is None and counts_epochs(scheduling.keys):
+        raise ConfigError(f"These {name} settings count epochs.", "Pass steps_per_epoch.")
+    per_epoch = total if steps_per_epoch is None else steps_per_epoch
+    schedule = scheduling.bind(
+        peak, 1, Timeline(read_value(integer(1), per_epoch, "steps_per_epoch"), 1, 1, total)
+    )
+    for warning in schedule.span.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return schedule

@@ -1,0 +1,146 @@
+"""A `scheduler` section, and the schedule that it describes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from runner.base.errors import ConfigError, show
+from runner.schedules.curves import linear
+from runner.schedules.phases import Phase
+from runner.schedules.pieces import Piece
+from runner.schedules.schedule import Draw, Schedule, SharedKeys, user_shape
+from runner.schedules.span import LengthError
+from runner.schedules.timeline import Timeline
+from runner.schedules.units import Duration, positive_duration, rate
+from runner.schema import targets
+from runner.schema.keys import keys_of, read_keys, read_value
+from runner.schema.options import by_name
+from runner.schema.parts import Part, read_part
+
+# The shared keys that these shapes can honour. The others honour all five.
+_HONOURED = {"adafactor": (), "sequence": ("length",), "torch": ("length", "interval")}
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    part: Part
+    shared: SharedKeys
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return {**vars(self.shared), **self.part.keys}
+
+    @property
+    def kind(self) -> str | None:
+        """The built-in shape's name."""
+        return self.part.kind
+
+    @property
+    def has_own_rates(self) -> bool:
+        return self.kind in ("piecewise", "adafactor")
+
+    @property
+    def cycles_momentum(self) -> bool:
+        phases = self.part.keys["phases"] if self.kind == "sequence" else ()
+        return any(keys.get("cycle_momentum") for keys in (self.keys, *(p.keys for p in phases)))
+
+    def bind(self, lr: float, scale: float, timeline: Timeline, offset: int = 0) -> Schedule:
+        if self.kind == "piecewise":
+            lr = max(piece.rate for piece in self.part.keys["spec"])
+        with self._located():
+            return Schedule(
+                self._draw(),
+                self.shared,
+                peak=lr,
+                total_steps=timeline.total_steps,
+                steps_per_epoch=timeline.steps_per_epoch,
+                scale=scale,
+                offset=offset,
+            )
+
+    def bind_phase(self, peak: float, steps: int, per_epoch: int, offset: int) -> Schedule:
+        return self.bind(peak, 1, Timeline(per_epoch, 1, 1, steps), offset)
+
+    def check_without_data(self, lr: float, max_steps: int | None) -> None:
+        """Find the mistakes that depend neither on the number of examples nor on others' code."""
+        scheduling = self
+        if self.kind in (None, "torch"):
+            # Any shape serves to check the shared keys.
+            scheduling = replace(self, part=Part(self.part.path, "", {}, linear))
+        timeline = Timeline(examples=1, examples_per_update=1, max_epochs=10**15, max_steps=None)
+        with suppress(LengthError):
+            scheduling.bind(lr, 1, timeline)
+        if max_steps and not counts_epochs(self.keys):
+            scheduling.bind(lr, 1, replace(timeline, max_steps=max_steps))
+
+    def _draw(self) -> Draw:
+        if self.part.built_in:
+            return partial(self.part.built_in, **self.part.keys)
+        return user_shape(targets.function(self.part, arguments=1), self.part.target)
+
+    @contextmanager
+    def _located(self) -> Iterator[None]:
+        """Shapes speak of `scheduler.warmup`, wherever in the config they stand."""
+        try:
+            yield
+        except ConfigError as error:
+            if self.part.path != "scheduler":
+                error.args = (str(error).replace("scheduler.", f"{self.part.path}."),)
+            raise
+
+
+def read_scheduling(path: str, values: Any) -> Scheduling:
+    names = keys_of(SharedKeys)
+    part = read_part(path, values, shared=names, group="scheduler")
+    given = {name: values[name] for name in names if name in values}
+    shared = SharedKeys(**read_keys(SharedKeys, given, f"{path}."))
+    honoured = _HONOURED.get(part.kind or "", names)
+    for name, value in vars(shared).items():
+        idle = value == getattr(SharedKeys, name) or getattr(value, "amount", None) == 0
+        if name not in honoured and not idle:
+            raise ConfigError(
+                f"{path}.{name}={value} cannot be honoured by scheduler={part.name}.",
+                "Give it to a phase." if part.name == "sequence" else "Remove it.",
+            )
+    if part.kind == "sequence":
+        listed = part.keys["phases"]
+        part.keys["phases"] = tuple(
+            _read_phase(f"{path}.phases.{index}", phase, last=phase is listed[-1])
+            for index, phase in enumerate(listed)
+        )
+    return Scheduling(part, shared)
+
+
+def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
+    if "name" not in values or (not last and "length" not in values):
+        missing = "length" if "name" in values else "name"
+        raise ConfigError(f"{path} has no {missing}.", "Write it like {name:cosine,length:20%}.")
+    own = {key: value for key, value in values.items() if key not in ("length", "peak")}
+    if own["name"] in tuple(_HONOURED) or "_target_" in own:
+        raise ConfigError(
+            f"{path}={show(values)} cannot be a phase.", "Name a built-in curve, such as cosine."
+        )
+    scheduling = read_scheduling(path, by_name("scheduler", path, own))
+    length = values.get("length")
+
+    return Phase(
+        length=None if length is None else read_value(positive_duration, length, f"{path}.length"),
+        peak=read_value(rate, values.get("peak", "100%"), f"{path}.peak"),
+        bind=scheduling.bind_phase,
+        keys={"_target_": scheduling.part.target, **scheduling.keys},
+        text=show(values),
+        warmup_given="warmup" in values,
+    )
+
+
+def counts_epochs(value: Any) -> bool:
+    if isinstance(value, Phase | Piece):
+        value = vars(value)
+    if isinstance(value, dict):
+        implied = value.get("interval") == "epoch" or value.get("cycles", 1) is None
+        return implied or counts_epochs(tuple(value.values()))
+    if isinstance(value, tuple):
+        return any(map(counts_epochs, value))
+    return isinstance(value, Duration) and value.unit == "epoch"

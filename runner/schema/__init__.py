@@ -1,0 +1,1 @@
+"""Typed keys, and the `_target_`s that take them. Nothing here imports torch."""

@@ -1,0 +1,242 @@
+"""Which of a sweep's runs train together, and on how many workers.
+
+Every rule here is fixed, and none looks at a clock, so that a sweep repeats exactly.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache
+from operator import attrgetter
+
+import torch
+
+from runner.base import console
+from runner.config.experiment import experiment_of, within
+from runner.config.groups import traits
+from runner.config.job import Job
+from runner.config.roles import Role, keys_with
+from runner.records.manifest import Unit
+from runner.stacking.probe import Probe, probe
+from runner.sweep.vetting import differences
+from runner.training.devices import gpus, place
+from runner.training.prefixes import alike_through, updates_needed
+from runner.training.services import Services
+
+_MB = 2**20
+# Above these sizes of one run, arithmetic outweighs the overhead that a stack shares.
+_GAINS_BELOW = {"cpu": 4 * _MB, "cuda": 256 * _MB}
+_CPU_STACK_BYTES = 1024 * _MB
+_WIDEST = 24
+_FEWEST_UPDATES_TO_STACK = 200
+# A tree that computes less than this share of its runs' updates beats a stack.
+_TREE_BEATS_STACK = 0.4
+_FEWEST_UPDATES_FOR_WORKERS = 5000
+_WORKERS_BELOW = 64 * _MB
+
+_SCHEDULE = keys_with(Role.SCHEDULE)
+# Schedule keys that a share of the run turns into different numbers of steps.
+_SPANS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
+
+
+class Packer:
+    def __init__(self, jobs: Mapping[int, Job], services: Services, solitary: str | None) -> None:
+        """`jobs` are by number. `solitary` says why each must train alone and in this process."""
+        self._jobs, self._services, self._solitary = jobs, services, solitary
+        self._first = next(iter(jobs.values()))
+        self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
+        self._schedules = cache(lambda number: jobs[number].schedules())
+        self._probes: dict[str, Probe] = {}
+        self._notes: list[str] = []
+
+    def units(self, numbers: Collection[int]) -> list[Unit]:
+        keys = self._first.sweep
+        sound = [number for number in numbers if self._may_join(number)]
+        trees = self._trees(sound) if keys.share_prefix else []
+        stacks: list[list[int]] = []
+        if keys.stack is not False:
+            lean = [t for t in trees if self._cost(t) < _TREE_BEATS_STACK * self._length(t)]
+            taken = set() if keys.stack else {number for tree in lean for number in tree}
+            stacks = self._stacks([n for n in sound if n not in taken], forced=bool(keys.stack))
+            stacked = {number for stack in stacks for number in stack}
+            trees = [[number for number in tree if number not in stacked] for tree in trees]
+        units = [Unit(stack, stacked=True) for stack in stacks] + [Unit(t) for t in trees if t]
+        placed = {number for unit in units for number in unit.runs}
+        units += [Unit([number]) for number in numbers if number not in placed]
+        if keys.share_prefix:
+            self._suggest_a_warmup_in_steps(sound)
+        return sorted(units, key=lambda unit: unit.runs[0])
+
+    def workers(self, units: Collection[Unit]) -> int:
+        job = self._first
+        if self._solitary or job.processes > 1:
+            return 1
+        if job.sweep.workers:
+            return min(job.sweep.workers, len(units))
+        if place(job.trainer).device.type == "cuda":
+            return 1 if ":" in job.trainer.device else min(gpus(), len(units))
+        workers = min(torch.get_num_threads(), len(units))
+        sound = [number for number, each in self._jobs.items() if each.steps]
+        if workers == 1 or self._length(sound) < _FEWEST_UPDATES_FOR_WORKERS:
+            return 1
+        return workers if all(self._probe(n, 0).size < _WORKERS_BELOW for n in sound) else 1
+
+    def _cost(self, tree: list[int]) -> int:
+        """The updates that a tree computes."""
+        return updates_needed(list(map(self._schedules, tree)), self._origin(tree[0]))
+
+    def _may_join(self, number: int) -> bool:
+        job = self._jobs[number]
+        if self._solitary or job.origin.uses_own_folder:
+            why = self._solitary or "a key holds each run's own folder"
+            self._notes.append(f"Runs train one at a time: {why}.")
+            return False
+        if job.steps and not all(scheduling.kind for scheduling in job.schedulers):
+            schedules = self._schedules(number)
+            try:
+                for t in range(0 if schedules.depends_on_training else schedules.main.end):
+                    schedules.at(t)
+            except Exception:
+                # A user's curve that raises does so again in its own run, which then fails alone.
+                return False
+        return bool(job.steps)
+
+    def _trees(self, numbers: Iterable[int]) -> list[list[int]]:
+        def free(job: Job) -> tuple[str, ...]:
+            return (*_SCHEDULE, *["optimizer.lr"] * bool(job.optimizer.built_in))
+
+        known = [
+            number
+            for number in numbers
+            if not self._schedules(number).depends_on_training
+            and all(part.name != "torch" for part in self._jobs[number].parts)
+        ]
+        trees = []
+        for family in self._families(known, free):
+            origin = self._origin(family[0])
+            # Every warmup from 0 shares its first update, which is not worth a checkpoint.
+            worthwhile = max(2, min(self._length([number]) for number in family) // 50)
+            for tree in alike_through(family, self._schedules, origin, origin + worthwhile):
+                trees += _split(tree, _WIDEST) if len(tree) > 1 else []
+        return trees
+
+    def _stacks(self, numbers: Iterable[int], forced: bool) -> list[list[int]]:
+        def free(job: Job) -> tuple[str, ...]:
+            scalars = traits(job.optimizer).per_row or ("lr",)
+            return (*_SCHEDULE, "trainer.clip_grad_norm", *(f"optimizer.{k}" for k in scalars))
+
+        stacks = []
+        for family in self._families(numbers, free, by_length=True):
+            if len(family) == 1:
+                continue
+            width, obstacle = self._width(family, forced)
+            if obstacle:
+                self._notes.append(f"Not stacked: {obstacle}.")
+            else:
+                stacks += [stack for stack in _split(family, width) if len(stack) > 1]
+        return stacks
+
+    def _width(self, family: list[int], forced: bool) -> tuple[int, str | None]:
+        """How many of these runs may go into one stack, or why none may."""
+        job = self._jobs[family[0]]
+        trainer, optimizer = job.trainer, job.optimizer
+        obstacles = {
+            "runs with callbacks train alone": job.callbacks,
+            "runs with param_groups train alone": job.param_groups,
+            f"{optimizer} has no stacked form": not traits(optimizer).per_row,
+            "each fp16 run has its own loss scale": trainer.precision == "fp16",
+            "trainer.compile is on": trainer.compile,
+            "each run takes every process": job.processes > 1,
+            "the runs are too short to gain": not forced
+            and self._length(family) < _FEWEST_UPDATES_TO_STACK,
+        }
+        if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
+            return 1, obstacle
+        device = place(trainer).device
+        room = _CPU_STACK_BYTES
+        if device.type == "cuda":
+            room = torch.cuda.get_device_properties(device).total_memory // 4
+        limit = room / 2 if forced else min(room / 2, _GAINS_BELOW[device.type])
+        found, model = self._probe(family[0], limit), f"model={job.option(job.model)}"
+        apart = dict(zip(self._jobs, differences(list(self._jobs.values())), strict=True))
+        model = " ".join([model, *(w for w in apart[family[0]] if w.startswith("model."))])
+        if found.obstacle:
+            return 1, f"{model}: {found.obstacle}"
+        if found.size >= limit:
+            outcome = "would not fit in memory" if found.size >= room / 2 else "would not gain"
+            return 1, f"{model} takes {found.size / _MB:,.0f} MB a run, so a stack {outcome}"
+        return min(_WIDEST, room // max(1, found.size)), None
+
+    def _probe(self, number: int, stack_below: float) -> Probe:
+        job, services = self._jobs[number], self._services
+        keys = ("data", "model", "task", "trainer.precision")
+        resolved = {k: v for k, v in self._resolved[number].items() if within(k, keys)}
+        key = json.dumps([resolved, job.trainer.batch_size])
+        if key not in self._probes:
+            try:
+                self._probes[key] = probe(
+                    job, services.data(job), place(job.trainer, services.gpu), stack_below
+                )
+            except Exception as error:
+                # The run itself will report it.
+                self._probes[key] = Probe(2**62, f"a trial batch raised {type(error).__name__}")
+        return self._probes[key]
+
+    def _families(
+        self,
+        numbers: Iterable[int],
+        free: Callable[[Job], tuple[str, ...]],
+        by_length: bool = False,
+    ) -> list[list[int]]:
+        """The runs that differ only in their `free` keys."""
+        families = defaultdict(list)
+        for number in numbers:
+            job = self._jobs[number]
+            names = free(job)
+            fixed = {k: v for k, v in self._resolved[number].items() if not within(k, names)}
+            how = attrgetter(*keys_with(Role.ROUNDING), "trainer.save", "trainer.num_workers")(job)
+            length = by_length and self._length([number])
+            families[json.dumps([fixed, how, length], sort_keys=True)].append(number)
+        return list(families.values())
+
+    def _suggest_a_warmup_in_steps(self, numbers: Iterable[int]) -> None:
+        free = (*keys_with(Role.LENGTH), "trainer.eval_every", *_SPANS)
+        for family in self._families(numbers, lambda _: free):
+            scheduler = self._jobs[family[0]].scheduler
+            warmups = {self._schedules(number).main.span.warmup for number in family}
+            spelled = {self._jobs[number].scheduler.shared.warmup for number in family}
+            flat = scheduler.kind in ("wsd", "constant", "multistep", "inverse_sqrt")
+            if flat and len(warmups) > 1 and len(spelled) == 1:
+                self._notes.append(
+                    f"Only scheduler.warmup={scheduler.shared.warmup} keeps these budgets from "
+                    f"sharing their first updates; scheduler.warmup={min(warmups)} would let them."
+                )
+
+    def _origin(self, number: int) -> int:
+        """The step that it branches from, or 0."""
+        return (self._jobs[number].steps or [1])[0] - 1
+
+    def _length(self, numbers: Iterable[int]) -> int:
+        return sum(self._jobs[number].updates for number in numbers)
+
+    def describe(self, units: Collection[Unit], workers: int) -> list[str]:
+        lines = []
+        if stacks := [unit.runs for unit in units if unit.stacked]:
+            runs = console.count(sum(map(len, stacks)), "run")
+            lines.append(f"{runs} train in {console.count(len(stacks), 'stack')}.")
+        if trees := [unit.runs for unit in units if len(unit.runs) > 1 and not unit.stacked]:
+            whole, computed = sum(map(self._length, trees)), sum(map(self._cost, trees))
+            lines.append(
+                f"{console.count(sum(map(len, trees)), 'run')} share their first updates: "
+                f"{computed:,} are computed for their {whole:,}."
+            )
+        if workers > 1:
+            lines.append(f"{workers} workers.")
+        return [*lines, *dict.fromkeys(self._notes)]
+
+
+def _split(numbers: list[int], most: int) -> list[list[int]]:
+    """Into the fewest parts of about one size."""
+    size = math.ceil(len(numbers) / math.ceil(len(numbers) / most))
+    return [numbers[start : start + size] for start in range(0, len(numbers), size)]

@@ -1,0 +1,170 @@
+"""A sweep: add jobs, run them, read their results, add more."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+
+import torch
+
+from runner.base import console
+from runner.base.errors import Abandoned
+from runner.config.experiment import experiment_of
+from runner.config.job import Job
+from runner.records.folder import locked, previous_run
+from runner.records.manifest import Manifest, Unit
+from runner.records.results import Excluded, Result, read_result
+from runner.sweep.announcing import announce
+from runner.sweep.assignments import Assignment, Endings
+from runner.sweep.host import Host
+from runner.sweep.layout import earlier_manifest, lay_out
+from runner.sweep.packing import Packer
+from runner.sweep.vetting import distinct, named, vet
+from runner.sweep.workers import Workers
+from runner.training.devices import gpus
+from runner.training.services import Services
+
+
+class Sweep(ExitStack):
+    """Use it in a `with`. Its folder's lock, its workers and its data last from round to round."""
+
+    def __init__(self, host: Host, command: Sequence[str] = ()) -> None:
+        """`command` is the words after `python -m runner`, for the record."""
+        super().__init__()
+        self.services = Services()
+        # Those that were added since the last round, by number.
+        self.jobs: dict[int, Job] = {}
+        self._host, self._command = host, list(command)
+        self._manifest = Manifest()
+        self._workers: Workers | None = None
+
+    def add(self, jobs: Sequence[Job], whole: bool = False) -> list[int]:
+        """Check them, and give each a number. Jobs of one experiment and seed share theirs.
+
+        `whole` refuses a folder that holds any others.
+        """
+        processes, folder = self.services.processes, self._host.folder
+        with processes.together():
+            jobs = [vet(job, self.services) if job.steps is None else job for job in jobs]
+            new = named(distinct(jobs))
+            if not self._manifest.runs:
+                # Once to refuse a wrong folder before touching it, and again under its lock.
+                lay_out(new, self._host, processes.lead(partial(earlier_manifest, folder)), whole)
+                self._lock()
+                self._manifest = processes.lead(partial(earlier_manifest, folder))
+            placed = lay_out(new, self._host, self._manifest, whole)
+        self.jobs = dict(sorted((self.jobs | placed).items()))
+        numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
+        return [numbers[experiment_of(job).identity] for job in jobs]
+
+    def run(self) -> None:
+        """Pack and train the jobs, saying how each one ends."""
+        for line in self.pack():
+            console.say(f"  {line}")
+        self._announce()
+
+    def resume(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
+        """Train all of a manifest's jobs, packed as they were."""
+        with self.services.processes.together():
+            self._lock()
+        self._manifest, self.jobs = manifest, dict(enumerate(jobs))
+        self._announce()
+
+    def result(self, number: int) -> Result | Excluded:
+        folder = self._host.folder / self._manifest.runs[number].folder
+        return self.services.processes.lead(partial(read_result, folder))
+
+    def pack(self) -> list[str]:
+        """Settle which runs train together, and save that. Returns it in a few lines."""
+        manifest, processes = self._manifest, self.services.processes
+        with processes.together():
+            packer = Packer(self.jobs, self.services, self._host.solitary)
+            # Runs that an earlier round or command packed stay as they were.
+            units = packer.units(manifest.unpacked(self.jobs))
+            if not manifest.units:
+                manifest.workers = packer.workers(units)
+                if manifest.workers > 1:
+                    manifest.threads = max(1, torch.get_num_threads() // manifest.workers)
+            manifest.solitary = bool(self._host.solitary)
+            self._save(units)
+        return packer.describe(units, manifest.workers)
+
+    def hand_over(self) -> dict[int, Job]:
+        """The jobs, for another launcher to train one by one."""
+        self._save([Unit([number]) for number in self._manifest.unpacked(self.jobs)])
+        jobs, self.jobs = self.jobs, {}
+        return jobs
+
+    def updates_left(self) -> dict[int, int]:
+        """For each job that has not finished."""
+
+        def look() -> dict[int, int]:
+            left = {}
+            for number, job in self.jobs.items():
+                previous = previous_run(job)
+                if not (previous and previous.finished):
+                    made = previous.steps if previous else 0
+                    left[number] = max(1, self._manifest.runs[number].updates - made)
+            return left
+
+        with self.services.processes.together():
+            return self.services.processes.lead(look)
+
+    def train(self, left: Mapping[int, int]) -> Generator[Endings]:
+        """Continue broken runs, retry failed ones and start the rest. Yields as each unit ends."""
+        jobs, self.jobs = self.jobs, {}
+        first, waiting = next(iter(jobs.values())), []
+        for unit in self._manifest.units:
+            allowed = first.sweep.share_prefix
+            if unit.stacked:
+                allowed = first.sweep.stack is not False and first.processes == 1
+            together = allowed and jobs.keys() >= set(unit.runs)
+            for runs in [unit.runs] if together else [[number] for number in unit.runs]:
+                if left.keys() & runs:
+                    stacked, wrapper = unit.stacked and together, self._host.wrapper(jobs[runs[0]])
+                    waiting.append(Assignment({n: jobs[n] for n in runs}, stacked, wrapper))
+        failed = False
+        with closing(self._perform(waiting, first.sweep.workers)) as units:
+            for endings in units:
+                yield endings
+                if None in endings.values() and first.sweep.fail_fast:
+                    failed = True
+                    waiting.clear()
+        self.services.stop.raise_if_requested()
+        if failed:
+            raise Abandoned
+
+    def _perform(self, waiting: list[Assignment], asked: int | None) -> Generator[Endings]:
+        manifest, services, available = self._manifest, self.services, torch.get_num_threads()
+        # The threads that the plan gave each run, since their number decides the rounding.
+        threads = manifest.threads or available
+        # A sweep may be resumed on a smaller machine.
+        count = asked or min(manifest.workers, gpus() or max(1, available // threads))
+        busy = min(count, len(waiting))
+        if busy > 1 and not (self._workers or manifest.solitary or services.processes.size > 1):
+            each = min(threads, max(1, available // busy))
+            self._workers = self.enter_context(closing(Workers(count, each, services)))
+        if self._workers:
+            yield from self._workers.perform(waiting)
+            return
+        if threads != available:
+            torch.set_num_threads(threads)
+        try:
+            while waiting and not services.stopping():
+                yield waiting.pop(0).perform(services)
+        finally:
+            if threads != available:
+                torch.set_num_threads(available)
+
+    def _announce(self) -> None:
+        jobs, left = self.jobs, self.updates_left()
+        with closing(self.train(left)) as units:
+            announce(jobs, left, units)
+
+    def _lock(self) -> None:
+        """Rank 0 holds it."""
+        self.services.processes.lead(lambda: self.enter_context(locked(self._host.folder)))
+
+    def _save(self, units: list[Unit]) -> None:
+        self._manifest.units += units
+        self._manifest.command = self._command
+        self.services.processes.lead(lambda: self._manifest.write(self._host.folder))

@@ -1,0 +1,85 @@
+"""Finding a job's mistakes that need its data or its targets, before it trains."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+from runner.base.errors import ConfigError
+from runner.config.groups import traits
+from runner.config.job import Job, Notice
+from runner.config.notices import notices
+from runner.data.splits import Data
+from runner.schedules.bundle import Schedules
+from runner.schema import targets
+from runner.tasks import logged_by, regression
+from runner.training.assembly import FROM_DATA
+from runner.training.services import Services
+
+
+def check_job(job: Job, services: Services) -> Job:
+    """The job, with its examples, steps and notices."""
+    _check_targets(job)
+    data = services.data(job)
+    _check_fit(job, data)
+    job = replace(job, examples=len(data.train))
+    schedules = job.schedules()
+    _check_monitors(job, schedules, data)
+    found = (*notices(job, schedules, data.given), *map(Notice, data.warnings))
+    return replace(job, steps=range(1, schedules.main.end + 1), notices=found)
+
+
+def _check_targets(job: Job) -> None:
+    """Find what can be found without calling any of them."""
+    targets.check(job.data)
+    targets.check(job.model, supplied=FROM_DATA)
+    targets.lacking(job.task)
+    for part in job.callbacks.values():
+        targets.check(part)
+    for part in job.optimizers:
+        targets.check(part, positional=1)
+        if (package := traits(part).package) and not find_spec(package):
+            raise ConfigError(
+                f"{part} needs its makers' package, which is not installed.",
+                f"Install it: python -m pip install {package}",
+            )
+
+
+def _check_fit(job: Job, data: Data) -> None:
+    """Whether a built-in model fits the data."""
+    model = job.model
+    if not (model.built_in and job.task.built_in) or data.train.collate:
+        return
+    inputs, target = data.example(0, "input_shape"), data.example(1, "num_classes")
+    has = (
+        f"the data has {str(inputs.dtype).removeprefix('torch.')} inputs of shape "
+        f"{tuple(inputs.shape)} and targets of shape {tuple(target.shape)}"
+    )
+    tokens = not inputs.is_floating_point() and inputs.ndim == 1 and inputs.shape == target.shape
+    if model.name == "gpt" and not tokens:
+        raise ConfigError(
+            f"{model} takes token ids of shape (length,) and targets of that shape, but {has}.",
+            "Use data=text, or another model.",
+        )
+    if model.name != "gpt" and job.task.built_in is not regression and target.numel() > 1:
+        raise ConfigError(
+            f"{model} gives one class for each example, for a target of shape (), but {has}.",
+            "Use model=gpt for text, or task=regression for numbers.",
+        )
+    if job.task.built_in is not regression and target.is_floating_point():
+        raise ConfigError(
+            f"{job.task} needs integer targets, but the data's are {target.dtype}.",
+            "Make them integers, or use task=regression to predict numbers.",
+        )
+
+
+def _check_monitors(job: Job, schedules: Schedules, data: Data) -> None:
+    """A user's task or callback may log anything, so those are checked at the first evaluation."""
+    if job.callbacks:
+        return
+    for monitor in schedules.monitors:
+        if monitor.startswith("val/") and not data.val:
+            raise ConfigError(
+                f"scheduler.monitor={monitor}, but the run has no val split.",
+                "Hold one out (trainer.val_fraction=0.1), or use scheduler.monitor=train/loss.",
+            )
+    if job.task.built_in:
+        schedules.require_monitors_among(logged_by(job.task.name))

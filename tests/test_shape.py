@@ -1,0 +1,83 @@
+"""The shape of the code, where import-linter cannot hold it."""
+
+import inspect
+import pkgutil
+import re
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runner.config.overrides import quote
+
+from support import PROJECT
+
+SOURCES = sorted((PROJECT / "runner").rglob("*.py"))
+MODULES = [path for path in SOURCES if not path.name.startswith("__")]
+
+# What we use of Hydra's private parts, with the parameters that we pass.
+PRIVATE = {
+    "callbacks:Callbacks": "config",
+    "hydra:Hydra": "task_name config_loader",
+    "hydra:Hydra.app_help": "self config_name args_parser args",
+    "hydra:Hydra.hydra_help": "self config_name args_parser args",
+    "hydra:Hydra.show_cfg": "self config_name overrides cfg_type package resolve",
+    "hydra:Hydra.show_info": "self info config_name overrides",
+    "hydra:Hydra.shell_completion": "self config_name overrides",
+    "utils:get_args_parser": "",
+    "utils:create_config_search_path": "search_path_dir",
+    "config_loader_impl:get_overrides_dirname": "overrides exclude_keys item_sep kv_sep",
+    "config_loader_impl:ConfigLoaderImpl": "config_search_path",
+    "config_loader_impl:ConfigLoaderImpl._apply_overrides_to_config": "overrides cfg",
+    "config_loader_impl:ConfigLoaderImpl._load_configuration_impl": (
+        "self config_name overrides run_mode from_shell validate_sweep_overrides"
+    ),
+}
+
+
+@pytest.mark.parametrize(("name", "parameters"), PRIVATE.items(), ids=list(PRIVATE))
+def test_hydras_private_parts_are_where_we_expect_them(name, parameters):
+    fix = f"This Hydra has changed hydra._internal.{name}. Adapt runner/hydra_app/internals.py."
+    try:
+        found = pkgutil.resolve_name(f"hydra._internal.{name}")
+    except (ImportError, AttributeError):
+        pytest.fail(fix, pytrace=False)
+    wanted = parameters.split()
+    assert list(inspect.signature(found).parameters)[: len(wanted)] == wanted, fix
+
+
+def test_one_file_uses_hydras_private_modules_and_all_its_uses_are_watched():
+    sources = [*SOURCES, *(PROJECT / "hydra_plugins").glob("*.py")]
+    (user,) = (path for path in sources if "_internal" in re.findall(r"\w+", path.read_text()))
+    assert user.name == "internals.py"
+    for module, names in re.findall(r"from hydra._internal.(\w+) import (.*)", user.read_text()):
+        assert {f"{module}:{name}" for name in names.split(", ")} <= PRIVATE.keys()
+
+
+@given(st.text("a \\'\",\n"))
+def test_hydra_reads_back_what_we_quote(text):
+    from runner.hydra_app.grammar import parse
+
+    assert parse(f"key={quote(text)}").value() == text
+
+
+def repeated(names):
+    return [name for name, times in Counter(names).items() if times > 1]
+
+
+def test_no_two_modules_and_no_two_types_share_a_name():
+    assert repeated(path.name for path in MODULES) == []
+    types = re.compile(r"^(?:class )?([A-Z][a-z]\w*)(?: =|[(:])", re.M)
+    assert repeated(name for path in SOURCES for name in types.findall(path.read_text())) == []
+
+
+def test_the_map_has_a_line_for_each_file():
+    text = (PROJECT / "docs/developing.md").read_text().partition("## Map")[2].split("```")[1]
+    listed, package = set(), ""
+    for indent, name in re.findall(r"^( *)(\S+) ", text, re.M):
+        if name.endswith("/"):
+            package = name
+        else:
+            listed.add(package + name if indent else name)
+    assert listed == {str(path.relative_to(PROJECT / "runner")) for path in MODULES}
