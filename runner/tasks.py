@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 __all__ = ["BatchResult", "classification", "regression"]
 
 IGNORED_TARGET = -100
+# What each task logs beside its loss, so that a misspelt name is refused before training.
+METRICS = {"classification": ("acc",), "regression": ("mae",)}
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ def regression() -> Task:
 
 def logged_by(task: str) -> list[str]:
     """The metrics in a run of a built-in task."""
-    names = ("loss", "acc" if task == "classification" else "mae")
+    names = ("loss", *METRICS[task])
     kinds = ("val/", "train/", "train/cur_")
     return [*(kind + name for kind in kinds for name in names), "train/grad_norm"]
 

@@ -33,7 +33,13 @@ def toy(*overrides):
         del words["trainer.max_epochs"]
     if "data" in words and words["data._target_"] in TOY:
         del words["data._target_"]
-    return list(words.values())
+    # Named, since Hydra otherwise composes once more to find out that a part is the user's own.
+    custom = [
+        f"{group}=custom"
+        for group in ("data", "model")
+        if f"{group}._target_" in words and group not in words
+    ]
+    return [*custom, *words.values()]
 
 
 def strict_json(text):

@@ -10,7 +10,7 @@ class RunnerError(Exception):
     exit_status = 1
 
     def __init__(self, problem: str, fix: str = "") -> None:
-        super().__init__(f"{problem}\n{fix}" if fix else problem)
+        super().__init__(f"{problem}\n{fix.rstrip()}" if fix else problem)
 
 
 class Fatal(RunnerError):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from runner.base.errors import ConfigError, closest
+from runner.base.errors import ConfigError, suggest
 from runner.base.metrics import direction
 from runner.config.experiment import within
 from runner.config.sections import CompareKeys
@@ -27,10 +27,9 @@ def require_known_keys(keys: CompareKeys, known: Collection[str]) -> None:
         for key in listed:
             always = key in CompareKeys().tune or (name, key) == ("by", BUDGET)
             if not always and not any(within(other, [key]) for other in known):
-                guess = closest(key, known)
                 raise ConfigError(
                     f"compare.{name} holds {key}, which is not a key of any run's experiment.",
-                    f"Did you mean {guess}?" if guess else "Use a key like optimizer.weight_decay.",
+                    suggest(key, known) or "Use a key like optimizer.weight_decay.",
                 )
     if within("seed", keys.tune):
         raise ConfigError("compare.tune holds seed.", "Remove it: seeds are averaged, not chosen.")

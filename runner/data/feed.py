@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from runner.base.seeding import permutation
 from runner.base.signals import PREEMPTION, SIGNALS
@@ -61,32 +61,17 @@ class Feed:
             yield from map(make, requests)
             return
         yield from DataLoader(
-            _Requests(make, requests),
+            requests,  # type: ignore[arg-type]
             batch_size=None,
             num_workers=self._trainer.num_workers,
-            collate_fn=_unchanged,
+            collate_fn=make,
             pin_memory=self._pinned,
             worker_init_fn=_leave_signals_to_parent,
         )
 
 
-class _Requests(Dataset[Any]):
-    def __init__(self, make: Callable[[Any], Any], requests: Sequence[Any]) -> None:
-        self._make, self._requests = make, requests
-
-    def __len__(self) -> int:
-        return len(self._requests)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._make(self._requests[index])
-
-
 def _held_out_batch(split: Split, rows: torch.Tensor) -> Any:
     return split.batch(rows, "held out")
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
 
 
 def _leave_signals_to_parent(worker: int) -> None:

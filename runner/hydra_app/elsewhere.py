@@ -22,7 +22,7 @@ from runner.sweep.announcing import result_line
 
 def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
     """The task function that Hydra's launchers call."""
-    # submitit ignores SIGTERM, and requeues a job from its handler of the preemption signal.
+    # submitit ignores SIGTERM, and requeues a job from its handler of SLURM's warning.
     # That handler must wait until the run is saved.
     requeues = [number for number in PREEMPTION if callable(signal.getsignal(number))]
     stop = Stop([signal.SIGINT, *requeues]) if requeues else Stop()

@@ -4,6 +4,7 @@ Some come from their makers' packages, which are extras. Each is imported when i
 """
 
 import math
+import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -114,20 +115,8 @@ def adafactor(
     decay_rate: Annotated[float, keys.number] = -0.8,
     weight_decay: NonNegative = 0,
 ) -> "Optimizer":
-    from transformers.optimization import Adafactor
-
-    return Adafactor(
-        params,
-        lr=None if relative_step else lr,
-        relative_step=bool(relative_step),
-        scale_parameter=scale_parameter,
-        warmup_init=warmup_init,
-        beta1=beta1,
-        eps=eps,
-        clip_threshold=clip_threshold,
-        decay_rate=decay_rate,
-        weight_decay=weight_decay,
-    )
+    given = dict(locals(), lr=None if relative_step else lr, relative_step=bool(relative_step))
+    return _from_package("transformers.optimization:Adafactor", given)
 
 
 def dadapt_adam(
@@ -141,20 +130,8 @@ def dadapt_adam(
     d0: Positive = 1e-6,
     growth_rate: Limit = None,
 ) -> "Optimizer":
-    from dadaptation import DAdaptAdam
-
-    optimizer: Optimizer = DAdaptAdam(
-        params,
-        lr=lr,
-        betas=betas,
-        eps=eps,
-        weight_decay=weight_decay,
-        decouple=decouple,
-        use_bias_correction=use_bias_correction,
-        d0=d0,
-        growth_rate=growth_rate or math.inf,
-    )
-    return optimizer
+    given = dict(locals(), growth_rate=growth_rate or math.inf)
+    return _from_package("dadaptation:DAdaptAdam", given)
 
 
 def prodigy(
@@ -170,22 +147,7 @@ def prodigy(
     d_coef: Positive = 1,
     growth_rate: Limit = None,
 ) -> "Optimizer":
-    from prodigyopt import Prodigy
-
-    optimizer: Optimizer = Prodigy(
-        params,
-        lr=lr,
-        betas=betas,
-        eps=eps,
-        weight_decay=weight_decay,
-        decouple=decouple,
-        use_bias_correction=use_bias_correction,
-        safeguard_warmup=safeguard_warmup,
-        d0=d0,
-        d_coef=d_coef,
-        growth_rate=growth_rate or math.inf,
-    )
-    return optimizer
+    return _from_package("prodigyopt:Prodigy", dict(locals(), growth_rate=growth_rate or math.inf))
 
 
 def schedule_free(
@@ -198,9 +160,9 @@ def schedule_free(
     r: NonNegative = 0,
     weight_lr_power: NonNegative = 2,
 ) -> "Optimizer":
-    from schedulefree import AdamWScheduleFree
+    return _from_package("schedulefree:AdamWScheduleFree", dict(locals()))
 
-    optimizer: Optimizer = AdamWScheduleFree(
-        params, lr, betas, eps, weight_decay, warmup_steps, r, weight_lr_power
-    )
-    return optimizer
+
+def _from_package(name: str, arguments: dict[str, Any]) -> "Optimizer":
+    """Our keys have the names of its makers' arguments."""
+    return pkgutil.resolve_name(name)(**arguments)  # type: ignore[no-any-return]

@@ -14,9 +14,8 @@ from runner.base.metrics import is_accuracy
 from runner.config.comparing import BUDGET
 from runner.report import style
 from runner.report.traces import Trace, read_traces
-from runner.report.wording import title
+from runner.report.wording import MOST_ENTRIES, title
 
-MOST_ENTRIES = len(style.COLOURS)
 _WIDTH = 11
 _ROWS_FOR_A_PAPER = 4
 

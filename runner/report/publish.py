@@ -42,7 +42,8 @@ def publish(
             images["budgets"] = style.png(budgets, small=True)
         paper = style.png(figures.paper(), dpi=200)
     commands = [command(made) for made in [*found.commands, words] if made]
-    html = page.render(comparison, advice, then, images, figures.looks, commands)
+    values = {"comparison": comparison, "advice": advice, "then": then, "commands": commands}
+    html = page.render("report.html.jinja", images, looks=figures.looks, **values)
     write_json(out / "comparison.json", tables.as_json(comparison))
     write_text(out / "comparison.csv", tables.as_csv(comparison))
     write_text(out / "report.html", html)

@@ -10,6 +10,9 @@ from runner.config.comparing import BUDGET
 from runner.config.sections import CompareKeys
 from runner.records.results import Excluded
 
+# In a figure: as many as there are colours.
+MOST_ENTRIES = 15
+
 
 def title(ranking: Ranking, with_budget: bool = True) -> str:
     setting, words = dict(ranking.setting), []

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any
 
-from runner.base.errors import ConfigError, UnknownKeyError, closest
+from runner.base.errors import ConfigError, UnknownKeyError, suggest
 from runner.base.metrics import direction
 from runner.schedules.span import Shape, Span
 from runner.schema.keys import Text, mapping
@@ -26,10 +26,7 @@ class Adafactor(Shape):
     left_to_optimizer = True
 
     def __init__(self, span: Span) -> None:
-        pass
-
-    def __call__(self, t: int) -> float:
-        return math.nan
+        super().__init__(lambda t: math.nan)
 
 
 class Torch(Shape):
@@ -133,10 +130,9 @@ def _find(name: str) -> Any:
     from torch.optim import lr_scheduler
 
     if "." not in name and name not in lr_scheduler.__all__:
-        guess = closest(name, lr_scheduler.__all__)
         raise ConfigError(
             f"scheduler.name={name} is not in torch.optim.lr_scheduler.",
-            f"Did you mean {guess}?" if guess else "Give one of its classes, or a dotted path.",
+            suggest(name, lr_scheduler.__all__) or "Give one of its classes, or a dotted path.",
         )
     try:
         return pkgutil.resolve_name(name) if "." in name else getattr(lr_scheduler, name)

@@ -55,7 +55,7 @@ class Schedule:
         )
         self.span.require_room()
         drawn = draw(self.span)
-        self.shape = drawn if isinstance(drawn, Shape) else _Function(drawn)
+        self.shape = drawn if isinstance(drawn, Shape) else Shape(drawn)
         self._start, self._scale, self._offset = keys.start_lr.value(peak), scale, offset
         self.peak = peak * scale
         # The number of updates that the run makes.
@@ -88,14 +88,6 @@ class Schedule:
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
         """Take in the evaluation that followed update `step`. A cut applies from the next one."""
         self.shape.observe(step, metrics)
-
-
-class _Function(Shape):
-    def __init__(self, rate_at: RateAt) -> None:
-        self._rate_at = rate_at
-
-    def __call__(self, t: int) -> float:
-        return self._rate_at(t)
 
 
 def user_shape(curve: Curve, target: str) -> Draw:

@@ -19,7 +19,7 @@ class LengthError(ConfigError):
 
 
 class Shape:
-    """The rate after warmup, for a shape that has more to say than a plain function of t can."""
+    """The rate after warmup. A subclass has more to say than a plain function of t can."""
 
     # Warmup leads up to the shape's own rate at each t, rather than to the peak.
     staircase = False
@@ -31,8 +31,11 @@ class Shape:
     # The update after which it ends the run.
     end: int | None = None
 
+    def __init__(self, rate_at: RateAt) -> None:
+        self._rate_at = rate_at
+
     def __call__(self, t: int) -> float:
-        raise NotImplementedError
+        return self._rate_at(t)
 
     def rise(self, share: float) -> float:
         """How far the rate has risen after this share of the warmup."""

@@ -10,7 +10,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from runner.base.errors import ConfigError, UnknownKeyError, closest
+from runner.base.errors import ConfigError, UnknownKeyError, suggest
 from runner.schema.parts import Part
 
 _RESERVED = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
@@ -32,10 +32,9 @@ def locate(part: Part) -> Callable[..., Any]:
         if not hasattr(found, name) and isinstance(found, ModuleType):
             _module(".".join(names[: index + 1]))
         if not hasattr(found, name):
-            guess = closest(name, dir(found))
             raise ConfigError(
                 f"{part} was not found: {'.'.join(names[:index])} has no {name}.",
-                f"Did you mean {guess}?" if guess else "Check the name.",
+                suggest(name, dir(found)) or "Check the name.",
             )
         found = getattr(found, name)
     if not callable(found):

@@ -12,6 +12,7 @@ from runner.records.history import Row
 from runner.records.recorder import Recorder
 from runner.schedules.bundle import Rates, Schedules
 from runner.training import checkpoints
+from runner.training.branch import Parent
 from runner.training.callbacks import name_clash
 from runner.training.engine import Engine, Outcome
 from runner.training.processes import Processes
@@ -27,7 +28,9 @@ class Run:
         self._timeline, self._processes = job.timeline, processes
         # Whether a schedule's cuts get a line in the terminal.
         self.announces = False
-        self.slot = self.step = 0
+        self.slot = self.step = self.first_step = 0
+        # Set if it starts from a parent's state, which is not yet in its own folder.
+        self.parent: Parent | None = None
         self.row: Row = {}
         # Why it diverged, if it has.
         self.divergence: str | None = None

@@ -1,7 +1,6 @@
 """Where a run starts: at its own checkpoint, at its parent's, or from nothing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from runner.base import console
@@ -17,15 +16,10 @@ from runner.training.run import Run
 from runner.training.services import Services
 
 
-@dataclass(frozen=True)
-class Start:
-    step: int = 0
-    # Set if the state is a parent's, and not yet in the run's own folder.
-    parent: Parent | None = None
-
-
-def find_starts(jobs: Sequence[Job], earlier: Sequence[Summary | None], alike: bool) -> list[Start]:
-    """`alike` asks for one step for all, as a stack needs."""
+def find_starts(
+    jobs: Sequence[Job], earlier: Sequence[Summary | None], alike: bool
+) -> list[tuple[int, Parent | None]]:
+    """Each job's step, and its parent if it starts there. A stack needs the steps `alike`."""
     usable = [
         checkpoints.usable_steps(job.folder) if previous else iter(())
         for job, previous in zip(jobs, earlier, strict=True)
@@ -44,21 +38,21 @@ def find_starts(jobs: Sequence[Job], earlier: Sequence[Summary | None], alike: b
     starts = []
     for job, step in zip(jobs, steps, strict=True):
         parent = find_parent(job) if job.branch_from and not step else None
-        starts.append(Start(parent.step if parent else step, parent))
+        starts.append((parent.step if parent else step, parent))
     return starts
 
 
-def take_up(run: Run, start: Start, engine: Engine, services: Services, fill_slot: bool) -> None:
+def take_up(run: Run, engine: Engine, services: Services, fill_slot: bool) -> None:
     """Load a state, copy the history and open the records. Nothing is written before all loads."""
-    folder, parent = run.job.folder, start.parent
-    if start.step:
-        path = parent.checkpoint if parent else checkpoints.path_of(folder, start.step)
+    folder, parent = run.job.folder, run.parent
+    if run.first_step:
+        path = parent.checkpoint if parent else checkpoints.path_of(folder, run.first_step)
         # From rank 0, since other machines need not see its disk.
         state: dict[str, Any] = services.processes.lead(lambda: checkpoints.read(path))
         if fill_slot:
             engine.load(run.slot, state["engine"])
         run.load(state)
-        run.saved_step = 0 if parent else start.step
+        run.saved_step = 0 if parent else run.first_step
     run.note_position()
     if parent and run.recorder.writes:
         run.recorder.summary.parent = parent.record()
@@ -66,9 +60,9 @@ def take_up(run: Run, start: Start, engine: Engine, services: Services, fill_slo
             # First, so that a kill cannot leave a history in a folder that is not a run's.
             write_config(folder, run.job.config)
             run.recorder.save()
-            copy_history(parent.folder, folder, start.step)
-    elif start.step and not parent:
-        console.say(f"Continuing {shown(folder)} after step {start.step:,}.")
+            copy_history(parent.folder, folder, run.first_step)
+    elif run.first_step and not parent:
+        console.say(f"Continuing {shown(folder)} after step {run.first_step:,}.")
     run.recorder.open(services.wandb)
     # A branch's first checkpoint frees it from its parent.
     run.save(engine)

@@ -20,6 +20,7 @@ from runner.records.recorder import Recorder
 from runner.records.summary import Summary
 from runner.training import checkpoints
 from runner.training.assembly import Learner
+from runner.training.branch import Parent
 from runner.training.checking import check_job
 from runner.training.devices import Placement, map_tensors, place
 from runner.training.eager import EagerEngine
@@ -29,7 +30,7 @@ from runner.training.loop import advance
 from runner.training.prefixes import alike_through, shared_until
 from runner.training.run import Run
 from runner.training.services import Services
-from runner.training.start import Start, find_starts, take_up
+from runner.training.start import find_starts, take_up
 
 # Makes an engine with a slot for each job.
 Stacker = Callable[[Sequence[Job], Data, Placement], Engine]
@@ -72,7 +73,6 @@ class _Work:
         self._jobs, self._earlier, self._services, self._quiet = jobs, earlier, services, quiet
         self._left = [i for i, before in enumerate(earlier) if not (before and before.finished)]
         self._runs: dict[int, Run] = {}
-        self._starts: dict[Run, Start] = {}
         self._own_wandb = not (jobs[0].folder / "wandb").exists()
 
     def summaries(self) -> list[Summary | None]:
@@ -87,18 +87,18 @@ class _Work:
         jobs = [check_job(self._jobs[index], services) for index in self._left]
         data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._left]
 
-        def look() -> list[Start]:
+        def look() -> list[tuple[int, Parent | None]]:
             for job, previous in zip(jobs, earlier, strict=True):
                 if previous:
                     run_folder.previous_run(job)
             return find_starts(jobs, earlier, alike=bool(stacker))
 
-        for index, job, start in zip(self._left, jobs, processes.lead(look), strict=True):
+        for index, job, (step, parent) in zip(self._left, jobs, processes.lead(look), strict=True):
             recorder = Recorder(
                 job,
                 self._earlier[index],
                 writes=processes.rank == 0,
-                steps=start.step,
+                steps=step,
                 stack={"runs": len(self._jobs), "slot": index} if stacker else None,
                 device=placement.name,
                 threads=torch.get_num_threads(),
@@ -109,27 +109,26 @@ class _Work:
                 processes=job.processes,
             )
             self._runs[index] = run = Run(job, job.schedules(), recorder, processes)
-            self._starts[run], run.slot, run.step = start, index if stacker else 0, start.step
+            run.slot, run.parent = index if stacker else 0, parent
+            run.step = run.first_step = step
             if not self._quiet:
-                _introduce(run, start, data, placement)
+                _introduce(run, data, placement)
 
         runs = list(self._runs.values())
         with placement.configured():
             feed = Feed(jobs[0], placement.data(data), processes.rank, placement.device)
             if stacker:
                 # With a slot for each finished run too: the stack's width decides its rounding.
-                self._stack(runs, stacker(self._jobs, data, placement), feed, placement)
+                engine = stacker(self._jobs, data, placement)
+                with services.stop.deferring():
+                    for run in runs:
+                        take_up(run, engine, services, fill_slot=True)
+                    self._advance(runs, engine, feed, placement, runs[0].end)
             else:
                 self._fork(runs, data, feed, placement)
         for run in runs:
             if run.recorder.is_open:
                 run.recorder.close("interrupted")
-
-    def _stack(self, runs: list[Run], engine: Engine, feed: Feed, placement: Placement) -> None:
-        with self._services.stop.deferring():
-            for run in runs:
-                take_up(run, self._starts[run], engine, self._services, fill_slot=True)
-            self._advance(runs, engine, feed, placement, runs[0].end)
 
     def _fork(self, runs: list[Run], data: Data, feed: Feed, placement: Placement) -> None:
         """Runs whose updates are identical share a slot, and part ways from a checkpoint."""
@@ -145,7 +144,7 @@ class _Work:
                     engine.load(0, state.pop("engine"))
                 else:
                     for run in group:
-                        take_up(run, self._starts[run], engine, services, run is group[0])
+                        take_up(run, engine, services, run is group[0])
                 unsaved = learner.unsaved_state() if len(group) > 1 else None
                 until = shared_until([run.schedules for run in group], group[0].step)
                 self._advance(group, engine, feed, placement, until)
@@ -153,7 +152,7 @@ class _Work:
             if forks and not services.stopping() and learner.unsaved_state() != unsaved:
                 # So that each goes on from where it stood, not from a checkpoint that lacks it.
                 for run in (run for fork in forks for run in fork if run.recorder.writes):
-                    checkpoints.prune(run.job.folder, range(self._starts[run].step + 1))
+                    checkpoints.prune(run.job.folder, range(run.first_step + 1))
                 raise RunnerError("a part keeps state that a checkpoint does not hold")
             pending[:0] = forks
             del learner, engine
@@ -162,8 +161,8 @@ class _Work:
         groups = []
         for step in dict.fromkeys(run.step for run in runs):
             here = [run for run in runs if run.step == step]
-            start, record = self._starts[here[0]], here[0].recorder.summary.parent
-            origin = start.parent.step if start.parent else record["step"] if record else 0
+            parent, record = here[0].parent, here[0].recorder.summary.parent
+            origin = parent.step if parent else record["step"] if record else 0
             groups += alike_through(here, lambda run: run.schedules, origin, step + 1)
         return groups
 
@@ -215,14 +214,14 @@ class _Work:
                 run_folder.discard(job.folder, self._own_wandb)
 
 
-def _introduce(run: Run, start: Start, data: Data, placement: Placement) -> None:
+def _introduce(run: Run, data: Data, placement: Placement) -> None:
     run.announces = True
     console.say(introduce(run.job, run.schedules, data, placement))
-    if start.parent:
-        console.say(f"Branching from {shown(start.parent.folder)} after step {start.step:,}.")
-    for warning in [n.text for n in run.job.notices] + (
-        start.parent.warnings if start.parent else []
-    ):
+    warnings = [notice.text for notice in run.job.notices]
+    if run.parent:
+        console.say(f"Branching from {shown(run.parent.folder)} after step {run.step:,}.")
+        warnings += run.parent.warnings
+    for warning in warnings:
         console.warn(warning)
 
 
