@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run sweep test test-slow test-gpu lint bench
+.PHONY: run study sweep test test-slow test-gpu lint bench
 
 run: $(READY)
 	$(BIN)/python -m runner $(ARGS)
+
+study: $(READY)
+	$(BIN)/python -m runner study $(ARGS)
 
 sweep: $(READY)
 	$(BIN)/python -m runner -m +experiment=schedules $(ARGS)

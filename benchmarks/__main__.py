@@ -5,12 +5,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import scale, speed
+from benchmarks import scale, searches, speed
 from benchmarks.measure import measure
 
 
 def main() -> None:
-    known = [*speed.CASES, *scale.CASES]
+    known = [*speed.CASES, *scale.CASES, "study"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--repeats", type=int, default=3)
@@ -25,6 +25,8 @@ def main() -> None:
             measure("runner", ["preview"], Path(name))
             if case in speed.CASES:
                 speed.compare(case, arguments.repeats)
+            elif case == "study":
+                searches.compare()
             else:
                 scale.CASES[case](Path(name))
 

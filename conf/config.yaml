@@ -56,6 +56,13 @@ compare:
   tune: [optimizer.lr, lr_scale]
   by: null
 
+study:
+  margin: auto
+  max_runs: null
+  lr_range: null
+  reuse: []
+  report: true
+
 hydra:
   # With microseconds, so that runs started together get a folder each.
   run:
@@ -70,9 +77,10 @@ hydra:
     header: |
       runner: which learning-rate schedule is best for your model, and is the difference real?
 
+        python -m runner study                            tune and race schedules, to an answer
         python -m runner scheduler=one_cycle              train one run
         python -m runner -m scheduler=a,b seed=0,1,2      sweep, then compare
         python -m runner preview scheduler=a,b            draw the curves; train nothing
         python -m runner find-lr                          a range test, and a rate to try
         python -m runner compare DIR...                   compare runs and sweeps on disk
-        python -m runner resume DIR                       finish a run or a sweep
+        python -m runner resume DIR                       finish a run, a sweep or a study

@@ -39,6 +39,9 @@ def cli(capfd, monkeypatch, request):
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("runner.report.traces.draw_run", lambda *_: None)
         monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")
+        monkeypatch.setattr("runner.report.style.for_a_paper", lambda *_: {"png": b""})
+        for name in ("rates", "race", "both"):
+            monkeypatch.setattr(f"runner.report.study_figures.{name}", lambda *_: None)
         for name in ("results", "histories", "budgets", "paper"):
             monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: None)
 

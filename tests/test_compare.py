@@ -1,12 +1,14 @@
 import csv
 import os
 import shutil
-from itertools import count
+from itertools import combinations, count
 from pathlib import Path
 
 import pytest
 from PIL import Image
 from pytest import approx
+
+from runner.report import style
 
 from made_up import write_run
 from support import launch
@@ -45,7 +47,7 @@ def test_rates_are_chosen_on_val_and_scored_on_test(add, compare):
     assert best["ci95"] == approx([0.6 - 0.024841, 0.6 + 0.024841], abs=1e-6)
     assert (other["verdict"], other["diff"], other["lr_at_edge"]) == ("worse", approx(0.3), True)
     assert "cosine wins with test/loss 0.6, 0.3 ahead of linear" in result.out
-    assert "optimizer.lr=0.00111,0.00333" in result.out
+    assert "python -m runner study scheduler=cosine,linear 'study.reuse=[runs]'" in result.out
 
 
 def test_a_rate_at_which_any_seed_diverged_is_not_eligible(add, compare):
@@ -64,6 +66,54 @@ def test_rates_are_judged_on_the_seeds_that_they_share(add, compare):
     add(lr=0.1, seed=0, val=0.6, test=0.6)
     entry = compare().entries["cosine"]
     assert (entry["lr"], entry["n"], entry["mean"]) == (0.01, 2, approx(0.6))
+
+
+def test_the_sentence_and_the_table_give_the_same_gap(add, compare):
+    for seed, value in enumerate([0.2, 0.4, 0.9]):
+        add("cosine", seed=seed, val=value, test=value)
+    for seed, value in enumerate([0.5, 0.8]):
+        add("linear", seed=seed, val=value, test=value)
+    out = compare().out
+    assert "0.35 ahead of linear on the seeds that they share" in out
+    assert "+0.35" in out
+
+
+def test_an_accuracys_interval_ends_at_one(add, compare):
+    for seed, accuracy in enumerate([0.99, 0.9]):
+        add(seed=seed, val=0.2, test=0.2, test_acc=accuracy)
+    # 0.945 ± 12.706 × 0.045.
+    assert compare("--metric", "val/acc").entries["cosine"]["ci95"] == approx(
+        [0.37322, 1], abs=1e-5
+    )
+
+
+def test_the_advice_is_one_command_however_many_rankings(add, compare):
+    for steps in range(10, 16):
+        for name in ("cosine", "linear"):
+            add(name, steps=steps, val=0.2, test=0.2)
+    out = compare("--metric", "val/acc").out
+    assert out.count("python -m runner") == 1
+    assert "compare.metric=val/acc" in out
+
+
+@pytest.mark.figures
+def test_no_tick_label_prints_over_another(add, compare, monkeypatch):
+    for seed in (0, 1):
+        for name, shift in (("cosine", 0), ("linear", 1e-6)):
+            for lr in (0.00001234, 0.00001567, 0.00002345, 0.00003456, 0.00004567):
+                value = 123456.789 + shift + seed * 2e-6 + lr
+                add(name, lr, seed, val=value, test=value)
+    figures, png = [], style.png
+    monkeypatch.setattr(style, "png", lambda made, **k: figures.append(made) or png(made, **k))
+    compare()
+    for figure in figures:
+        figure.draw_without_rendering()
+    panels = [axes for figure in figures for axes in figure.axes]
+    assert len(panels) >= 8
+    for axes in panels:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert boxes
+        assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))
 
 
 def test_it_says_when_loss_and_accuracy_disagree(add, compare):

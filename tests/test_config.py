@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from runner.config.job import read_section
-from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TrainerKeys
+from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys, SweepKeys, TrainerKeys
 from runner.schedules.schedule import SharedKeys
 from runner.schema.parts import read_part
 
@@ -168,7 +168,7 @@ def test_the_toys_settings_do_not_follow_people_to_their_own_data(cli, optimizer
 def test_the_files_and_the_code_agree_on_defaults(cli):
     config = shown(cli, "data=custom")
     schemas = {"trainer": TrainerKeys, "logger": LoggerKeys, "sweep": SweepKeys}
-    for name, schema in {**schemas, "compare": CompareKeys}.items():
+    for name, schema in {**schemas, "compare": CompareKeys, "study": StudyKeys}.items():
         assert read_section(schema, config, name) == schema()
         assert config[name].keys() == vars(schema()).keys()
     for group in ("model", "optimizer", "scheduler"):

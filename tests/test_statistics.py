@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from pytest import approx
 from scipy import stats
 
-from runner.analysis.statistics import interval, judge, seeds_needed
+from runner.analysis.statistics import interval, judge
 
 
 def by_seed(table):
@@ -54,8 +54,3 @@ def test_one_shared_seed_tells_nothing():
 def test_an_entry_that_leads_on_the_shared_seeds_is_not_worse():
     scores = [{0: 2, 1: 2.01, 2: 2.02, 3: -9}, {0: 1, 1: 1, 2: 1}]
     assert judge(scores, 1)[1][1].verdict == "inconclusive"
-
-
-@pytest.mark.parametrize(("effect", "seeds"), [(0.2, 199), (0.5, 34), (0.8, 15), (0.01, None)])
-def test_seeds_needed_match_the_standard_power_table(effect, seeds):
-    assert seeds_needed(effect, tests=1, have=3) == seeds

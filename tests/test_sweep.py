@@ -1,10 +1,10 @@
-import json
-import shlex
 from pathlib import Path
 
 import pytest
 import yaml
 from PIL import Image
+
+import runner
 
 from support import at, launch, toy
 
@@ -148,30 +148,6 @@ def test_a_key_that_holds_the_runs_folder_does_not_split_an_entry(sweep):
     assert result.entries["one_cycle"]["n"] == 2
 
 
-def pasted(cli, text):
-    for line in text.splitlines():
-        if line.startswith("  python -m runner"):
-            result = cli(*shlex.split(line)[3:])
-            assert result.status == 0, result.err
-    (folder,) = Path("outputs").glob("*_comparison")
-    return at(folder)
-
-
-def test_the_advised_commands_widen_the_grid(sweep, cli):
-    first = sweep(*HELD_OUT, "optimizer.lr=0.001,0.002", 'logger.name="it\'s; $(touch x)"')
-    assert first.entries["one_cycle"]["lr_at_edge"]
-    trials = pasted(cli, first.out).entries["one_cycle"]["trials"]
-    assert [trial["lr"] for trial in trials] == [0.001, 0.002, 0.004, 0.008]
-    advised = json.loads(Path("sweep0_rates1/sweep.json").read_text())
-    assert "it's; $(touch x)" in yaml.safe_load(advised["runs"][0]["config"])["logger"]["name"]
-
-
-def test_the_advised_commands_add_seeds(sweep, cli):
-    first = sweep(*HELD_OUT, "scheduler=cosine,constant")
-    assert sorted(entry["verdict"] for entry in first.entries.values()) == ["best", "unknown"]
-    assert [entry["n"] for entry in pasted(cli, first.out).entries.values()] == [5, 5]
-
-
 @pytest.mark.figures
 def test_preview_draws_and_counts_but_trains_nothing(cli):
     words = toy("scheduler=one_cycle,wsd,plateau", "seed=0,1", "trainer.max_steps=50", "data.val=3")
@@ -190,9 +166,10 @@ def test_an_interrupted_sweep_advises_only_finishing_it(sweep, cli, interrupt):
     interrupt(2)
     out = sweep(*words, "seed=0,1", folder="both", status=130).out
     assert "Finish the remaining runs" in out
-    assert "runner -m" not in out
+    assert "runner study" not in out
 
 
-def test_a_grid_is_widened_by_at_most_tenfold_steps(sweep):
-    out = sweep("data.val=6", "optimizer.lr=1e-9,0.01").out
-    assert "optimizer.lr=0.1,1 " in out
+def test_the_library_sweeps_too():
+    found = runner.run_sweep(*toy("data.val=6", "scheduler=cosine,wsd"), "hydra.sweep.dir=sweep")
+    assert found == at("sweep").comparison
+    assert len(found["rankings"][0]["entries"]) == 2

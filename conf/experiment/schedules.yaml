@@ -1,5 +1,5 @@
 # @package _global_
-# The study behind `make sweep`: 4 schedules, 6 rates and 5 seeds.
+# The grid behind `make sweep`: 4 schedules, 6 rates and 5 seeds.
 hydra:
   mode: MULTIRUN
   sweeper:

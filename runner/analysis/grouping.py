@@ -117,6 +117,27 @@ def describe_settings(runs: Sequence[Result], keys: CompareKeys) -> list[dict[st
     return settings
 
 
+def subject(runs: Sequence[Result]) -> dict[str, list[Any]]:
+    """The models, data, optimizers and budgets that these runs have, each once."""
+
+    def named(run: Result, part: str) -> str:
+        keys = [
+            f"{key.partition('.')[2]}={value}"
+            for key, value in run.experiment.spelled.items()
+            if within(key, [part]) and not key.endswith("._target_") and value != "null"
+        ]
+        return option(run, part) + f" ({', '.join(keys)})" * bool(keys)
+
+    facts: dict[str, list[Any]] = {
+        "model": [named(run, "model") for run in runs],
+        "data": [named(run, "data") for run in runs],
+        "optimizer": [option(run, "optimizer") for run in runs],
+        "updates": [run.summary.planned_steps for run in runs],
+        "examples_per_update": [run.job.timeline.examples_per_update for run in runs],
+    }
+    return {name: list(dict.fromkeys(filter(None, found))) for name, found in facts.items()}
+
+
 def option(run: Result, part: str) -> str:
     return run.job.option(run.job.scheduler.part if part == "scheduler" else vars(run.job)[part])
 

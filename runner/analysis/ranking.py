@@ -50,15 +50,12 @@ class Entry:
     # The seeds that the choice rests on. Empty if the candidates share none.
     shared_seeds: list[int]
     scores: dict[int, float]
+    interval: Interval | None
     gap: Gap = field(default=Gap("unknown"))
 
     @property
     def mean(self) -> float | None:
         return self.average(self.scores)
-
-    @property
-    def interval(self) -> Interval | None:
-        return statistics.interval(list(self.scores.values()))
 
     @property
     def edge(self) -> str | None:
@@ -80,10 +77,16 @@ class Ranking:
     problem: str
     tuned_on: str
     metric: str
+    # 1 if a lower score is better, else -1.
+    sign: int
     # Best first.
     entries: list[Entry]
     # The entry that would come first on accuracy rather than loss, or the other way round.
     rival: str | None = None
+
+    @property
+    def runs(self) -> list[Result]:
+        return [run for entry in self.entries for each in entry.candidates for run in each.runs]
 
     @property
     def tests(self) -> int:
@@ -131,7 +134,7 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
         entries = _rank(grids, tuned_on, metric, sign)
         rival = _rival(grids, entries[0], tuned_on, metric)
         problem = grouping.problem(members[0][0], keys)
-        rankings.append(Ranking(setting, problem, tuned_on, metric, entries, rival))
+        rankings.append(Ranking(setting, problem, tuned_on, metric, sign, entries, rival))
     every_label = list(dict.fromkeys(label for row in labels for label in row))
     return Comparison(keys, found, rankings, unscored, every_label)
 
@@ -172,7 +175,9 @@ def _tune(label: str, grid: list[Candidate], tuned_on: str, metric: str, sign: i
     ]
     eligible = [candidate for candidate in candidates if candidate.mean is not None]
     chosen = min(eligible, key=lambda candidate: sign * (candidate.mean or 0.0), default=None)
-    return Entry(label, candidates, chosen, shared, chosen.values(metric) if chosen else {})
+    scores = chosen.values(metric) if chosen else {}
+    interval = statistics.score_interval(metric, list(scores.values()))
+    return Entry(label, candidates, chosen, shared, scores, interval)
 
 
 def _rival(

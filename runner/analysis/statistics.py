@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Literal
 
-import numpy as np
-from scipy.special import nctdtr, stdtr, stdtrit
+from scipy.special import stdtr, stdtrit
+
+from runner.base.metrics import is_share
 
 ALPHA = 0.05
-POWER = 0.8
-MOST_SEEDS = 1000
 
 Interval = tuple[float, float]
 Verdict = Literal["best", "worse", "inconclusive", "unknown"]
@@ -26,8 +25,6 @@ class Gap:
     diff: float | None = None
     interval: Interval | None = None
     p_value: float | None = None
-    # The size of the difference, in standard deviations of the differences.
-    effect: float | None = None
 
 
 def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
@@ -37,6 +34,14 @@ def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
         return None
     half = -float(stdtrit(n - 1, alpha / 2)) * stdev(values) / math.sqrt(n)
     return fmean(values) - half, fmean(values) + half
+
+
+def score_interval(metric: str, values: Sequence[float]) -> Interval | None:
+    """The same, but never past the ends of a metric that runs from 0 to 1."""
+    ends = interval(values)
+    if ends and is_share(metric) and all(0 <= value <= 1 for value in values):
+        return max(0.0, ends[0]), min(1.0, ends[1])
+    return ends
 
 
 def judge(scores: Sequence[Mapping[int, float]], sign: int) -> list[tuple[int, Gap]]:
@@ -69,13 +74,4 @@ def _gap(ours: Mapping[int, float], best: Mapping[int, float], tests: int, sign:
     effect = abs(mean) / spread
     p_value = min(1.0, tests * 2 * float(stdtr(n - 1, -effect * math.sqrt(n))))
     verdict: Verdict = "worse" if p_value < ALPHA and sign * mean > 0 else "inconclusive"
-    return Gap(verdict, n, mean, interval(differences, ALPHA / tests), p_value, effect)
-
-
-def seeds_needed(effect: float, tests: int, have: int) -> int | None:
-    """The fewest seeds that show a true gap of this size 80% of the time; None if over 1,000."""
-    n = np.arange(have + 1, max(MOST_SEEDS, have + 1) + 1)
-    critical = -stdtrit(n - 1, ALPHA / tests / 2)
-    # Far in its tail, the chance of a miss comes out as NaN, which is no miss.
-    enough = n[~(nctdtr(n - 1, effect * np.sqrt(n), critical) > 1 - POWER)]
-    return int(enough[0]) if len(enough) else None
+    return Gap(verdict, n, mean, interval(differences, ALPHA / tests), p_value)

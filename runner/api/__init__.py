@@ -1,5 +1,8 @@
 """What the commands do. These are the library's functions, which import nothing until called."""
 
+import json
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +21,54 @@ def run(*overrides: str) -> dict[str, Any]:
 
     request = Request(list(overrides))
     if request.sweeps:
-        raise ConfigError("runner.run trains one run.", "Sweep with python -m runner -m.")
+        raise ConfigError("runner.run trains one run.", "Sweep with runner.run_sweep.")
     launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
     return {**strict(asdict(read_summary(folder))), "folder": str(folder)}
+
+
+def run_sweep(*overrides: str) -> dict[str, Any]:
+    """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
+    from runner.api.launch import launch_sweep
+    from runner.hydra_app.request import Request
+
+    request = Request(list(overrides))
+    launch_sweep(request)
+    return _read(request.folder("hydra.sweep.dir") / "comparison.json")
+
+
+def run_study(
+    *overrides: str, train: Callable[[dict[str, Any]], Any] | None = None
+) -> dict[str, Any]:
+    """Study as `python -m runner study *overrides` does. Returns what study.json holds.
+
+    With `train`, each run is a call of it, with a dict of `lr`, `seed`, `dir` and the given keys.
+    It returns a number, or a dict of metrics.
+    """
+    from runner.api.function_trainer import FunctionTrainer
+    from runner.api.studies import conduct
+    from runner.base.errors import Abandoned
+    from runner.study.trainer import Trainer
+
+    trainer: Trainer
+    if train is None:
+        from runner.hydra_app.request import Request
+        from runner.hydra_app.study_trainer import StudyTrainer
+
+        trainer = StudyTrainer(Request(list(overrides)))
+    else:
+        trainer = FunctionTrainer(overrides, train)
+    with suppress(Abandoned):
+        conduct(trainer)
+    return _read(trainer.folder / "study.json")
+
+
+def compare(*paths: str | Path) -> dict[str, Any]:
+    """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds."""
+    from runner.api.comparisons import compare_folders
+
+    return _read(compare_folders(paths, {}, None, list(map(str, paths))) / "comparison.json")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())  # type: ignore[no-any-return]

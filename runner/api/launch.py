@@ -13,9 +13,9 @@ from runner.config.job import Job
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys
 from runner.hydra_app.request import Request
-from runner.records.folder import CURVES, MANIFEST, is_run, previous_run, removed_if_empty
+from runner.records.folder import CHARTER, CURVES, MANIFEST, is_run, previous_run, removed_if_empty
 from runner.records.manifest import read_manifest
-from runner.records.mirror import connection, whereabouts
+from runner.records.mirror import whereabouts
 from runner.records.results import collect
 from runner.records.summary import Summary
 
@@ -25,7 +25,30 @@ def launch(words: list[str]) -> int:
     request = Request(words)
     if request.show():
         return 0
+    for key in sorted(key for key in request.keys if key.startswith("study.")):
+        console.warn(f"{key} has no effect: it is for `python -m runner study`.")
     return launch_sweep(request) if request.sweeps else launch_run(request)
+
+
+def launch_study(words: list[str]) -> int:
+    """`python -m runner study key=value ...`."""
+    request = Request(words)
+    if request.show():
+        return 0
+    from runner.api.studies import conduct
+    from runner.hydra_app.study_trainer import StudyTrainer
+
+    trainer = StudyTrainer(request)
+    try:
+        statuses = {point.status for point in conduct(trainer).points if point.stage != "reused"}
+    except (Stopped, Abandoned, WriteError) as ending:
+        console.say(f"The study is not finished. {_resume(trainer.folder)}")
+        if isinstance(ending, Abandoned):
+            return 1
+        raise
+    if "failed" in statuses:
+        console.say(f"Not every run finished. {_resume(trainer.folder)}")
+    return 0 if "completed" in statuses and "failed" not in statuses else 1
 
 
 def launch_run(request: Request) -> int:
@@ -38,6 +61,8 @@ def launch_run(request: Request) -> int:
 
 def launch_sweep(request: Request) -> int:
     folder, keys = request.sweep_folder(), request.section(CompareKeys, "compare")
+    if (folder / CHARTER).exists():
+        raise ConfigError(f"{shown(folder)} holds a study.", "Use another hydra.sweep.dir.")
     with removed_if_empty(folder):
         return conclude_sweep(request.sweep, folder, keys)
 
@@ -106,7 +131,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -
             raise ending
         return 0
 
-    from runner.report.publish import mirror, publish
+    from runner.report.publish import mirror_comparison, publish
 
     found = collect([folder]) if folder.is_dir() else None
     statuses = found.statuses if found else set()
@@ -118,7 +143,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -
         if not isinstance(ending, Stopped):
             listed = (folder / MANIFEST).exists()
             group = read_manifest(folder).group if listed else folder.name
-            record = mirror(comparison, images, folder, group, connection())
+            record = mirror_comparison(comparison, images, folder, group)
         if place := whereabouts(folder, record):
             console.say(f"wandb:  {place}")
     except RunnerError as error:

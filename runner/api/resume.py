@@ -6,22 +6,26 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 
-from runner.api.launch import conclude_sweep, run_alone
+from runner.api.launch import conclude_sweep, launch_study, run_alone
 from runner.base.errors import ConfigError
 from runner.base.files import absolute
 from runner.base.ranks import world_size
 from runner.config.experiment import experiment_of, list_changes
-from runner.config.job import Job, Origin, read_job
+from runner.config.job import Origin, read_job
+from runner.config.overrides import key_of, literal, without
 from runner.hydra_app.compose import overridden
 from runner.hydra_app.grammar import tidy
 from runner.records import summary
-from runner.records.folder import MANIFEST, is_run, read_config
+from runner.records.charter import read_charter
+from runner.records.folder import CHARTER, MANIFEST, is_run, read_config
 from runner.records.manifest import read_manifest
 from runner.sweep.host import Host
 
 
 def resume(name: str, words: list[str]) -> int:
     folder, overrides = absolute(name), list(map(tidy, words))
+    if (folder / CHARTER).is_file():
+        return _study(folder, overrides)
     if (folder / MANIFEST).is_file():
         return _sweep(folder, overrides)
     if not is_run(folder):
@@ -30,8 +34,21 @@ def resume(name: str, words: list[str]) -> int:
     has_summary = (folder / summary.NAME).exists()
     origin = summary.read_summary(folder).origin if has_summary else Origin(folder=str(folder))
     job = read_job(read_config(folder), world_size(), origin=origin, folder=folder)
-    with _in_project(job):
+    with _in_project(origin, folder):
         return run_alone(overridden(job, overrides))
+
+
+def _study(folder: Path, overrides: list[str]) -> int:
+    """Give its command again, which asks for the runs that it has and then for the rest."""
+    charter = read_charter(folder)
+    if charter.words is None:
+        raise ConfigError(
+            "This study trains a function.",
+            "Call runner.run_study again, with the same keys and the same hydra.sweep.dir.",
+        )
+    given = [*overrides, f"hydra.sweep.dir={literal(str(folder))}"]
+    with _in_project(Origin(working_folder=charter.working_folder, folder=charter.folder), folder):
+        return launch_study([*without(charter.words, *map(key_of, given)), *given])
 
 
 def _sweep(folder: Path, overrides: list[str]) -> int:
@@ -48,22 +65,21 @@ def _sweep(folder: Path, overrides: list[str]) -> int:
     def sweep() -> None:
         from runner.sweep.rounds import Sweep
 
-        with _in_project(jobs[0]), Sweep(Host(folder)) as resumed:
+        with _in_project(jobs[0].origin, jobs[0].folder), Sweep(Host(folder)) as resumed:
             resumed.resume(manifest, jobs)
 
     return conclude_sweep(sweep, folder, jobs[0].compare)
 
 
 @contextmanager
-def _in_project(job: Job) -> Iterator[None]:
+def _in_project(origin: Origin, folder: Path) -> Iterator[None]:
     """Work where the run was started, so that its own modules and relative paths are found."""
-    origin = job.origin
     project = Path(origin.working_folder or Path.cwd())
     if not project.is_dir():
         # The project may have been moved with its outputs inside it.
-        back = absolute(job.folder / os.path.relpath(project, origin.folder))
+        back = absolute(folder / os.path.relpath(project, origin.folder))
         inside = Path(origin.folder).is_relative_to(project)
-        moved = inside and back / Path(origin.folder).relative_to(project) == job.folder
+        moved = inside and back / Path(origin.folder).relative_to(project) == folder
         project = back if moved else Path.cwd()
     sys.path.insert(0, str(project))
     try:

@@ -35,18 +35,21 @@ def report(error: BaseException) -> None:
         _write(_labelled("error", str(error)), sys.stderr)
 
 
-def count(number: int, noun: str) -> str:
+def count(number: int, noun: str, plural: str = "") -> str:
     """`1 run`, `1,440 updates`."""
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def _labelled(label: str, text: str) -> str:
     return f"{label}: " + text.replace("\n", "\n" + " " * (len(label) + 2))
 
 
+def printable(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def _write(text: str, stream: TextIO) -> None:
-    text = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-    encoding = stream.encoding or "utf-8"
+    text, encoding = printable(text), stream.encoding or "utf-8"
     # With its newline, in one write: a sweep's workers share the stream.
     tqdm.write(text.encode(encoding, "replace").decode(encoding) + "\n", file=stream, end="")
     stream.flush()

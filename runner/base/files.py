@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -89,6 +90,11 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
         raise ConfigError(f"{path} was not written by runner.")
     require_known_format(path, record["format"], newest_format)
     return record
+
+
+def known_fields(schema: Any, record: dict[str, Any]) -> dict[str, Any]:
+    """Later versions may add fields without raising the format."""
+    return {f.name: record[f.name] for f in fields(schema) if f.name in record}
 
 
 def require_known_format(path: Path, found: int, newest: int) -> None:

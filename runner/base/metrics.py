@@ -38,7 +38,7 @@ class Totals:
 
 def direction(metric: str) -> str | None:
     """`min` or `max`, if the metric's name tells which is better."""
-    words = set(re.split(r"[^a-z0-9]+", metric.lower()))
+    words = _words(metric)
     if words & _LOWER:
         return "min"
     return "max" if words & _HIGHER else None
@@ -55,6 +55,15 @@ def format_value(metric: str, value: float | None) -> str:
     if value is None:
         return "nan"
     return f"{value:.1%}" if is_accuracy(metric) else f"{value:.4g}"
+
+
+def is_share(metric: str) -> bool:
+    """Whether its name says that it runs from 0 to 1."""
+    return direction(metric) == "max" and not {"r2", "psnr"} & _words(metric)
+
+
+def _words(metric: str) -> set[str]:
+    return set(re.split(r"[^a-z0-9]+", metric.lower()))
 
 
 def is_accuracy(metric: str) -> bool:

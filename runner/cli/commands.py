@@ -12,6 +12,12 @@ def launch(words: list[str]) -> int:
     return launch(words)
 
 
+def study(words: list[str]) -> int:
+    from runner.api.launch import launch_study
+
+    return launch_study(words)
+
+
 def preview(words: list[str]) -> int:
     from runner.api.preview import preview
 
@@ -65,7 +71,7 @@ def resume(words: list[str]) -> int:
 
     parser = argparse.ArgumentParser(
         prog="python -m runner resume",
-        description="Finish a run or a sweep. This runs the code that its config names.",
+        description="Finish a run, a sweep or a study. This runs the code that its config names.",
     )
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("keys", nargs="*", metavar="key=value", help="such as trainer.device=cpu")
@@ -78,4 +84,5 @@ COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "find-lr": find_lr,
     "preview": preview,
     "resume": resume,
+    "study": study,
 }

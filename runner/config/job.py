@@ -8,7 +8,14 @@ from typing import Any, TypeVar
 
 from runner.base.errors import ConfigError, UnknownKeyError, show
 from runner.config.groups import ParamGroup, paired, read_group
-from runner.config.sections import CompareKeys, LoggerKeys, SweepKeys, TopKeys, TrainerKeys
+from runner.config.sections import (
+    CompareKeys,
+    LoggerKeys,
+    StudyKeys,
+    SweepKeys,
+    TopKeys,
+    TrainerKeys,
+)
 from runner.schedules.bundle import Schedules
 from runner.schedules.scheduling import Scheduling, read_scheduling
 from runner.schedules.timeline import Timeline
@@ -16,7 +23,7 @@ from runner.schema.keys import keys_of, read_keys
 from runner.schema.parts import Part, read_part
 
 PARTS = ("data", "model", "task", "optimizer", "scheduler")
-_SECTIONS = (*PARTS, "trainer", "logger", "param_groups", "callbacks", "sweep", "compare")
+_SECTIONS = (*PARTS, "trainer", "logger", "param_groups", "callbacks", "sweep", "compare", "study")
 
 T = TypeVar("T")
 
@@ -148,6 +155,7 @@ def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
     scheduler = read_scheduling("scheduler", config.get("scheduler"))
     optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
+    read_section(StudyKeys, config, "study")
     job = Job(
         config=config,
         processes=processes,

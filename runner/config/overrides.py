@@ -10,11 +10,11 @@ def quote(text: str) -> str:
     return "'" + re.sub(r"(\\+)(?='|\Z)", r"\1\1", text).replace("'", "\\'") + "'"
 
 
-def assignment(key: str, text: str) -> str:
-    """The override that sets `key` to exactly this text."""
+def literal(text: str) -> str:
+    """The value that Hydra reads as exactly this text."""
     plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII)
     plain = plain if text.lower() not in ("true", "false", "null", "inf", "nan") else None
-    return f"{key}={text if plain else quote(text.replace('${', chr(92) + '${'))}"
+    return text if plain else quote(text.replace("${", "\\${"))
 
 
 def key_of(override: str) -> str:

@@ -29,8 +29,8 @@ EXAMPLES = "training examples"
 # A section's row holds for all its keys. A key with no row is of the experiment, and no more.
 _TABLE = {
     Role.FREE: (
-        *("logger", "sweep", "compare", "trainer.checkpoint_every", "trainer.keep_checkpoints"),
-        *("trainer.save", "trainer.num_workers"),
+        *("logger", "sweep", "compare", "study", "trainer.checkpoint_every"),
+        *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers"),
     ),
     Role.ROUNDING: ("trainer.device", "trainer.compile", "trainer.tf32", "trainer.deterministic"),
     Role.ROUNDING | Role.UPDATE_SIZE: ("trainer.batch_size", "trainer.gradient_accumulation_steps"),

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from runner.schedules.units import Duration, OptionalDurationKey, positive_duration
+from runner.schedules.units import Duration, OptionalDurationKey, Rate, positive_duration, rate
 from runner.schema.keys import (
     BelowOne,
     Count,
@@ -56,6 +56,24 @@ def tuning_metric(value: Any) -> str:
     if split not in ("val", "train") or not name:
         raise Invalid("is not a val/ or train/ metric", "Use one like val/loss or val/acc.")
     return str(value)
+
+
+def _margin(value: Any) -> Rate:
+    fix = "Write a difference in the metric's units (0.01), or a share of the best score (1%)."
+    try:
+        margin = rate(value)
+    except Invalid:
+        raise Invalid("is not a margin", fix) from None
+    if not margin.amount:
+        raise Invalid("is zero, and no number of runs can show that nothing is better", fix)
+    return margin
+
+
+def _range(value: Any) -> tuple[float, float]:
+    low, high = list_of(positive, length=2)(value)
+    if low >= high:
+        raise Invalid("does not rise", "Write [low,high], like [1e-4,0.1].")
+    return low, high
 
 
 @dataclass(frozen=True)
@@ -114,3 +132,13 @@ class CompareKeys:
     mode: Annotated[str | None, optional(choice("min", "max"))] = None
     tune: Annotated[tuple[str, ...], list_of(text)] = ("optimizer.lr", "lr_scale")
     by: Annotated[tuple[str, ...] | None, optional(list_of(text))] = None
+
+
+@dataclass(frozen=True)
+class StudyKeys:
+    # None is `auto`.
+    margin: Annotated[Rate | None, _or_auto(_margin)] = None
+    max_runs: Annotated[int | None, optional(integer(1))] = None
+    lr_range: Annotated[tuple[float, float] | None, optional(_range)] = None
+    reuse: Annotated[tuple[str, ...], list_of(text)] = ()
+    report: Flag = True

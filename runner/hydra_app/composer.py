@@ -35,8 +35,7 @@ class Composer(Host):
 
     def read(self, overrides: Sequence[Sequence[str]]) -> list[Job]:
         """Compose each job, and find the mistakes that need neither data nor torch."""
-        self._dropped = {}
-        jobs = [self._compose(list(words)) for words in overrides]
+        jobs = [self.compose(list(words)) for words in overrides]
         self._require_some_owner(jobs)
         require_comparable(jobs)
         return jobs
@@ -52,6 +51,7 @@ class Composer(Host):
 
         jobs = list(map(checked, jobs))
         self._require_some_owner(jobs)
+        self._dropped = {}
         return jobs
 
     def place(self, job: Job, number: int) -> Job:
@@ -78,7 +78,7 @@ class Composer(Host):
             if key not in kept and not narrowed:
                 raise error
 
-    def _compose(self, overrides: list[str]) -> Job:
+    def compose(self, overrides: list[str]) -> Job:
         config = self._context.config_loader.load_sweep_config(self._master, overrides)
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = 0
@@ -98,7 +98,7 @@ class Composer(Host):
         if not keys:
             raise error
         self._dropped = dict.fromkeys(keys, error) | self._dropped
-        return self._compose(without(overrides, *keys))
+        return self.compose(without(overrides, *keys))
 
 
 def _under_hydra(

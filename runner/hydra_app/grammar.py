@@ -87,7 +87,7 @@ def check_sweeps(overrides: list[Override], mode: RunMode) -> None:
 
 
 def expand(
-    params: Mapping[str, Any], overrides: Sequence[str], loader: ConfigLoader
+    params: Mapping[str, Any], overrides: Sequence[str], loader: ConfigLoader | None
 ) -> list[list[str]]:
     """Every combination. An override replaces the same key of a preset's `params`."""
     parser = OverridesParser.create(config_loader=loader)
@@ -99,7 +99,7 @@ def expand(
             values = [word]
         elif not override.is_discrete_sweep():
             raise ConfigError(f"{word} has no end of values.", "List them: key=a,b,c.")
-        elif key.startswith(("compare.", "sweep.")):
+        elif key.startswith(("compare.", "sweep.", "study.")):
             raise ConfigError(f"{word} sweeps a key of the sweep itself.", "Give it one value.")
         else:
             try:
@@ -121,3 +121,8 @@ def single_value(word: str) -> tuple[str, Any] | None:
     if override.is_sweep_override() or override.is_delete():
         return None
     return override.key_or_group, override.value()
+
+
+def swept_keys(jobs: Sequence[Sequence[str]]) -> list[str]:
+    """Those that differ among the jobs that `expand` gave."""
+    return [key_of(words[0]) for words in zip(*jobs, strict=True) if len(set(words)) > 1]

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
 from runner.base.files import shown
+from runner.config.job import Job
 from runner.hydra_app.compose import flags_of, result_of, typed
 from runner.hydra_app.composer import Composer
 from runner.hydra_app.elsewhere import score
@@ -28,9 +29,7 @@ def sweep(
     params: Mapping[str, Any],
     overrides: Sequence[str],
 ) -> None:
-    ours = master.hydra.launcher._target_ == _OUR_LAUNCHER
-    if not ours and ranks.world_size() > 1:
-        raise ConfigError("Another launcher cannot run under torchrun.", "Remove hydra/launcher=.")
+    ours = launches_here(master)
     composer = Composer(context, master)
     jobs = composer.read(expand(params, overrides, context.config_loader))
 
@@ -44,12 +43,26 @@ def sweep(
         console.say(f"Sweep of {overview(added, len(jobs))}, in {shown(composer.folder)}")
         warn_once(added)
         if ours:
-            return sweep.run()
-        launcher = Plugins.instance().instantiate_launcher(context, task, master)
-        for returned in launcher.launch(
-            [j.origin.overrides for j in sweep.hand_over().values()], 0
-        ):
-            result_of(returned)
+            sweep.run()
+        else:
+            hand_to_launcher(context, task, master, sweep.hand_over())
+
+
+def launches_here(master: DictConfig) -> bool:
+    """Whether the launcher is ours."""
+    ours = bool(master.hydra.launcher._target_ == _OUR_LAUNCHER)
+    if not ours and ranks.world_size() > 1:
+        raise ConfigError("Another launcher cannot run under torchrun.", "Remove hydra/launcher=.")
+    return ours
+
+
+def hand_to_launcher(
+    context: HydraContext, task: TaskFunction, master: DictConfig, jobs: Mapping[int, Job]
+) -> None:
+    """`jobs` have numbers in a row."""
+    launcher = Plugins.instance().instantiate_launcher(context, task, master)
+    for returned in launcher.launch([job.origin.overrides for job in jobs.values()], min(jobs)):
+        result_of(returned)
 
 
 def launch(

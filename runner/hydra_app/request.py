@@ -1,12 +1,13 @@
 """What a command line asks of Hydra: to show something, or a run, or a sweep."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from hydra.core.plugins import Plugins
-from hydra.types import HydraContext, RunMode
+from hydra.types import HydraContext, RunMode, TaskFunction
 from omegaconf import DictConfig, OmegaConf
 
 from runner.base import console, ranks
@@ -23,6 +24,7 @@ T = TypeVar("T")
 
 class Request:
     def __init__(self, words: list[str]) -> None:
+        self.words = list(words)
         self.flags = flags = internals.argument_parser().parse_intermixed_args(words)
         if flags.config_path:
             raise ConfigError("--config-path would replace our configs.", "Add yours with -cd DIR.")
@@ -74,7 +76,7 @@ class Request:
         """The one run that it asks for. `suffix` is added to its folder's name."""
         check_sweeps(list(map(parse, self.flags.overrides)), RunMode.RUN)
         self.config.hydra.mode = RunMode.RUN
-        folder = self._agreed_folder("hydra.run.dir")
+        folder = self.folder("hydra.run.dir")
         return make_job(self.config, self.loader.flags, folder.parent / (folder.name + suffix))
 
     def run(self, job: Job, work: Callable[[Job], Any]) -> Any:
@@ -91,18 +93,26 @@ class Request:
         self.config.hydra.overrides.hydra.append("hydra.mode=MULTIRUN")
         if "hydra.run.dir" in self.keys and "hydra.sweep.dir" not in self.keys:
             console.warn("hydra.run.dir has no effect on a sweep. Its folder is hydra.sweep.dir.")
-        return self._agreed_folder("hydra.sweep.dir")
+        return self.folder("hydra.sweep.dir")
+
+    @property
+    def task(self) -> TaskFunction:
+        """What another launcher calls for each job."""
+        return partial(train_elsewhere, self.loader.flags)
+
+    @contextmanager
+    def multirun(self) -> Iterator[None]:
+        self.context.callbacks.on_multirun_start(config=self.config, config_name=self._name)
+        yield
+        self.context.callbacks.on_multirun_end(config=self.config, config_name=self._name)
 
     def sweep(self) -> None:
-        context, config = self.context, self.config
-        context.callbacks.on_multirun_start(config=config, config_name=self._name)
-        task = partial(train_elsewhere, self.loader.flags)
-        Plugins.instance().instantiate_sweeper(
-            hydra_context=context, task_function=task, config=config
-        ).sweep(self.overrides)
-        context.callbacks.on_multirun_end(config=config, config_name=self._name)
+        with self.multirun():
+            Plugins.instance().instantiate_sweeper(
+                hydra_context=self.context, task_function=self.task, config=self.config
+            ).sweep(self.overrides)
 
-    def _agreed_folder(self, key: str) -> Path:
+    def folder(self, key: str) -> Path:
         """Each of torchrun's processes reads its own clock for ${now}, so all take rank 0's."""
         if ranks.world_size() > 1:
             from runner.training.services import join

@@ -23,6 +23,7 @@ MODEL = "model.pt"
 CHECKPOINTS = "checkpoints"
 CURVES = "curves.png"
 MANIFEST = "sweep.json"
+STUDY, CHARTER = "study.json", "study_plan.json"
 
 _LOCK = ".lock"
 _HEADER = "# The resolved config of a run of `runner`.\n"

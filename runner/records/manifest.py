@@ -6,10 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from runner.base.errors import ConfigError
-from runner.base.files import absolute, read_record, write_json
+from runner.base.files import absolute, known_fields, read_record, write_json
 from runner.config.job import Job, Origin, read_job
 from runner.records.folder import MANIFEST, dump_config, parse_config
-from runner.records.summary import known_fields
 
 FORMAT = 1
 

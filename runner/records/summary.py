@@ -3,7 +3,7 @@
 import platform
 import subprocess
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from runner.base.errors import ConfigError
-from runner.base.files import read_record, write_json
+from runner.base.files import known_fields, read_record, write_json
 from runner.config.job import Origin
 
 FORMAT = 1
@@ -76,11 +76,6 @@ def read_summary(folder: Path) -> Summary:
     if not whole:
         raise ConfigError(f"{folder / NAME} is not a run's summary.")
     return summary
-
-
-def known_fields(schema: Any, record: dict[str, Any]) -> dict[str, Any]:
-    """Later versions may add fields without raising the format."""
-    return {f.name: record[f.name] for f in fields(schema) if f.name in record}
 
 
 def now() -> str:

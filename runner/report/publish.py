@@ -1,20 +1,21 @@
 """Making a comparison, and putting it in the terminal, in files and in wandb."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from runner.analysis.grouping import subject
 from runner.analysis.ranking import Comparison, compare
 from runner.base import console
 from runner.base.files import shown, write_bytes, write_json, write_text
 from runner.config.overrides import command
-from runner.config.sections import CompareKeys
-from runner.records.mirror import Wandb
+from runner.config.sections import CompareKeys, LoggerKeys
+from runner.records.mirror import connection
 from runner.records.results import Found
-from runner.report import page, style, tables, wording
-from runner.report.advice import Advice, Adviser
-from runner.report.figures import Figures
+from runner.report import page, paper, tables, wording
+from runner.report.advice import Advice, advise
 
 # Each takes about a second and 150 KB.
 _RANKINGS_WITH_FIGURES = 8
@@ -26,10 +27,12 @@ def publish(
 ) -> tuple[Comparison, dict[str, bytes]]:
     """`words` are the `compare` command's, if that is what asked. Returns the figures too."""
     comparison = compare(found, keys)
-    adviser = Adviser(comparison, out)
-    advice = [adviser.about(ranking) for ranking in comparison.rankings]
-    then = adviser.then()
-    _print(comparison, advice, then)
+    advice = advise(comparison)
+    _print(comparison, advice)
+
+    # Only now: matplotlib takes a second to import.
+    from runner.report import style
+    from runner.report.figures import Figures
 
     images = {}
     with style.drawing():
@@ -40,41 +43,78 @@ def publish(
                 images[f"histories/{index}"] = style.png(histories, small=True)
         if budgets := figures.budgets():
             images["budgets"] = style.png(budgets, small=True)
-        paper = style.png(figures.paper(), dpi=200)
+        files = style.for_a_paper(figures.paper())
     commands = [command(made) for made in [*found.commands, words] if made]
-    values = {"comparison": comparison, "advice": advice, "then": then, "commands": commands}
+    values = {"comparison": comparison, "advice": advice, "commands": commands, "subject": subject}
     html = page.render("report.html.jinja", images, looks=figures.looks, **values)
-    write_json(out / "comparison.json", tables.as_json(comparison))
-    write_text(out / "comparison.csv", tables.as_csv(comparison))
+    rankings = comparison.rankings
+    captions = [f"{wording.about(subject(r.runs))}. {wording.sentence(r)}" for r in rankings]
+    listed = [(text, *wording.table(r)) for text, r in zip(captions, rankings, strict=True)]
+    methods = "\n".join(map(paper.sweep_methods, rankings))
+    write_comparison(out, tables.as_json(comparison), tables.flat(comparison), listed, methods)
+    write_report(out, html, files)
+    return comparison, {"comparison": files["png"], **images}
+
+
+def write_comparison(
+    out: Path,
+    record: dict[str, Any],
+    flat: tables.Flat,
+    listed: Sequence[paper.Table],
+    methods: str,
+) -> None:
+    write_json(out / "comparison.json", record)
+    write_text(out / "comparison.csv", tables.as_csv(flat))
+    write_text(out / "comparison.tex", paper.latex(listed))
+    write_text(out / "methods.md", methods)
+
+
+def write_report(out: Path, html: str, figure: Mapping[str, bytes]) -> None:
+    """`figure` is by suffix."""
     write_text(out / "report.html", html)
-    write_bytes(out / "comparison.png", paper)
+    for suffix, content in figure.items():
+        write_bytes(out / f"comparison.{suffix}", content)
     console.say(f"\nReport: {shown(out / 'report.html')}")
-    return comparison, {"comparison": paper, **images}
 
 
-def mirror(
-    comparison: Comparison, images: dict[str, bytes], folder: Path, group: str, wandb: Wandb
+def mirror_comparison(
+    comparison: Comparison, images: dict[str, bytes], folder: Path, group: str
 ) -> dict[str, object] | None:
-    """One more run in the sweep's group, with the table and the figures."""
     runs = comparison.found.runs
     if not comparison.rankings:
         return None
-    run = wandb.open(
-        replace(runs[0].job.logger, name=None),
+    verdict = " ".join(map(wording.sentence, comparison.rankings))
+    media = tables.flat(comparison), images, len(runs)
+    return mirror(runs[0].job.logger, group, folder, vars(comparison.keys), verdict, *media)
+
+
+def mirror(
+    logger: LoggerKeys,
+    group: str,
+    folder: Path,
+    keys: dict[str, Any],
+    verdict: str,
+    table: tables.Flat,
+    images: Mapping[str, bytes],
+    runs: int,
+) -> dict[str, object] | None:
+    """One more wandb run in the group, with the table and the figures."""
+    run = connection().open(
+        replace(logger, name=None),
         folder,
         name="comparison",
         group=group,
-        config={"compare": vars(comparison.keys)},
+        config={"compare": keys},
         # A resumed sweep updates this run, at a later step, rather than adding another.
         earlier={"id": hashlib.sha256(group.encode()).hexdigest()[:8]},
         job_type="comparison",
     )
-    run.log_media({"table": tables.flat(comparison)}, images, step=len(runs))
-    run.close({"verdict": " ".join(map(wording.sentence, comparison.rankings))}, exit_code=0)
+    run.log_media({"table": table}, images, step=runs)
+    run.close({"verdict": verdict}, exit_code=0)
     return run.record
 
 
-def _print(comparison: Comparison, advice: Sequence[Sequence[Advice]], then: Advice | None) -> None:
+def _print(comparison: Comparison, advice: Advice | None) -> None:
     excluded = wording.excluded(comparison)
     if excluded:
         console.say(f"\nExcluded ({len(excluded):,}):")
@@ -86,12 +126,10 @@ def _print(comparison: Comparison, advice: Sequence[Sequence[Advice]], then: Adv
         console.say(f"  {shown(run.folder)}{name} {reason}")
     if len(excluded) > len(listed):
         console.say(f"  and {len(excluded) - len(listed):,} more, which the report lists")
-    for ranking, steps in zip(comparison.rankings, advice, strict=True):
+    for ranking in comparison.rankings:
         console.say(f"\n{wording.title(ranking)}\n{wording.aligned(*wording.table(ranking))}")
         console.say(f"\n{wording.sentence(ranking)}")
         for note in wording.notes(ranking, comparison.keys):
             console.say(f"Note: {note}")
-        for step in steps:
-            console.say("\n  ".join([f"Next: {step.text}", *step.commands]))
-    if then:
-        console.say("\n  ".join([then.text, *then.commands]))
+    if advice:
+        console.say("\n  ".join(filter(None, [f"\nNext: {advice.text}", advice.command])))

@@ -1,6 +1,7 @@
-"""How our figures look, and turning one into a PNG."""
+"""How our figures look, and turning one into a file."""
 
 import io
+import logging
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 from PIL import Image
 
 from runner.base.metrics import is_accuracy
@@ -31,6 +32,8 @@ _SETTINGS = {
     # A `$` in a user's name is a dollar sign.
     "text.parse_math": False,
     "font.size": 9,
+    # Journals refuse the default, Type 3.
+    "pdf.fonttype": 42,
     "axes.titlesize": 10,
     "axes.titlelocation": "left",
     "axes.spines.top": False,
@@ -70,6 +73,7 @@ def looks(labels: Sequence[str]) -> dict[str, Look]:
 @contextmanager
 def drawing() -> Iterator[None]:
     """Our style, whatever a matplotlibrc says."""
+    logging.getLogger("fontTools").setLevel(logging.WARNING)
     with matplotlib.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         warnings.filterwarnings("ignore", category=RuntimeWarning)
@@ -83,11 +87,38 @@ def new_figure(width: float, height: float) -> Figure:
 def png(figure: Figure, dpi: int = 150, small: bool = False) -> bytes:
     """`small` uses a palette, for a third of the size."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi)
+    settled(figure).savefig(buffer, format="png", dpi=dpi)
     if small:
         image = Image.open(buffer).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
         image.save(buffer := io.BytesIO(), "png")
     return buffer.getvalue()
+
+
+def for_a_paper(figure: Figure) -> dict[str, bytes]:
+    """By suffix."""
+    files = {"png": png(figure, dpi=200)}
+    for kind in ("pdf", "svg"):
+        figure.savefig(buffer := io.BytesIO(), format=kind)
+        files[kind] = buffer.getvalue()
+    return files
+
+
+def settled(figure: Figure) -> Figure:
+    """Laid out for good, and without any tick label that would touch the one before it."""
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine("none")
+    for axes in figure.axes:
+        for axis in (axes.xaxis, axes.yaxis):
+            (low, high), last = sorted(axis.get_view_interval()), None
+            kept: list[float] = []
+            for place, label in zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=False):
+                box = label.get_window_extent().padded(2 if axis is axes.xaxis else -1)
+                if low <= place <= high and not (last and box.overlaps(last)):
+                    kept, last = [*kept, place], box
+            # Fixed, since another resolution or format would choose its ticks anew.
+            axis.set_major_locator(FixedLocator(kept))
+    return figure
 
 
 def legend(figure: FigureBase, shown: dict[str, Look], extra: Sequence[Line2D] = ()) -> None:

@@ -11,6 +11,9 @@ from runner.report.wording import excluded, notes, title
 
 FORMAT = 1
 
+# The names of the columns, and the rows.
+Flat = tuple[list[str], list[list[Any]]]
+
 _COLUMNS = (
     *("setting", "metric", "rank", "label", "scheduler", "lr", "tuned", "lr_at_edge", "n", "mean"),
     *("ci95_low", "ci95_high", "diff", "diff_ci95_low", "diff_ci95_high", "p_value", "verdict"),
@@ -68,22 +71,25 @@ def _entry(entry: Entry) -> dict[str, Any]:
     }
 
 
-def flat(comparison: Comparison) -> tuple[list[str], list[list[Any]]]:
-    """The column names, and a row for each entry of each ranking."""
+def flat(comparison: Comparison) -> Flat:
+    """A row for each entry of each ranking."""
+    return flattened(as_json(comparison), list(map(title, comparison.rankings)))
+
+
+def flattened(record: dict[str, Any], titles: list[str]) -> Flat:
     rows = []
-    for ranking in comparison.rankings:
-        for rank, entry in enumerate(ranking.entries, start=1):
-            row = {"setting": title(ranking), "metric": ranking.metric, "rank": rank}
-            row |= (values := _entry(entry))
-            row["tuned"] = " ".join(f"{k}={show(v)}" for k, v in values["tuned"].items())
+    for ranking, setting in zip(record["rankings"], titles, strict=True):
+        for rank, entry in enumerate(ranking["entries"], start=1):
+            row = {"setting": setting, "metric": ranking["metric"], "rank": rank, **entry}
+            row["tuned"] = " ".join(f"{k}={show(v)}" for k, v in entry["tuned"].items())
             for name in ("ci95", "diff_ci95"):
-                row[f"{name}_low"], row[f"{name}_high"] = values[name] or (None, None)
+                row[f"{name}_low"], row[f"{name}_high"] = entry[name] or (None, None)
             rows.append([row[column] for column in _COLUMNS])
     return list(_COLUMNS), rows
 
 
-def as_csv(comparison: Comparison) -> str:
-    columns, rows = flat(comparison)
+def as_csv(table: Flat) -> str:
+    columns, rows = table
     buffer = io.StringIO()
     csv.writer(buffer).writerows([columns, *([_as_text(cell) for cell in row] for row in rows)])
     text = buffer.getvalue()

@@ -1,6 +1,7 @@
 """A ranking as a table and a sentence, the same for the terminal, the page and wandb."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from runner.analysis.ranking import OTHER_METRIC, Comparison, Entry, Ranking
 from runner.base import console
@@ -27,6 +28,20 @@ def title(ranking: Ranking, with_budget: bool = True) -> str:
     return ", ".join(words) or "All runs"
 
 
+def about(subject: Mapping[str, Sequence[Any]]) -> str:
+    """`cnn on mnist1d, trained with torch_adamw for 1,440 updates of 100 examples`."""
+    said = {
+        name: listing([f"{v:,}" if isinstance(v, int) else v for v in values] or ["?"], "or")
+        for name, values in subject.items()
+    }
+    if "function" in said:
+        return f"the function {said['function']}"
+    return (
+        "{model} on {data}, trained with {optimizer} for {updates} updates of "
+        "{examples_per_update} examples"
+    ).format(**said)
+
+
 def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     """The headings, and a row for each entry."""
     metric = ranking.metric
@@ -41,10 +56,10 @@ def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
                 "entry": entry.label,
                 "peak lr": _tuned(entry),
                 "seeds": str(len(entry.scores)),
-                metric: "" if entry.mean is None else _level(metric, entry.mean),
-                "95% interval": " to ".join(_level(metric, end) for end in entry.interval or ()),
-                beside: "" if other is None else _level(beside, other),
-                "vs best": "" if gap.diff is None else _difference(metric, gap.diff),
+                metric: "" if entry.mean is None else level(metric, entry.mean),
+                "95% interval": " to ".join(level(metric, end) for end in entry.interval or ()),
+                beside: "" if other is None else level(beside, other),
+                "vs best": "" if gap.diff is None else difference(metric, gap.diff),
                 "p": "" if gap.p_value is None else f"{gap.p_value:.2g}",
                 "verdict": gap.verdict,
             }
@@ -57,24 +72,28 @@ def sentence(ranking: Ranking) -> str:
     """What won, by how much, and what cannot be told apart from it."""
     best, *others = ranking.entries
     if best.mean is None:
-        return "Nothing can be ranked: every entry diverged at every rate."
-    score = f"{ranking.metric} {_level(ranking.metric, best.mean)}"
+        return "Nothing can be ranked: every entry diverged at these rates."
+    score = f"{ranking.metric} {level(ranking.metric, best.mean)}"
     scored = [entry for entry in others if entry.mean is not None]
     if not scored:
         why = "every other entry diverged" if others else "there is nothing to compare it with"
-        return f"{best.label} has {score}; {why}."
+        return f"{best.label} has {score} at these rates; {why}."
     second = scored[0]
-    margin = amount(ranking.metric, abs((second.mean or 0.0) - best.mean))
-    lead = f"with {score}, {margin} ahead of {second.label}"
-    if second.mean == best.mean:
-        lead = f"with {score}, level with {second.label}"
+    # The gap that the table shows: over the seeds that the two share.
+    gap = ranking.sign * (
+        second.gap.diff if second.gap.diff is not None else (second.mean or 0) - best.mean
+    )
+    size = f"{amount(ranking.metric, abs(gap))} {'ahead of' if gap > 0 else 'behind'}"
+    lead = f"with {score}, {size if gap else 'level with'} {second.label}"
+    if second.scores.keys() != best.scores.keys() and second.gap.diff is not None:
+        lead += " on the seeds that they share"
     worse, close, unknown = (
         [entry.label for entry in scored if entry.gap.verdict == verdict]
         for verdict in ("worse", "inconclusive", "unknown")
     )
     if len(worse) == len(scored):
         gaps = "the gap is" if len(worse) == 1 else "every gap is"
-        return f"{best.label} wins {lead}, and {gaps} larger than chance explains."
+        return f"{best.label} wins {lead}; at these rates, {gaps} larger than chance explains."
     clauses = []
     if close:
         clauses.append(f"it is not distinguishable from {listing(close, 'or')}")
@@ -82,7 +101,7 @@ def sentence(ranking: Ranking) -> str:
         clauses.append(f"it {'does beat' if close else 'beats'} {listing(worse)}")
     if unknown:
         clauses.append(f"it shares too few seeds with {listing(unknown)} to tell")
-    return f"{best.label} comes first {lead}; {'; '.join(clauses)}."
+    return f"{best.label} comes first {lead}; at these rates, {'; '.join(clauses)}."
 
 
 def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
@@ -99,10 +118,7 @@ def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
     if ranking.tuned_on != keys.metric and tuning:
         found.append(f"There is no val split, so rates were chosen on {ranking.tuned_on}.")
     if not tuning and len(entries) > 1 and keys.tune:
-        found.append(
-            "Each entry ran at one rate, and the order may change at their best rates. "
-            "Add lr_scale=0.3,1,3 to the sweep to tune them."
-        )
+        found.append("Each entry ran at one rate, and the order may change at their best rates.")
     found += [
         f"The rates of {entry.label} share no seed, so each was judged on its own seeds."
         for entry in entries
@@ -121,9 +137,9 @@ def excluded(comparison: Comparison) -> list[Excluded]:
     ]
 
 
-def listing(names: Sequence[str], joint: str = "and") -> str:
-    if len(names) > 6:
-        names = [*names[:5], console.count(len(names) - 5, "other")]
+def listing(names: Sequence[str], joint: str = "and", most: int | None = 6) -> str:
+    if most and len(names) > most:
+        names = [*names[: most - 1], console.count(len(names) - most + 1, "other")]
     return f" {joint} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
@@ -150,7 +166,7 @@ def _tuned(entry: Entry) -> str:
     return " ".join(words)
 
 
-def _level(metric: str, value: float) -> str:
+def level(metric: str, value: float) -> str:
     return f"{value:.2%}" if is_accuracy(metric) else format_value(metric, value)
 
 
@@ -158,5 +174,5 @@ def amount(metric: str, value: float) -> str:
     return f"{100 * value:.2f} points" if is_accuracy(metric) else f"{value:.3g}"
 
 
-def _difference(metric: str, value: float) -> str:
+def difference(metric: str, value: float) -> str:
     return f"{100 * value:+.2f} pt" if is_accuracy(metric) else f"{value:+.3g}"

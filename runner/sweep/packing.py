@@ -68,6 +68,20 @@ class Packer:
             self._suggest_a_warmup_in_steps(sound)
         return sorted(units, key=lambda unit: unit.runs[0])
 
+    def spread(self, units: list[Unit]) -> list[Unit]:
+        """With the widest stacks halved, until there are as many units for each worker."""
+        trainer, keys = self._first.trainer, self._first.sweep
+        on_gpus = place(trainer).device.type == "cuda"
+        hands = keys.workers or (gpus() if on_gpus else torch.get_num_threads())
+        while len(units) % hands and len(units) < 2 * hands:
+            widest = max(units, key=lambda unit: unit.stacked * len(unit.runs))
+            if not widest.stacked or len(widest.runs) < 4:
+                break
+            halves = [Unit(runs, stacked=True) for runs in (widest.runs[::2], widest.runs[1::2])]
+            units = [unit for unit in units if unit is not widest] + halves
+        # The longest first, so that the workers end together.
+        return sorted(units, key=lambda unit: -self._length(unit.runs))
+
     def workers(self, units: Collection[Unit]) -> int:
         job = self._first
         if self._solitary or job.processes > 1:

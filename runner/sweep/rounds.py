@@ -34,8 +34,12 @@ class Sweep(ExitStack):
         # Those that were added since the last round, by number.
         self.jobs: dict[int, Job] = {}
         self._host, self._command = host, list(command)
-        self._manifest = Manifest()
+        self._manifest, self._locked = Manifest(), False
         self._workers: Workers | None = None
+
+    @property
+    def wandb_group(self) -> str:
+        return self._manifest.group
 
     def add(self, jobs: Sequence[Job], whole: bool = False) -> list[int]:
         """Check them, and give each a number. Jobs of one experiment and seed share theirs.
@@ -49,7 +53,7 @@ class Sweep(ExitStack):
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
                 lay_out(new, self._host, processes.lead(partial(earlier_manifest, folder)), whole)
-                self._lock()
+                self.lock()
                 self._manifest = processes.lead(partial(earlier_manifest, folder))
             placed = lay_out(new, self._host, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
@@ -65,21 +69,31 @@ class Sweep(ExitStack):
     def resume(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         """Train all of a manifest's jobs, packed as they were."""
         with self.services.processes.together():
-            self._lock()
+            self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
         self._announce()
+
+    def lock(self) -> None:
+        """Take the folder, unless this sweep has it already. Rank 0 holds it."""
+        if not self._locked:
+            self.services.processes.lead(lambda: self.enter_context(locked(self._host.folder)))
+        self._locked = True
 
     def result(self, number: int) -> Result | Excluded:
         folder = self._host.folder / self._manifest.runs[number].folder
         return self.services.processes.lead(partial(read_result, folder))
 
-    def pack(self) -> list[str]:
-        """Settle which runs train together, and save that. Returns it in a few lines."""
+    def pack(self, spread: bool = False) -> list[str]:
+        """Settle which runs train together, and save that. Returns it in a few lines.
+
+        `spread` splits stacks so that no worker is idle, for a round that others wait on.
+        """
         manifest, processes = self._manifest, self.services.processes
         with processes.together():
             packer = Packer(self.jobs, self.services, self._host.solitary)
             # Runs that an earlier round or command packed stay as they were.
             units = packer.units(manifest.unpacked(self.jobs))
+            units = packer.spread(units) if spread else units
             if not manifest.units:
                 manifest.workers = packer.workers(units)
                 if manifest.workers > 1:
@@ -159,10 +173,6 @@ class Sweep(ExitStack):
         jobs, left = self.jobs, self.updates_left()
         with closing(self.train(left)) as units:
             announce(jobs, left, units)
-
-    def _lock(self) -> None:
-        """Rank 0 holds it."""
-        self.services.processes.lead(lambda: self.enter_context(locked(self._host.folder)))
 
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units

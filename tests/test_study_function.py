@@ -1,0 +1,251 @@
+"""`runner.run_study(train=f)`, and the files that a study leaves."""
+
+import csv
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import runner
+
+from made_up import write_run
+from support import at
+
+QUIET = ("study.report=false", "hydra.sweep.dir=study")
+
+
+def loss(params):
+    name = str(params.get("scheduler"))
+    luck = np.random.default_rng([params["seed"], len(name), int(1e9 * params["lr"])]).normal()
+    return (
+        1 + 0.3 * (name != "good") + min(2, 0.3 * (math.log10(params["lr"]) + 2) ** 2) + luck / 50
+    )
+
+
+class Counting:
+    def __init__(self, stop_at=None):
+        self.calls, self.stop_at = [], stop_at
+
+    def __call__(self, params):
+        if len(self.calls) == self.stop_at:
+            raise KeyboardInterrupt
+        self.calls.append((params["scheduler"], params["lr"], params["seed"]))
+        return loss(params)
+
+
+def test_it_gets_the_given_keys_and_a_folder_and_imports_no_torch():
+    code = """
+import sys, runner
+def train(params):
+    assert params.keys() == {"lr", "seed", "dir", "scheduler", "warmup", "model.width"}
+    assert params["model.width"] == 64
+    open(params["dir"] + "/mine", "x")
+    return (params["lr"] - 0.01) ** 2
+words = "scheduler=a,b", "warmup=1%,5%", "model.width=64", "study.max_runs=24"
+found = runner.run_study(*words, train=train)
+print(sorted(entry["label"] for entry in found["entries"]), "torch" in sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    labels = ["a warmup=1%", "a warmup=5%", "b warmup=1%", "b warmup=5%"]
+    assert (done.stdout.splitlines()[-1:], done.stderr) == ([f"{labels} False"], "")
+
+
+@pytest.mark.parametrize("stop_at", [0, 10, 30, 45])
+def test_a_stopped_study_goes_on_to_the_same_answer(stop_at):
+    whole, first, second = Counting(), Counting(stop_at), Counting()
+    expected = runner.run_study("scheduler=good,bad", "study.report=false", train=whole)
+    with pytest.raises(KeyboardInterrupt):
+        runner.run_study("scheduler=good,bad", *QUIET, train=first)
+    stopped = json.loads(Path("study/study.json").read_text())
+    assert (stopped["status"], stopped["decided"]) == ("interrupted", False)
+    with Path("study/runs.jsonl").open("a") as file:
+        file.write('\n{"folder": "torn by a ki')
+    assert runner.run_study("scheduler=good,bad", *QUIET, train=second) == expected
+    assert first.calls + second.calls == whole.calls
+
+
+def test_a_larger_budget_goes_on_with_an_undecided_study():
+    train = Counting()
+    first = runner.run_study("scheduler=good,bad", "study.max_runs=20", *QUIET, train=train)
+    second = runner.run_study("scheduler=good,bad", "study.max_runs=90", *QUIET, train=train)
+    assert (first["decided"], second["decided"], second["recommended"]) == (False, True, "good")
+    assert len(set(train.calls)) == len(train.calls) == second["runs"] <= 90
+    more = runner.run_study("scheduler=good,bad", "study.max_runs=200", *QUIET, train=train)
+    assert more == second | {"max_runs": 200}
+
+
+@pytest.mark.parametrize(
+    ("word", "named"),
+    [
+        ("scheduler=good,other", "entries"),
+        ("width=3", "their settings"),
+        ("lr=0.1", "starting rates"),
+        ("study.margin=0.5", "study.margin"),
+        ("study.max_runs=10", "a cut"),
+    ],
+)
+def test_a_folder_holds_one_study(word, named):
+    words = ("scheduler=good,bad", "study.max_runs=12", *QUIET)
+    first = runner.run_study(*words, train=loss)
+    with pytest.raises(ValueError, match=named):
+        runner.run_study(*words, word, train=loss)
+    assert json.loads(Path("study/study.json").read_text()) == first
+
+
+@pytest.mark.parametrize(
+    "word", ["lr=0.1,0.2", "seed=0,1", "lr=0", "compare.metric=test/loss", "compare.metric=bleu"]
+)
+def test_a_mistake_is_refused_before_any_call(word):
+    with pytest.raises(ValueError, match=word.partition("=")[0]):
+        runner.run_study("scheduler=good,bad", word, train=pytest.fail)
+    assert not list(Path().iterdir())
+
+
+def test_earlier_runs_save_tuning_and_never_enter_the_race():
+    first = runner.run_study("scheduler=good,bad", *QUIET, train=loss)
+    train = Counting()
+    again = runner.run_study("scheduler=bad,good", "study.reuse=[study]", QUIET[0], train=train)
+    assert again["runs"] < first["runs"] / 2
+    raced = {point["seed"] for point in again["points"] if point["stage"] == "race"}
+    assert raced
+    assert not raced & {point["seed"] for point in first["points"]}
+
+
+def test_the_test_metric_never_steers_and_is_said_to_contradict(capsys):
+    def both(sign):
+        return lambda params: {"val/loss": loss(params), "test/loss": sign * loss(params), "a": "b"}
+
+    agreeing = runner.run_study("scheduler=good,bad", QUIET[0], train=both(1))
+    assert "contradicts" not in capsys.readouterr().out
+    contrary = runner.run_study("scheduler=good,bad", QUIET[0], train=both(-1))
+    assert "test/loss contradicts this: it puts bad ahead of good" in capsys.readouterr().out
+    assert [p["lr"] for p in contrary["points"]] == [p["lr"] for p in agreeing["points"]]
+    assert contrary["recommended"] == "good"
+
+
+def test_an_exception_costs_its_rate_and_an_entry_that_only_raises_leaves_it_undecided(capsys):
+    def fragile(params):
+        if params["lr"] > 0.5 or params["scheduler"] == "broken":
+            raise ZeroDivisionError("the user's own mistake")
+        return loss(params)
+
+    found = runner.run_study("scheduler=good,bad", QUIET[0], train=fragile)
+    assert (found["decided"], found["recommended"]) == (True, "good")
+    assert capsys.readouterr().err.count("Traceback") == 1
+    found = runner.run_study("scheduler=good,broken", QUIET[0], train=fragile)
+    assert (found["decided"], found["bound"]) == (False, None)
+
+
+def test_if_the_first_runs_all_fail_it_stops_and_says_why():
+    with pytest.raises(Exception, match="all failed: KeyError: 'rate'"):
+        runner.run_study("scheduler=good,bad", *QUIET, train=lambda params: params["rate"])
+    assert json.loads(Path("study/study.json").read_text())["status"] == "failed"
+
+
+def test_an_accuracys_interval_ends_at_one():
+    def accuracy(params):
+        return {"val/acc": [1.0, 0.9][params["seed"] == 1001]}
+
+    (entry,) = runner.run_study("compare.metric=val/acc", QUIET[0], train=accuracy)["entries"]
+    assert entry["ci95"] == pytest.approx([0.9404903, 1])
+
+
+NAMES = ["one_cycle", "5%", "a&b", "<img src=x onerror=alert(1)>", "=1+1", r"[$\x{#~^", "é--日"]
+
+
+def program(name):
+    if not shutil.which(name) and not os.environ.get("CI"):
+        pytest.skip(f"there is no {name}")
+    return name
+
+
+def typeset(name):
+    command = [
+        program("pdflatex"),
+        "-halt-on-error",
+        "-interaction=batchmode",
+        "-jobname=out",
+        name,
+    ]
+    assert subprocess.run(command, capture_output=True).returncode == 0, Path("out.log").read_text()
+    text = [program("pdftotext"), "-layout", "out.pdf", "-"]
+    return subprocess.run(text, capture_output=True, text=True).stdout
+
+
+def hostile_study():
+    quoted = ",".join("'" + name + "'" for name in NAMES)
+    return runner.run_study(f"scheduler={quoted}", "hydra.sweep.dir=study", train=loss)
+
+
+def test_the_files_for_a_paper_keep_users_names_as_text():
+    assert {entry["label"] for entry in hostile_study()["entries"]} == set(NAMES)
+    assert Path("study/comparison.pdf").read_bytes().startswith(b"%PDF")
+    assert ElementTree.parse("study/comparison.svg").getroot().tag.endswith("svg")
+    methods = Path("study/methods.md").read_text()
+    for fact in ("`5%`", "`one_cycle`", "from 0.0001 to 10", "fresh seeds", "paired by seed"):
+        assert fact in methods
+    with Path("study/comparison.csv").open(encoding="utf-8-sig") as file:
+        assert "'=1+1" in [row["label"] for row in csv.DictReader(file)]
+
+    preamble = r"\documentclass{article}\usepackage{booktabs}\begin{document}"
+    Path("paper.tex").write_text(preamble + r"\input{study/comparison} The end.\end{document}")
+    alone, inside = typeset("study/comparison.tex"), typeset("paper.tex")
+    # This font draws an underscore as a rule.
+    for text in ("one cycle", "5%", "a&b", "<img src=x", "=1+1", "--U+65E5"):
+        assert text in alone.replace("_", " ")
+        assert text in inside.replace("_", " ")
+    assert "The end." in inside
+
+
+@pytest.mark.figures
+def test_a_sweep_has_files_for_a_paper_too(cli):
+    for index, name in enumerate(NAMES[:3]):
+        for seed in (0, 1):
+            folder, value = Path("runs", f"{index}{seed}"), 1 + index + seed * index / 9
+            write_run(folder, seed=seed, name=name, keys={"warmup": index}, val=value, test=value)
+    assert runner.compare("runs")["rankings"][0]["entries"][0]["label"] == "one_cycle"
+    (out,) = Path("outputs").iterdir()
+    methods = (out / "methods.md").read_text()
+    for fact in ("`cnn (channels=25)`", "`mnist1d`", "20 updates of 10 examples", "over 2 seeds"):
+        assert fact in methods
+    assert "cnn (channels=25) on mnist1d" in (out / "report.html").read_text()
+    assert {path.suffix for path in out.glob("comparison.*")} >= {".pdf", ".svg"}
+    assert "a&b" in typeset(str(out / "comparison.tex"))
+
+
+@pytest.mark.figures
+def test_compare_gives_a_studys_own_verdict(cli):
+    found = runner.run_study("scheduler=good,bad", *QUIET, train=loss)
+    assert not Path("study/report.html").exists()
+    assert "Use good at a rate of" in cli("compare", "study", "--out", "out").out
+    for ours, theirs in zip(at("out").entries.values(), found["entries"], strict=True):
+        assert ours.items() >= theirs.items()
+    assert Path("out/report.html").exists()
+    assert "study.reuse" in cli("compare", "study", "--metric", "val/acc").err
+    assert "runner.run_study" in cli("resume", "study").err
+
+
+def test_the_report_in_a_browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium, found = shutil.which(program("chromium")), hostile_study()
+    flags, events = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"], []
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        page.on("request", lambda request: events.append(request.url[:5]))
+        page.on("dialog", lambda dialog: events.append("dialog"))
+        page.goto(Path("study/report.html").absolute().as_uri())
+        assert set(events) <= {"file:", "data:"}
+        assert page.locator(".verdict").bounding_box()["y"] < 150
+        assert f"{found['recommended']} at a rate of" in page.locator(".verdict").inner_text()
+        assert set(page.locator(".ranking tbody td:first-child").all_inner_texts()) == set(NAMES)
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 800)") == [True] * 2
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
