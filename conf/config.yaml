@@ -19,6 +19,7 @@ trainer:
   gradient_accumulation_steps: 1
   clip_grad_norm: null
   shuffle: true
+  drop_last: false
   val_fraction: 0.1
   test_fraction: 0
   eval_every: null
@@ -62,6 +63,10 @@ study:
   lr_range: null
   reuse: []
   report: true
+
+limits:
+  jobs: 10000
+  config_values: 100000
 
 hydra:
   # With microseconds, so that runs started together get a folder each.

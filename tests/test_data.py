@@ -341,7 +341,7 @@ def test_token_ids_are_split_by_position_and_none_is_lost(name):
     assert predicted(splits.val) == [n for n in range(35, 45) if n % 5]
     assert predicted(splits.test) == [46, 47]
     assert splits.val.batch(splits.val.rows[:1])[0].tolist() == [[35, 36, 37, 38]]
-    assert splits.num_classes == 48
+    assert splits.labels == set(range(48))
 
 
 PROSE = "Größe ist nicht alles.\nThe quick brown fox.\n" * 9

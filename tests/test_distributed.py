@@ -118,3 +118,11 @@ def test_the_slurm_preset_requeues(cli):
     shown = cli("--cfg", "hydra", "+experiment=slurm").out
     assert "SlurmLauncher" in shown
     assert "max_num_timeout: 20" in shown
+
+
+@pytest.mark.slow
+def test_lazy_layers_start_from_the_same_weights_on_every_rank(train):
+    words = ("model._target_=parts.lazy", "trainer.precision=fp64")
+    result = torchrun(*toy(*words, "trainer.batch_size=2"), "hydra.run.dir=two")
+    assert result.status == 0, result.err
+    assert_same(at("two"), train(*words))

@@ -40,6 +40,12 @@ def test_every_example_runs(cli, monkeypatch, name):
                 assert result.status == 0, result.err
 
 
+def test_the_studys_function_example_runs():
+    (code,) = (text for language, _, text in BLOCK.findall(page("study")) if language == "python")
+    exec(code, {})
+    assert len(list(Path().glob("outputs/*_study/report.html"))) == 1
+
+
 def translations():
     for section in page("translating").split("\n## "):
         for theirs, ours in re.findall(r"^\| [^|]*?`(.*)` \| `(.*)` \|$", section, re.M):

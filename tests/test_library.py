@@ -162,7 +162,7 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
     for t in range(total + 3):
         assert math.isfinite(rate(t))
         assert 0 <= rate(t) <= peak
-        rate._schedule_for(peak).observe(t + 1, {"val/loss": 1.0})
+        rate.under(peak).observe(t + 1, {"val/loss": 1.0})
 
 
 @pytest.mark.figures

@@ -250,7 +250,3 @@ def test_a_users_groups_keep_their_ratio(train, monkeypatch, tensor):
     )
     assert run.column("lr") == [1, 0.75, 0.5, 0.25]
     assert used == [approx([rate, rate / 10]) for rate in (1, 0.75, 0.5, 0.25)]
-
-
-def test_batch_norm_on_a_last_batch_of_one_says_what_to_change(train):
-    assert "trainer.batch_size" in train("model._target_=parts.net", "data.size=9", status=1).err

@@ -45,6 +45,7 @@ def test_the_models_have_their_published_sizes(name, size):
     assert sum(p.numel() for p in getattr(models, name)((40,), 10).parameters()) == size
 
 
+@pytest.mark.slow
 def test_the_paper_preset_follows_the_published_recipe(cli):
     words = ("+experiment=mnist1d_paper", "model=linear", "logger=none", "hydra.run.dir=run")
     run = cli(*words, folder=Path("run"))

@@ -51,6 +51,6 @@ def test_one_shared_seed_tells_nothing():
     assert judge([{0: 1, 1: 1.1}, {1: 5, 2: 5.1}], 1)[1][1].verdict == "unknown"
 
 
-def test_an_entry_that_leads_on_the_shared_seeds_is_not_worse():
+def test_an_entry_that_leads_on_the_shared_seeds_comes_first():
     scores = [{0: 2, 1: 2.01, 2: 2.02, 3: -9}, {0: 1, 1: 1, 2: 1}]
-    assert judge(scores, 1)[1][1].verdict == "inconclusive"
+    assert [(entry, gap.verdict) for entry, gap in judge(scores, 1)] == [(1, "best"), (0, "worse")]

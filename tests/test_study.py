@@ -119,6 +119,7 @@ def test_a_stopped_study_resumes_to_the_same_answer(study, cli, interrupt):
     assert record("study") == record("whole")
 
 
+@pytest.mark.slow
 def test_resume_takes_a_larger_budget(study, cli):
     result = study(*SMALL, "study.max_runs=6")
     before = finished("study")

@@ -3,6 +3,7 @@ data:
   _target_: runner.data.arrays
   path: ???
   tokens: null
+  pixels: null
 trainer:
   max_epochs: 20
   batch_size: 64

@@ -1,2 +1,3 @@
 _target_: runner.models.cnn
 channels: 25
+channel_axis: null

@@ -1,2 +1,3 @@
 _target_: runner.models.gru
 hidden: 6
+channel_axis: null

@@ -1,1 +1,2 @@
 _target_: runner.tasks.classification
+ignore_index: -100

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import from_path
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -22,7 +23,7 @@ def texts(path: str, name: str, max_length: int) -> dict[str, Any]:
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     encode = partial(tokenizer, truncation=True, max_length=max_length)
     items = [
-        {**encode(file.read_text("utf-8-sig")), "labels": label}
+        {**encode(str(from_path(file).best())), "labels": label}
         for label, folder in enumerate(classes(path))
         for file in sorted(folder.glob("[!.]*.txt"))
     ]

@@ -5,10 +5,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from runner.config.comparing import BUDGET
-from runner.config.experiment import Experiment, within
+from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.roles import Role, keys_with
 from runner.config.sections import CompareKeys
 from runner.records.results import Result
@@ -85,6 +86,33 @@ def into_candidates(runs: Sequence[Result], keys: CompareKeys) -> list[list[Resu
         values = run.experiment.resolved
         groups[_text({k: v for k, v in values.items() if within(k, keys.tune)})].append(run)
     return list(groups.values())
+
+
+class Losses:
+    """Runs that ended without a score, found by the candidate that they would have joined."""
+
+    def __init__(self, runs: Sequence[Result], keys: CompareKeys) -> None:
+        self._runs, self._keys = runs, keys
+        self._seeds = cache(self._by_candidate)
+
+    def seeds_of(self, candidate: Sequence[Result]) -> set[int]:
+        """But for those that it has from another try."""
+        lost = self._seeds(candidate[0].job.examples).get(_but_seed(candidate[0]), set())
+        return lost - {run.seed for run in candidate}
+
+    def _by_candidate(self, examples: int | None) -> dict[str, set[int]]:
+        seeds = defaultdict(set)
+        for run in self._runs:
+            if run.job.examples is None:
+                # It failed before its data was counted.
+                job = replace(run.job, examples=examples)
+                run = replace(run, experiment=experiment_of(job))
+            seeds[_but_seed(with_formulas(run, self._keys))].add(run.seed)
+        return seeds
+
+
+def _but_seed(run: Result) -> str:
+    return _text({key: value for key, value in run.experiment.resolved.items() if key != "seed"})
 
 
 def label_entries(rankings: Sequence[Sequence[Result]], keys: CompareKeys) -> list[list[str]]:

@@ -24,6 +24,8 @@ class Candidate:
     tuned: dict[str, Any]
     # Of the metric that chooses, over the seeds that the candidates share. None if not eligible.
     mean: float | None = None
+    # How many more seeds raised, or gave no score. The others are then only the survivors.
+    failed: int = 0
 
     @property
     def peak(self) -> float | None:
@@ -125,12 +127,13 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
         if usable:
             groups.append((tuned_on, metric, grouping.into_entries(usable, keys)))
 
+    lost = grouping.Losses([*found.failed, *(run for run, _ in unscored)], keys)
     firsts = [[entry[0] for entry in entries] for *_, entries in groups]
     labels = grouping.label_entries(firsts, keys)
     settings = grouping.describe_settings([first[0] for first in firsts], keys)
     rankings = []
     for (tuned_on, metric, members), names_, setting in zip(groups, labels, settings, strict=True):
-        grids = {name: _grid(runs, keys) for name, runs in zip(names_, members, strict=True)}
+        grids = {name: _grid(runs, keys, lost) for name, runs in zip(names_, members, strict=True)}
         entries = _rank(grids, tuned_on, metric, sign)
         rival = _rival(grids, entries[0], tuned_on, metric)
         problem = grouping.problem(members[0][0], keys)
@@ -150,12 +153,13 @@ def _metrics(runs: Sequence[Result], asked: str) -> tuple[str, str]:
     return tuned_on, f"test/{name}" if all(f"test/{name}" in m for m in completed) else tuned_on
 
 
-def _grid(runs: Sequence[Result], keys: CompareKeys) -> list[Candidate]:
+def _grid(runs: Sequence[Result], keys: CompareKeys, lost: grouping.Losses) -> list[Candidate]:
     candidates = []
     for group in grouping.into_candidates(runs, keys):
         given, spelled = dict(flatten(group[0].job.config)), group[0].experiment.spelled
         tuned = {key: given.get(key, spelled[key]) for key in spelled if within(key, keys.tune)}
-        candidates.append(Candidate(sorted(group, key=lambda run: run.seed), tuned))
+        group.sort(key=lambda run: run.seed)
+        candidates.append(Candidate(group, tuned, failed=len(lost.seeds_of(group))))
     return sorted(candidates, key=lambda candidate: candidate.rate)
 
 
@@ -166,7 +170,7 @@ def _rank(grids: dict[str, list[Candidate]], tuned_on: str, metric: str, sign: i
 
 
 def _tune(label: str, grid: list[Candidate], tuned_on: str, metric: str, sign: int) -> Entry:
-    values = [{} if candidate.diverged else candidate.values(tuned_on) for candidate in grid]
+    values = [{} if each.diverged or each.failed else each.values(tuned_on) for each in grid]
     seeds = [set(by_seed) for by_seed in values if by_seed]
     shared = sorted(set.intersection(*seeds)) if seeds else []
     candidates = [

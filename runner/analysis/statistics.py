@@ -1,6 +1,7 @@
 """Intervals over seeds, and the paired test behind a verdict."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -46,14 +47,35 @@ def score_interval(metric: str, values: Sequence[float]) -> Interval | None:
 
 def judge(scores: Sequence[Mapping[int, float]], sign: int) -> list[tuple[int, Gap]]:
     """Each entry's index and gap, best first. Scores are by seed; `sign` is 1 if low is good."""
-    order = sorted(
-        range(len(scores)),
-        key=lambda i: sign * fmean(scores[i].values()) if scores[i] else math.inf,
-    )
+    order = _order(scores, sign)
     gaps = [_gap(scores[i], scores[order[0]], pairs(scores), sign) for i in order]
     if scores[order[0]]:
         gaps[0] = Gap("best", len(scores[order[0]]))
     return list(zip(order, gaps, strict=True))
+
+
+def _order(scores: Sequence[Mapping[int, float]], sign: int) -> list[int]:
+    """By how many others beat each on the seeds that the two share: some seeds are harder."""
+    holders = Counter(seed for own in scores for seed in own)
+    means = [
+        sign * fmean([v for seed, v in own.items() if holders[seed] > 1] or own.values())
+        if own
+        else math.inf
+        for own in scores
+    ]
+
+    def loses(i: int, j: int) -> bool:
+        if shared := scores[i].keys() & scores[j].keys():
+            return (
+                sign * (fmean(scores[i][s] for s in shared) - fmean(scores[j][s] for s in shared))
+                > 0
+            )
+        return means[i] > means[j]
+
+    everyone = range(len(scores))
+    # Where all have the same seeds, the means say the same.
+    alike = len({frozenset(own) for own in scores if own}) == 1
+    return sorted(everyone, key=lambda i: (alike or sum(loses(i, j) for j in everyone), means[i]))
 
 
 def pairs(scores: Sequence[Mapping[int, float]]) -> int:

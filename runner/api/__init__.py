@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ def run(*overrides: str) -> dict[str, Any]:
 
     Returns what summary.json holds, and the run's `folder`. Bad config raises a ValueError.
     """
+    from runner.api.guest import as_guest
     from runner.api.launch import launch_run
     from runner.base.errors import ConfigError
     from runner.base.files import strict
@@ -22,18 +23,21 @@ def run(*overrides: str) -> dict[str, Any]:
     request = Request(list(overrides))
     if request.sweeps:
         raise ConfigError("runner.run trains one run.", "Sweep with runner.run_sweep.")
-    launch_run(request)
+    with as_guest():
+        launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
     return {**strict(asdict(read_summary(folder))), "folder": str(folder)}
 
 
 def run_sweep(*overrides: str) -> dict[str, Any]:
     """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
+    from runner.api.guest import as_guest
     from runner.api.launch import launch_sweep
     from runner.hydra_app.request import Request
 
     request = Request(list(overrides))
-    launch_sweep(request)
+    with as_guest():
+        launch_sweep(request)
     return _read(request.folder("hydra.sweep.dir") / "comparison.json")
 
 
@@ -51,14 +55,16 @@ def run_study(
     from runner.study.trainer import Trainer
 
     trainer: Trainer
-    if train is None:
-        from runner.hydra_app.request import Request
-        from runner.hydra_app.study_trainer import StudyTrainer
+    with suppress(Abandoned), ExitStack() as held:
+        if train is None:
+            from runner.api.guest import as_guest
+            from runner.hydra_app.request import Request
+            from runner.hydra_app.study_trainer import StudyTrainer
 
-        trainer = StudyTrainer(Request(list(overrides)))
-    else:
-        trainer = FunctionTrainer(overrides, train)
-    with suppress(Abandoned):
+            held.enter_context(as_guest())
+            trainer = StudyTrainer(Request(list(overrides)))
+        else:
+            trainer = FunctionTrainer(overrides, train)
         conduct(trainer)
     return _read(trainer.folder / "study.json")
 

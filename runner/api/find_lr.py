@@ -45,7 +45,9 @@ def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
 
 
 def _sweep_around(rate: float, job: Job) -> list[str]:
-    kept = without(job.origin.overrides, "lr_scale", "seed")
+    # A branch keeps its parent's seed.
+    seeds = [] if job.branch_from else ["seed=0,1,2"]
+    kept = without(job.origin.overrides, "lr_scale", *map(key_of, seeds))
     if job.scheduler.has_own_rates:
         kept = [word for word in kept if not within(key_of(word), ["scheduler"])]
     if "scheduler" not in map(key_of, kept) and job.scheduler.kind:
@@ -55,4 +57,4 @@ def _sweep_around(rate: float, job: Job) -> list[str]:
     if any(g.keys.lr or g.optimizer for g in job.param_groups.values()) and job.lr:
         key, middle = "lr_scale", rate / job.lr
     grid = ",".join(f"{middle * factor:.2g}" for factor in (1 / 3, 1, 3))
-    return [*without(kept, key), f"{key}={grid}", "seed=0,1,2"]
+    return [*without(kept, key), f"{key}={grid}", *seeds]

@@ -1,9 +1,11 @@
 """Lines for the terminal, written without breaking the progress bars."""
 
+import errno
+import io
 import re
 import sys
 import traceback
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -33,6 +35,30 @@ def report(error: BaseException) -> None:
         _write("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
     elif not muted:
         _write(_labelled("error", str(error)), sys.stderr)
+
+
+def outlast_readers() -> None:
+    """From now on, output that nobody reads is dropped: `| head` must not end a run."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream and stream is getattr(sys, f"__{name}__"):
+            stream.flush()
+            buffer = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+            lines = stream.line_buffering or stream.write_through
+            setattr(
+                sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, None, lines)
+            )
+
+
+class _Unread(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            # A closed pipe, or a closed terminal.
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -1,6 +1,7 @@
 """Errors that are shown as a few lines, without a traceback."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -58,6 +59,15 @@ class Stopped(BaseException):
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def refusing_exit() -> Iterator[None]:
+    """Around users' code, whose `sys.exit(0)` would end a whole sweep as if all were well."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"sys.exit({error.code!r}) was called in the run") from error
 
 
 def closest(word: str, candidates: Iterable[str]) -> str | None:

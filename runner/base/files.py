@@ -84,7 +84,7 @@ def read_record(path: Path, newest_format: int) -> dict[str, Any]:
         record = json.loads(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ConfigError(f"{path} is not whole JSON.") from None
     if not isinstance(record, dict) or not isinstance(record.get("format"), int):
         raise ConfigError(f"{path} was not written by runner.")

@@ -1,27 +1,38 @@
-"""SIGINT and SIGTERM: stop between two updates, where there is a whole state to save."""
+"""SIGINT, SIGTERM and SIGHUP: stop between two updates, where there is a whole state to save."""
 
+import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from runner.base import console
+from runner.base import console, ranks
 from runner.base.errors import Stopped
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+HANGUP = (signal.SIGHUP,) if hasattr(signal, "SIGHUP") else ()
+SIGNALS = (signal.SIGINT, signal.SIGTERM, *HANGUP)
 # What submitit has SLURM send before it takes a node away.
 PREEMPTION = (signal.SIGUSR2,) if hasattr(signal, "SIGUSR2") else ()
 
+# One stop often arrives twice: sent to a whole group, and passed on by a wrapper.
+_SECONDS_OF_ECHO = 0.2
+_STOPPING = b"\nStopping after this update. Press Ctrl-C again to quit at once.\n"
+
+# Whether this process is our command, rather than the program of someone who called us.
+_ours = False
+
 
 class Stop:
-    """Holds the first signal until the work can act on it. A second SIGINT exits at once."""
+    """Holds the first signal until the work can act on it. A second one quits at once."""
 
-    def __init__(self, numbers: Sequence[int] = SIGNALS, quiet: bool = False) -> None:
+    def __init__(self, numbers: Sequence[int] = SIGNALS, worker: bool = False) -> None:
+        """A `worker` says nothing, and leaves it to its parent to quit."""
         self.signal: int | None = None
-        self._numbers, self._quiet = numbers, quiet
-        self._process = os.getpid()
+        self._numbers, self._worker = numbers, worker
+        self._process, self._first_at = os.getpid(), 0.0
 
     @property
     def requested(self) -> bool:
@@ -39,30 +50,62 @@ class Stop:
     def _note(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:
             return  # A loader worker, just forked.
-        if self.signal is not None and number == signal.SIGINT:
-            os._exit(128 + number)
         if self.signal is None:
-            self.signal = number
-            if not (self._quiet or console.muted):
+            self.signal, self._first_at = number, time.monotonic()
+            if not (self._worker or console.muted):
                 # Not print: the signal may have arrived in the middle of one.
-                os.write(2, b"\nStopping after this update. Press Ctrl-C again to quit at once.\n")
+                with suppress(OSError):
+                    os.write(2, _STOPPING)
+        elif number == signal.SIGINT or (number == signal.SIGTERM and self._insists()):
+            for child in multiprocessing.active_children() if _ours else ():
+                child.kill()
+            if _ours:
+                os._exit(128 + number)
+            raise Stopped(number)
+
+    def _insists(self) -> bool:
+        # torchrun passes on what its ranks have had already, and kills them itself in time.
+        passed_on = self._worker or ranks.world_size() > 1
+        return not passed_on and time.monotonic() - self._first_at > _SECONDS_OF_ECHO
 
 
 @contextmanager
 def raising() -> Iterator[None]:
-    """While nothing is being trained, a signal ends the work where it is."""
+    """Around our command. While nothing is being trained, a signal ends the work where it is."""
+    global _ours
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)
 
-    with _handling(SIGNALS, stop):
-        yield
+    before, _ours = _ours, True
+    try:
+        with _handling(SIGNALS, stop):
+            yield
+    finally:
+        _ours = before
+
+
+def serve_parent(*ignored: int) -> None:
+    """In a child process: leave these signals to the parent, and never outlive it."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    for number in ignored:
+        signal.signal(number, signal.SIG_IGN)
+
+    def watch(first: int) -> None:
+        while os.getppid() == first and parent.is_alive():
+            time.sleep(0.05)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
 
 
 @contextmanager
 def _handling(numbers: Sequence[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     # Only the main thread may set handlers.
     numbers = numbers if threading.current_thread() is threading.main_thread() else ()
+    # Under nohup, a hangup stays ignored.
+    numbers = [n for n in numbers if n not in HANGUP or signal.getsignal(n) != signal.SIG_IGN]
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

@@ -1,7 +1,5 @@
 """Words to commands; errors to messages and an exit status."""
 
-import os
-import sys
 from collections.abc import Sequence
 
 from runner.base import console, ranks, signals
@@ -29,10 +27,6 @@ def _dispatch(words: list[str]) -> int:
     except RunnerError as error:
         console.report(error)
         return error.exit_status
-    except BrokenPipeError:
-        # As under `| head`. Python would complain again when it flushes on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except Exception as error:
         console.report(error)
         return 1

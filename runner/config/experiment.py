@@ -1,13 +1,14 @@
 """When two jobs are the same experiment. roles.py says what each key counts for."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from runner.base.errors import show
 from runner.config.job import Job
-from runner.config.roles import EXAMPLES, Role, keys_with
+from runner.config.roles import EXAMPLES, LATER, Role, keys_with
 from runner.schedules.phases import Phase
 from runner.schedules.pieces import Piece
 from runner.schedules.units import Duration, Rate
@@ -45,14 +46,11 @@ class Experiment:
 
 
 def experiment_of(job: Job) -> Experiment:
-    timeline, folder = job.timeline, job.origin.folder
-    per_epoch, scheduler = timeline.steps_per_epoch, job.scheduler
-    length = scheduler.shared.length.steps(timeline.total_steps, per_epoch)
-
+    timeline, per_epoch = job.timeline, job.timeline.steps_per_epoch
     values: dict[str, Any] = {"seed": job.seed, "lr_scale": job.lr_scale}
     for part in job.parts:
         values.update(flatten({"_target_": part.target, **part.keys}, f"{part.path}."))
-    values.update(flatten(vars(scheduler.shared), "scheduler."))
+    values.update(flatten(vars(job.scheduler.shared), "scheduler."))
     for group in job.param_groups.values():
         values.update(flatten(vars(group.keys), f"{group.path}."))
         if group.scheduler:
@@ -60,25 +58,57 @@ def experiment_of(job: Job) -> Experiment:
     for name, value in vars(job.trainer).items():
         if f"trainer.{name}" not in _LEFT_OUT:
             values[f"trainer.{name}"] = value
-    if scheduler.has_own_rates:
-        del values["optimizer.lr"]
-    if scheduler.kind == "adafactor":
-        del values["lr_scale"]
+    for key in _idle_rates(job):
+        del values[key]
     values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
     values["processes"] = job.processes
+    if job.origin.uses_own_folder and job.origin.folder:
+        # A key set to ${hydra:runtime.output_dir} does not make every run unique.
+        for key in values.keys() & job.origin.formulas.keys():
+            values[key] = _without_folder(values[key], job.origin.folder)
 
     spelled = {key: _spell(value) for key, value in values.items()}
-    values = {key: _resolve(value, length, per_epoch) for key, value in values.items()}
+    # A share is of the length of the schedule that it stands in.
+    lengths = {
+        f"{each.part.path}.": each.shared.length.steps(timeline.total_steps, per_epoch)
+        for each in job.schedulers
+    }
+    for key, value in values.items():
+        whole = next((n for path, n in lengths.items() if key.startswith(path)), None)
+        values[key] = _resolve(value, whole or timeline.total_steps, per_epoch)
+    values |= {f"{path}length": length for path, length in lengths.items()}
     values |= dict.fromkeys(keys_with(Role.LENGTH), timeline.total_steps)
     values |= dict.fromkeys(keys_with(Role.UPDATE_SIZE), timeline.examples_per_update)
-    values["scheduler.length"] = length
     values["trainer.eval_every"] = timeline.between_evaluations(job.trainer.eval_every)
-    resolved = {key: json.dumps(value, default=str) for key, value in values.items()}
-    if folder:
-        # A key set to ${hydra:runtime.output_dir} does not make every run unique.
-        for texts in (spelled, resolved):
-            texts.update({key: text.replace(folder, "RUN") for key, text in texts.items()})
-    return Experiment(spelled, resolved)
+    ours = {"trainer", *(part.path for part in job.parts if part.built_in)}
+    for key, default in LATER.items():
+        if key.partition(".")[0] in ours and key in values and values[key] == default:
+            del values[key]
+    return Experiment(spelled, {k: json.dumps(value, default=str) for k, value in values.items()})
+
+
+def _idle_rates(job: Job) -> Iterator[str]:
+    """The keys that set a rate which no parameter of this job uses."""
+    scheduler, groups = job.scheduler, job.param_groups.values()
+    drawn = [group for group in groups if group.scheduler and not group.scheduler.has_own_rates]
+    # Under Adafactor, a group with a curve of its own may still take its peak from the run's.
+    borrowed = any(g.peak(1) != g.peak(2) for g in drawn) and scheduler.kind == "adafactor"
+    if scheduler.has_own_rates and not borrowed:
+        yield "optimizer.lr"
+    if all(each.kind == "adafactor" for each in job.schedulers):
+        yield "lr_scale"
+    for group in groups:
+        if group.optimizer and (group.keys.lr or (group.scheduler and group not in drawn)):
+            yield f"{group.path}.optimizer.lr"
+
+
+def _without_folder(value: Any, folder: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_folder(item, folder) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_folder(item, folder) for key, item in value.items()}
+    # Only as a whole name: /runs/a is no part of /runs/a.npz.
+    return re.sub(re.escape(folder) + "(?![^/])", "RUN", value) if isinstance(value, str) else value
 
 
 def list_changes(changes: Mapping[str, str]) -> str:

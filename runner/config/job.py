@@ -10,6 +10,7 @@ from runner.base.errors import ConfigError, UnknownKeyError, show
 from runner.config.groups import ParamGroup, paired, read_group
 from runner.config.sections import (
     CompareKeys,
+    LimitKeys,
     LoggerKeys,
     StudyKeys,
     SweepKeys,
@@ -23,7 +24,9 @@ from runner.schema.keys import keys_of, read_keys
 from runner.schema.parts import Part, read_part
 
 PARTS = ("data", "model", "task", "optimizer", "scheduler")
-_SECTIONS = (*PARTS, "trainer", "logger", "param_groups", "callbacks", "sweep", "compare", "study")
+_SECTIONS: tuple[str, ...] = (*PARTS, "trainer", "logger", "param_groups", "callbacks")
+_SECTIONS += ("sweep", "compare", "study", "limits")
+TOP_LEVEL = {*keys_of(TopKeys), *_SECTIONS}
 
 T = TypeVar("T")
 
@@ -86,6 +89,7 @@ class Job:
     # The rest is known once the job has been checked against its data: the training examples,
     # the steps that it computes (from where it branches, if it does), and its warnings.
     examples: int | None = None
+    data_fingerprint: str | None = None
     steps: range | None = None
     notices: tuple[Notice, ...] = ()
 
@@ -107,7 +111,13 @@ class Job:
         """Until the examples are known, that of a very large data set."""
         trainer, examples = self.trainer, self.examples or 10**9
         per_update = trainer.batch_size * trainer.gradient_accumulation_steps * self.processes
+        if trainer.drop_last and examples >= per_update:
+            examples -= examples % per_update
         return Timeline(examples, per_update, trainer.max_epochs, trainer.max_steps)
+
+    @property
+    def ignored_target(self) -> int:
+        return int(self.task.keys.get("ignore_index", -100)) if self.task.built_in else -100
 
     @property
     def optimizers(self) -> list[Part]:
@@ -156,6 +166,7 @@ def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     scheduler = read_scheduling("scheduler", config.get("scheduler"))
     optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
     read_section(StudyKeys, config, "study")
+    read_section(LimitKeys, config, "limits")
     job = Job(
         config=config,
         processes=processes,
@@ -208,8 +219,7 @@ def _mapping(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
 
 def _refuse_strays(config: Mapping[str, Any]) -> None:
     """Point a key that was typed without its section, such as `lr=0.1`, to its place."""
-    known = {*keys_of(TopKeys), *_SECTIONS}
-    for key in config.keys() - known:
+    for key in config.keys() - TOP_LEVEL:
         for section in _SECTIONS:
             if isinstance(values := config.get(section), Mapping) and key in values:
-                raise UnknownKeyError(key, config[key], known, meant=f"{section}.{key}")
+                raise UnknownKeyError(key, config[key], TOP_LEVEL, meant=f"{section}.{key}")

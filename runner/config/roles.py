@@ -25,11 +25,21 @@ class Role(Flag):
 
 # Not a key, and neither is `processes`, but both belong to the experiment.
 EXAMPLES = "training examples"
+# Nor is this, which joins the data's keys where they gave different data.
+FINGERPRINT = "data.fingerprint"
+
+# Keys that the first release lacked. At these values they leave an experiment what it was there.
+LATER = {
+    "trainer.drop_last": False,
+    "task.ignore_index": -100,
+    "model.channel_axis": None,
+    "data.pixels": None,
+}
 
 # A section's row holds for all its keys. A key with no row is of the experiment, and no more.
 _TABLE = {
     Role.FREE: (
-        *("logger", "sweep", "compare", "study", "trainer.checkpoint_every"),
+        *("logger", "sweep", "compare", "study", "limits", "trainer.checkpoint_every"),
         *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers"),
     ),
     Role.ROUNDING: ("trainer.device", "trainer.compile", "trainer.tf32", "trainer.deterministic"),

@@ -91,6 +91,7 @@ class TrainerKeys:
     gradient_accumulation_steps: Count = 1
     clip_grad_norm: Annotated[float | None, optional(positive)] = None
     shuffle: Flag = True
+    drop_last: Flag = False
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
     eval_every: OptionalDurationKey = None
@@ -142,3 +143,9 @@ class StudyKeys:
     lr_range: Annotated[tuple[float, float] | None, optional(_range)] = None
     reuse: Annotated[tuple[str, ...], list_of(text)] = ()
     report: Flag = True
+
+
+@dataclass(frozen=True)
+class LimitKeys:
+    jobs: Count = 10_000
+    config_values: Count = 100_000

@@ -1,6 +1,7 @@
 """The built-in data sets. Their keys can be checked without importing torch.
 
-`classify` is passed by the runner: whether the task is ours, and needs classes numbered from 0.
+`classify` and `ignored` are passed by the runner: whether the task is ours, and needs classes
+numbered from 0, and the label that it leaves out.
 """
 
 from typing import Annotated, Any
@@ -8,6 +9,8 @@ from typing import Annotated, Any
 from runner.schema.keys import Count, Flag, Natural, OptionalText, Text, choice, flag, optional
 
 __all__ = ["arrays", "fashion_mnist", "image_folder", "mnist", "mnist1d", "text"]
+
+_Maybe = Annotated[bool | None, optional(flag)]
 
 
 def mnist1d() -> dict[str, Any]:
@@ -32,11 +35,15 @@ def mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]
 
 
 def arrays(
-    path: Text, tokens: Annotated[bool | None, optional(flag)] = None, classify: bool = True
+    path: Text,
+    tokens: _Maybe = None,
+    classify: bool = True,
+    pixels: _Maybe = None,
+    ignored: int = -100,
 ) -> dict[str, Any]:
     from runner.data.numpy_files import load
 
-    return load(path, tokens, classify)
+    return load(path, tokens, pixels, classify, ignored)
 
 
 def image_folder(

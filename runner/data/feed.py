@@ -1,6 +1,5 @@
 """The batches of each update and each evaluation, as a function of the seed and the step."""
 
-import signal
 from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from runner.base.seeding import permutation
-from runner.base.signals import PREEMPTION, SIGNALS
+from runner.base.signals import PREEMPTION, SIGNALS, serve_parent
 from runner.config.job import Job
 from runner.data.splits import Data, Split
 
@@ -76,5 +75,4 @@ def _held_out_batch(split: Split, rows: torch.Tensor) -> Any:
 
 def _leave_signals_to_parent(worker: int) -> None:
     # Ctrl-C and SLURM signal every process, and the parent needs its workers to finish the update.
-    for number in (*SIGNALS, *PREEMPTION):
-        signal.signal(number, signal.SIG_IGN)
+    serve_parent(*SIGNALS, *PREEMPTION)

@@ -3,6 +3,7 @@
 import os
 import struct
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from runner.data.locations import (
     existing,
     files_under,
     plain_name,
+    split_named,
     splits_among,
+    unique,
     visible,
     warn_left_out,
 )
@@ -62,6 +65,9 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
     if not root.is_dir():
         raise ConfigError(f"data.path={given} is a file.", _LAYOUT)
     left_out: list[Path] = []
+    # Unzipping often leaves one more folder around the set.
+    while (inner := _only_folder(root)) and not split_named(inner.name):
+        root = inner
     found = {
         split: _by_class(folder, left_out) for split, folder in _splits(root, left_out).items()
     }
@@ -85,6 +91,13 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
                 images[row]
     train = splits["train"]
     return {**splits, "train": replace(train, crop=crop, flip=flip), "train_eval": train}
+
+
+def _only_folder(folder: Path) -> Path | None:
+    """Its one subfolder, if that holds folders and there is no image beside it."""
+    found = [path for path in visible(folder) if path.is_dir() or path.suffix.lower() in _SUFFIXES]
+    wraps = len(found) == 1 and found[0].is_dir() and any(map(Path.is_dir, visible(found[0])))
+    return found[0] if wraps else None
 
 
 def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
@@ -124,7 +137,7 @@ def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
         files = []
         for file in files_under(child):
             if file.suffix.lower() in _SUFFIXES:
-                files.append(os.fsencode(file))
+                files.append(file)
             else:
                 left_out.append(file)
         if not files:
@@ -132,7 +145,12 @@ def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
         classes[plain_name(child)] = files
     if not classes:
         raise ConfigError(f"{folder} holds no class folders.", _LAYOUT)
-    return classes
+    # Of the ways to one file, the one without a link says its class.
+    every = [file for files in classes.values() for file in files]
+    real = cache(lambda inner: inner.resolve() == folder.resolve() / inner.relative_to(folder))
+    kept = set(unique(sorted(every, key=lambda file: file.is_symlink() or not real(file.parent))))
+    names = {name: [os.fsencode(f) for f in files if f in kept] for name, files in classes.items()}
+    return {name: files for name, files in names.items() if files}
 
 
 def read_image(path: Path, size: int) -> NDArray[np.uint8]:

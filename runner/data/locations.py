@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from runner.base import console
@@ -48,7 +49,17 @@ def visible(folder: Path) -> list[Path]:
     except OSError as error:
         raise ConfigError(f"{folder} cannot be read: {error.strerror}.") from None
     paths = [p for p in paths if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES]
-    return sorted(paths, key=lambda path: (plain_name(path).casefold(), path.name))
+    return sorted(
+        filter(lambda path: not _leads_back(path), paths),
+        key=lambda path: (plain_name(path).casefold(), path.name),
+    )
+
+
+def _leads_back(path: Path) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    if not (path.is_symlink() and path.is_dir()):
+        return False
+    return any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
 
 
 def plain_name(path: Path) -> str:
@@ -62,6 +73,18 @@ def files_under(path: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
     elif (real := path.resolve()) not in above:
         for child in visible(path):
             yield from files_under(child, [*above, real])
+
+
+def unique(files: Sequence[Path]) -> list[Path]:
+    """A link to a file that is there already would put the same example in two splits."""
+    first: dict[object, Path] = {}
+    real = cache(os.path.realpath)
+    for file in files:
+        place = real(file) if file.is_symlink() else f"{real(file.parent)}{os.sep}{file.name}"
+        first.setdefault(place, file)
+    kept = set(first.values())
+    warn_left_out([file for file in files if file not in kept], "links to files already read")
+    return list(first.values())
 
 
 def warn_left_out(paths: Sequence[Path], why: str) -> None:

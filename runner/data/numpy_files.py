@@ -13,7 +13,7 @@ from runner.base.errors import ConfigError
 from runner.data.locations import existing, split_named, visible
 from runner.data.npy import in_chunks, read_npy, read_npz
 from runner.data.pairs import Kind, pairs
-from runner.tasks import IGNORED_TARGET
+from runner.tasks import IGNORED_TARGET, void_label
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
 _ROLES |= dict.fromkeys(("y", "label", "labels", "target", "targets", "arr1"), "y")
@@ -27,7 +27,9 @@ class _Named:
     name: str
 
 
-def load(given: str, tokens: bool | None, classify: bool) -> dict[str, Any]:
+def load(
+    given: str, tokens: bool | None, pixels: bool | None, classify: bool, ignored: int
+) -> dict[str, Any]:
     splits = _sorted(_read(existing(given)), given)
     for x, y in splits.values():
         _check_pair(x, y, splits["train"][0])
@@ -35,24 +37,28 @@ def load(given: str, tokens: bool | None, classify: bool) -> dict[str, Any]:
     integers = x.array.dtype.kind in "iu" and y.array.dtype.kind in "iu"
     language = integers and x.array.ndim == 2 and x.array.shape == y.array.shape and classify
     if classify and not language:
-        _number_classes({split: y for split, (_, y) in splits.items()})
-    elif y.array.dtype.kind not in "biuf":
-        raise ConfigError(f"{y.name} holds text, not numbers.", "Use task=classification.")
-    kind = _kind(x, language if tokens is None else tokens)
+        _number_classes({split: y for split, (_, y) in splits.items()}, ignored)
+    kind = _kind(x, language if tokens is None else tokens, pixels)
     return {split: pairs(x.array, y.array, kind) for split, (x, y) in splits.items()}
 
 
-def _kind(x: _Named, tokens: bool) -> Kind:
+def _kind(x: _Named, tokens: bool, pixels: bool | None) -> Kind:
     if tokens and x.array.dtype.kind not in "iu":
         raise ConfigError(
             f"data.tokens=true, but {x.name} holds {x.array.dtype}.", "Save integers."
         )
     if tokens:
         return "tokens"
+    if pixels and x.array.dtype != np.uint8:
+        raise ConfigError(f"data.pixels=true, but {x.name} holds {x.array.dtype}.", "Save uint8.")
+    if pixels is not None:
+        return "pixels" if pixels else "numbers"
     # Bytes also hold flags and small counts, which scaling would all but erase.
     small = 1 if x.array.ndim > 2 else 127
     if x.array.dtype == np.uint8 and any(chunk.max() > small for _, chunk in in_chunks(x.array)):
-        console.say(f"{x.name} is taken as pixels, and divided by 255.")
+        console.say(
+            f"{x.name} is taken as pixels, and divided by 255. data.pixels=false stops that."
+        )
         return "pixels"
     return "numbers"
 
@@ -107,6 +113,8 @@ def _sorted(arrays: dict[str, _Named], given: str) -> dict[str, tuple[_Named, _N
 
 
 def _check_pair(x: _Named, y: _Named, train: _Named) -> None:
+    if y.array.dtype.kind == "S":
+        y.array = np.char.decode(y.array, "utf-8", "backslashreplace")
     for named, kinds in ((x, "biuf"), (y, "biufUS")):
         if named.array.dtype.kind not in kinds or not named.array.ndim or not named.array.size:
             raise ConfigError(
@@ -141,7 +149,7 @@ def _check_pair(x: _Named, y: _Named, train: _Named) -> None:
                 )
 
 
-def _number_classes(labels: dict[str, _Named]) -> None:
+def _number_classes(labels: dict[str, _Named], ignored: int) -> None:
     """Number the classes 0, 1, 2 and so on, in their own order."""
     for named in labels.values():
         array = named.array = np.asarray(named.array)
@@ -153,20 +161,30 @@ def _number_classes(labels: dict[str, _Named]) -> None:
                 f"{named.name} holds {fractions[0]:g}, which is not a class.",
                 "To predict numbers, use task=regression.",
             )
-        if array.dtype.kind == "S":
-            array = np.char.decode(array, "utf-8", "backslashreplace")
         named.array = array if array.dtype.kind == "U" else array.astype(np.int64)
     present = {split: np.unique(named.array).tolist() for split, named in labels.items()}
-    classes = [value for value in present["train"] if value != IGNORED_TARGET]
+    void = list({IGNORED_TARGET, ignored})
+    classes = [value for value in present["train"] if value not in void]
+    named, to_predict = labels["train"], "To predict numbers, use task=regression."
+    numeric = named.array.dtype.kind != "U"
     for split, values in present.items():
-        if missing := sorted(set(values) - {*classes, IGNORED_TARGET}):
+        if missing := sorted(set(values) - {*classes, *void}):
             raise ConfigError(
                 f"{labels[split].name} has the class {missing[0]}, which train lacks.",
-                "Add examples of it to train, or remove them here.",
+                "Add examples of it to train, or remove them here. " + to_predict * numeric,
             )
-    if classes != list(range(len(classes))):
+    if numeric and len(classes) > max(10, named.array.size // 5):
+        few = f"{named.name} has {len(classes):,} classes among {named.array.size:,} labels."
+        console.warn(f"{few}\n{to_predict}")
+    for warning in void_label(classes) if numeric else ():
+        console.warn(warning)
+    # No class gets the number that is ignored.
+    numbers = [n for n in range(len(classes) + 1) if n != ignored or not numeric][: len(classes)]
+    if classes != numbers:
         listed = ", ".join(map(str, classes[:5])) + ", ..." * (len(classes) > 5)
-        console.say(f"The labels {listed} are classes 0 to {len(classes) - 1}.")
+        console.say(f"The labels {listed} are classes {numbers[0]} to {numbers[-1]}.")
         for named in labels.values():
-            numbers = np.searchsorted(classes, named.array)
-            named.array = np.where(named.array == IGNORED_TARGET, IGNORED_TARGET, numbers)
+            found = np.take(numbers, np.searchsorted(classes, named.array), mode="clip")
+            named.array = (
+                np.where(np.isin(named.array, void), named.array, found) if numeric else found
+            )

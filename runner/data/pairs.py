@@ -44,7 +44,7 @@ class Tensors(Batched):
 
 
 class Mapped(Batched):
-    """Inputs that stay on the disk until a batch needs them."""
+    """Arrays, perhaps on the disk, that become tensors when a batch needs them."""
 
     def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], kind: Kind) -> None:
         self.tensors, self._kind = (inputs, targets), kind
@@ -55,11 +55,12 @@ class Mapped(Batched):
     def take(self, rows: Tensor) -> list[Tensor]:
         inputs, targets = (array[rows.numpy()] for array in self.tensors)
         x = _as_inputs(inputs, self._kind)
-        return [x / 255 if self._kind == "pixels" else x, _as_targets(targets)]
+        y: Any = targets.tolist() if targets.dtype.kind == "U" else _as_targets(targets)
+        return [x / 255 if self._kind == "pixels" else x, y]
 
 
 def pairs(inputs: NDArray[Any], targets: NDArray[Any], kind: Kind = "numbers") -> Batched:
-    if isinstance(inputs, np.memmap):
+    if isinstance(inputs, np.memmap) or targets.dtype.kind == "U":
         return Mapped(inputs, targets, kind)
     return Tensors([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
 

@@ -7,15 +7,19 @@ from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from runner.base.errors import ConfigError, closest
 from runner.base.seeding import permutation, reseed
+from runner.data.items import contents, identities
+from runner.data.npy import in_chunks
 from runner.data.pairs import Batched, Mapped, Tensors
 from runner.data.tokens import Windows
 
 _KEYS = ("train", "val", "test", "collate_fn", "train_eval")
+_COMPARED_ROWS = 500_000
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Data:
     # Those of val and test that the target returned itself.
     given: frozenset[str]
     warnings: list[str]
+    fingerprint: str | None = None
 
     def example(self, position: int, key: str) -> torch.Tensor:
         """The first item's input (0) or target (1). `key` is what it is needed for."""
@@ -67,11 +72,18 @@ class Data:
         return self.train.dataset[int(self.train.rows[0])]
 
     @cached_property
-    def num_classes(self) -> int:
-        """The highest target in any split, plus one."""
+    def labels(self) -> set[Any]:
+        """The targets in all splits."""
         reseed("inspect")
         splits = [split for split in (self.train, self.val, self.test) if split]
-        return 1 + max(_highest_target(split) for split in splits)
+        return set().union(*map(_labels, splits))
+
+    @property
+    def label_names(self) -> set[Any]:
+        """The same, if they are text."""
+        first = self._first
+        paired = isinstance(first, list | tuple) and len(first) > 1
+        return self.labels if paired and isinstance(first[1], str) else set()
 
     def on(self, device: torch.device, room: int) -> "Data":
         """With the datasets that are plain tensors moved to a GPU, if they take under `room`."""
@@ -132,7 +144,10 @@ def make_splits(returned: Any, target: str, val_fraction: float, test_fraction: 
         for name, part in held.items()
         if _is_random(part)
     ]
-    return Data(split(parts["train"], left), held.get("val"), held.get("test"), given, warnings)
+    train = split(parts["train"], left)
+    source = split(parts["train_eval"], left) if "train_eval" in parts else train
+    warnings += _repeats(train, held, source) if held else []
+    return Data(train, held.get("val"), held.get("test"), given, warnings)
 
 
 def _is_random(split: Split) -> bool:
@@ -143,24 +158,29 @@ def _is_random(split: Split) -> bool:
         readings = []
         for attempt in range(4):
             reseed("twice", attempt, row)
-            readings.append(list(_numbers_in(split.dataset[row])))
+            readings.append(list(contents(split.dataset[row])))
         if any(reading != readings[0] for reading in readings):
             return True
     return False
 
 
-def _numbers_in(item: Any) -> Iterator[object]:
-    if isinstance(item, Mapping):
-        item = list(item.values())
-    if isinstance(item, list | tuple):
-        for part in item:
-            yield from _numbers_in(part)
-    elif isinstance(item, torch.Tensor):
-        yield item.detach().cpu().to_dense().double().numpy().tobytes()
-    elif isinstance(item, int | float | str | bytes):
-        yield repr(item)
-    elif hasattr(item, "tobytes"):
-        yield item.tobytes()
+def _repeats(train: Split, held: Mapping[str, Split], source: Split) -> Iterator[str]:
+    """`source` is `train` as the held-out splits that were cut from it would read it."""
+    if len(train) > _COMPARED_ROWS:
+        return
+    known = set(identities(train.dataset, train.rows.tolist()))
+    if source is not train:
+        known.update(identities(source.dataset, source.rows.tolist()))
+    for name, split in held.items():
+        rows = split.rows[:_COMPARED_ROWS].tolist()
+        copies = sum(key in known for key in identities(split.dataset, rows))
+        # Real data has a few.
+        if copies > len(rows) // 100:
+            yield (
+                f"{copies:,} of {len(rows):,} {name} examples are repeats of training examples, so "
+                f"{name}/ flatters a model that memorises.\nReturn a '{name}' that was split off "
+                "before any example was repeated."
+            )
 
 
 def _checked(returned: Any, source: str) -> dict[str, Any]:
@@ -198,18 +218,24 @@ def _checked(returned: Any, source: str) -> dict[str, Any]:
     return parts
 
 
-def _highest_target(split: Split) -> int:
+def _labels(split: Split) -> set[Any]:
     dataset = split.dataset
     # Image datasets list their classes, which saves decoding every file.
     if isinstance(getattr(dataset, "classes", None), Sized):
-        return len(dataset.classes) - 1
+        return set(range(len(dataset.classes)))
+    found: set[Any] = set()
     if isinstance(dataset, Tensors | Mapped):
         inputs, targets = dataset.tensors[:2]
+        array: Any = targets.numpy(force=True) if isinstance(targets, torch.Tensor) else targets
+        for _, chunk in in_chunks(array):
+            found.update(np.unique(chunk).tolist())
         # A language model embeds its inputs in the vocabulary that it predicts.
         tokens = inputs.ndim == 2 and inputs.shape == targets.shape and "int" in str(inputs.dtype)
-        return int(max(targets.max(), inputs.max() if tokens else 0))
-    rows = split.rows.tolist()
-    return max(int(_tensor_in(dataset[row], 1, "num_classes").max()) for row in rows)
+        return found | set(range(int(inputs.max()) + 1)) if tokens else found
+    for item in map(dataset.__getitem__, split.rows.tolist()):
+        named = isinstance(item[1], str)
+        found.update([item[1]] if named else _tensor_in(item, 1, "num_classes").flatten().tolist())
+    return found
 
 
 def _tensor_in(item: Any, position: int, key: str) -> torch.Tensor:

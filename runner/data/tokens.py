@@ -1,6 +1,5 @@
 """`data=text`: bytes of text, or token ids, cut into windows for language modelling."""
 
-import codecs
 import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,13 +12,22 @@ from numpy.typing import NDArray
 
 from runner.base.errors import ConfigError
 from runner.base.files import writing_to
-from runner.data.locations import existing, files_under, splits_among, visible, warn_left_out
+from runner.base.text import recognised
+from runner.data.locations import (
+    existing,
+    files_under,
+    splits_among,
+    unique,
+    visible,
+    warn_left_out,
+)
 from runner.data.npy import in_chunks, read_npy
 from runner.data.pairs import Batched
 from runner.tasks import IGNORED_TARGET
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
-_UTF16 = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# llm.c's files begin with 256 int32: one of these numbers, a version, and the count of ids.
+_HEADERS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHUNK = 2**17
 
 
@@ -46,7 +54,7 @@ class Windows(Batched):
 
 
 def load(given: str, context: int, dtype: str) -> dict[str, Any]:
-    sources = {split: _unique(files) for split, files in _splits(existing(given)).items()}
+    sources = {split: unique(files) for split, files in _splits(existing(given)).items()}
     ids = [f for files in sources.values() for f in files if f.suffix.lower() in _TOKEN_SUFFIXES]
     parts, vocabulary = {}, 0 if ids else 256
     for split, files in sources.items():
@@ -77,15 +85,6 @@ def _splits(path: Path) -> dict[str, list[Path]]:
     return splits
 
 
-def _unique(files: list[Path]) -> list[Path]:
-    """A link to a file that is there already would put the same text in two splits."""
-    first: dict[Path, Path] = {}
-    for file in files:
-        first.setdefault(file.resolve(), file)
-    warn_left_out([f for f in files if first[f.resolve()] != f], "links to files already read")
-    return list(first.values())
-
-
 def _chunks(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
@@ -94,23 +93,30 @@ def _chunks(path: Path) -> Iterator[bytes]:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _is_text(path: Path) -> bool:
+def _marked_as(path: Path) -> str | None:
+    """The encoding that its byte-order mark names. Any other text is taken byte for byte."""
     start = next(_chunks(path), b"")
-    return start.startswith(_UTF16) or b"\0" not in start
+    # Whole characters, or it would not decode: 4 bytes, or 3 and 2 for the shorter marks.
+    matches = (recognised(start[:size]) for size in (4, 3, 2))
+    return next((match.encoding for match in matches if match.bom), None)
+
+
+def _is_text(path: Path) -> bool:
+    return bool(_marked_as(path)) or b"\0" not in next(_chunks(path), b"")
 
 
 def _text(files: Sequence[Path]) -> NDArray[np.uint8]:
     """As UTF-8 with plain line ends. One file that is so already is mapped where it lies."""
     if not any(file.stat().st_size for file in files):
         return np.empty(0, np.uint8)
-    marked = next(_chunks(files[0]), b"").startswith((codecs.BOM_UTF8, *_UTF16))
+    marked = _marked_as(files[0])
     if len(files) == 1 and not marked and not any(b"\r" in chunk for chunk in _chunks(files[0])):
         return np.memmap(files[0], np.uint8, "r")
     with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as joined:
         for path in files:
-            wide = next(_chunks(path), b"").startswith(_UTF16)
+            wide = {"utf_16", "utf_32"} & {_marked_as(path)}
             errors = "replace" if wide else "surrogateescape"
-            with path.open(encoding="utf-16" if wide else "utf-8-sig", errors=errors) as file:
+            with path.open(encoding=next(iter(wide), "utf-8-sig"), errors=errors) as file:
                 while text := file.read(_CHUNK):
                     joined.write(text.encode("utf-8", "surrogateescape"))
         joined.flush()
@@ -123,13 +129,40 @@ def _token_ids(path: Path, dtype: str) -> NDArray[Any]:
         if array.dtype.kind not in "iu":
             raise ConfigError(f"{path} holds {array.dtype}, not token ids.", "Save integers.")
         return array.reshape(-1)
-    size = path.stat().st_size
+    size, start = path.stat().st_size, next(_chunks(path), b"")
+    if stated := _HEADERS.get(int.from_bytes(start[:4], "little")):
+        count = int.from_bytes(start[8:12], "little")
+        if not count or size != _HEADER_BYTES + count * np.dtype(stated).itemsize:
+            raise ConfigError(
+                f"{path} has {size:,} bytes, but its llm.c header claims {count:,} {stated} ids.",
+                "Write or copy the file again.",
+            )
+        return np.memmap(path, stated, "r", _HEADER_BYTES)
     if not size or size % np.dtype(dtype).itemsize:
         raise ConfigError(
             f"{path} has {size:,} bytes, which is no whole number of {dtype} ids.",
             "Give their type (data.dtype=uint32), or write the file again.",
         )
-    return np.memmap(path, dtype, "r")
+    ids = np.memmap(path, dtype, "r")
+    for wider in ("int64", "uint32", "uint16"):
+        if _are_parts_of(ids, wider):
+            raise ConfigError(
+                f"{path} read as {dtype} is padded with zeros, as {wider} ids would be.",
+                f"Add data.dtype={wider}. If they really are {dtype}, save them as .npy.",
+            )
+    return ids
+
+
+def _are_parts_of(ids: NDArray[Any], wider: str) -> bool:
+    """Whether the upper parts of wider ids would be all but empty, and the lowest varied."""
+    parts = np.dtype(wider).itemsize // ids.itemsize
+    if parts < 2 or len(ids) % parts:
+        return False
+    start = np.asarray(ids[:_CHUNK])
+    whole, lowest = start.view(wider), start[::parts]
+    # A vocabulary may pass the narrower type several times over.
+    reach = 8 * 256**ids.itemsize if lowest.max() >= 1024 else 256**ids.itemsize
+    return bool(whole.min() >= 0 and whole.max() < reach and len(np.unique(lowest)) > 2)
 
 
 def _vocabulary(ids: NDArray[Any], path: Path) -> int:

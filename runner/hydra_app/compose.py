@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,17 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
-from runner.base.errors import ConfigError, first_line
+from runner.base.errors import ConfigError, first_line, show
 from runner.base.files import absolute, writing_to
 from runner.base.ranks import world_size
 from runner.config.experiment import flatten
 from runner.config.job import PARTS, Job, Origin, read_job
+from runner.config.overrides import key_of
 from runner.hydra_app.grammar import single_value
 from runner.hydra_app.internals import Loader
+from runner.hydra_app.references import helpers, require_bounded
+
+KEEPS_LOGGING = ContextVar("keeps_logging", default=False)
 
 
 @contextmanager
@@ -54,7 +59,10 @@ def typed(config: DictConfig) -> list[str]:
 
 def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any]:
     """The job's part of a config, or some sections of it, as plain values."""
-    keys = [key for key in config if key != "hydra" and (not sections or key in sections)]
+    raw = _unresolved(config)
+    require_bounded(raw)
+    left_out = {"hydra", *helpers(raw, map(key_of, typed(config)))}
+    keys = [key for key in config if key not in left_out and (not sections or key in sections)]
     with resolving(config):
         return {str(key): _plain(config[key]) for key in keys}
 
@@ -88,7 +96,7 @@ def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
         overrides=typed(config),
         flags=flags,
         choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
-        formulas={k: v for k, v in flatten(raw) if isinstance(v, str) and "${" in v},
+        formulas={k: show(v) for k, v in flatten(raw) if "${" in show(v)},
         working_folder=config.hydra.runtime.cwd,
         folder=str(folder),
     )
@@ -106,7 +114,7 @@ def as_hydra_job(
     OmegaConf.update(config, key, str(folder).replace("${", "\\${"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    return run_job(lambda _: work(), config, key, None, context)
+    return run_job(lambda _: work(), config, key, None, context, not KEEPS_LOGGING.get())
 
 
 def result_of(returned: JobReturn) -> Any:

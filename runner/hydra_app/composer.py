@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from runner.base import console
 from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.experiment import within
 from runner.config.job import Job
@@ -19,6 +20,8 @@ from runner.sweep.vetting import require_comparable, vet
 
 if TYPE_CHECKING:
     from runner.training.services import Services
+
+_CHECKED_IN_SILENCE = 200
 
 
 class Composer(Host):
@@ -35,6 +38,8 @@ class Composer(Host):
 
     def read(self, overrides: Sequence[Sequence[str]]) -> list[Job]:
         """Compose each job, and find the mistakes that need neither data nor torch."""
+        if len(overrides) > _CHECKED_IN_SILENCE:
+            console.say(f"Checking {len(overrides):,} jobs.")
         jobs = [self.compose(list(words)) for words in overrides]
         self._require_some_owner(jobs)
         require_comparable(jobs)
@@ -49,7 +54,10 @@ class Composer(Host):
             except ConfigError as error:
                 return checked(self._without(job.origin.overrides, error))
 
-        jobs = list(map(checked, jobs))
+        from runner.training.loaded import by_data
+
+        done = {n: checked(jobs[n]) for n in by_data(range(len(jobs)), jobs.__getitem__)}
+        jobs = [done[number] for number in sorted(done)]
         self._require_some_owner(jobs)
         self._dropped = {}
         return jobs
@@ -61,7 +69,8 @@ class Composer(Host):
         folder = folder_at(config, "hydra.sweep.dir", "hydra.sweep.subdir")
         if not job.origin.uses_own_folder:
             return moved(job, folder)
-        known = {name: getattr(job, name) for name in ("name", "examples", "steps", "notices")}
+        kept = ("name", "examples", "data_fingerprint", "steps", "notices")
+        known = {name: getattr(job, name) for name in kept}
         return replace(make_job(config, flags_of(self._context), folder), **known)
 
     def wrapper(self, job: Job) -> Wrapper:

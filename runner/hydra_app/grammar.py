@@ -1,22 +1,27 @@
 """Overrides as people type them, put into Hydra's grammar, and expanded into a sweep's jobs."""
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from itertools import product
+from itertools import accumulate, product
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, ValueType
+from hydra.core.override_parser.types import Override, RangeSweep, ValueType
 from hydra.errors import HydraException
 from hydra.types import RunMode
 
 from runner.base.errors import ConfigError, first_line
 from runner.config.overrides import key_of, quote
+from runner.config.sections import LimitKeys
+from runner.schema.yaml_limits import DEEPEST, too_deep
 
 # What marks a value as more than plain text to Hydra.
 _SYNTAX = re.compile(r"""^['"\[{]|^\w+\(|\$\{""")
+_QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
+_NONE = re.compile(_QUOTED.pattern + r"|(?:^|(?<=[,\[:])|(?<=[,:] ))None(?=$|[,\]}])")
 
 
 def tidy(word: str) -> str:
@@ -27,6 +32,12 @@ def tidy(word: str) -> str:
             f"{word} is neither a command nor an override.",
             "Write key=value, with no spaces around = or after commas. --help lists the commands.",
         )
+    nesting = accumulate((c in "[{(") - (c in "]})") for c in _QUOTED.sub("", value))
+    if key.count(".") + max(nesting, default=0) > DEEPEST:
+        raise too_deep(f"{word[:40]}...")
+    # Python's spelling, which wandb's agent writes.
+    value = _NONE.sub(lambda match: "null" if match[0] == "None" else match[0], value)
+    word = key + equals + value
     if key in ("experiment", "param_groups") and not value.startswith("{"):
         word = f"+{word}"
     if _is_one_path(key, value):
@@ -87,7 +98,10 @@ def check_sweeps(overrides: list[Override], mode: RunMode) -> None:
 
 
 def expand(
-    params: Mapping[str, Any], overrides: Sequence[str], loader: ConfigLoader | None
+    params: Mapping[str, Any],
+    overrides: Sequence[str],
+    loader: ConfigLoader | None,
+    most: int = LimitKeys.jobs,
 ) -> list[list[str]]:
     """Every combination. An override replaces the same key of a preset's `params`."""
     parser = OverridesParser.create(config_loader=loader)
@@ -99,8 +113,10 @@ def expand(
             values = [word]
         elif not override.is_discrete_sweep():
             raise ConfigError(f"{word} has no end of values.", "List them: key=a,b,c.")
-        elif key.startswith(("compare.", "sweep.", "study.")):
+        elif key.startswith(("compare.", "sweep.", "study.", "limits.")):
             raise ConfigError(f"{word} sweeps a key of the sweep itself.", "Give it one value.")
+        elif isinstance(span := override.value(), RangeSweep) and _length(span) > most:
+            raise _too_many(word, _length(span), most)
         else:
             try:
                 values = [f"{key}={value}" for value in override.sweep_string_iterator()]
@@ -112,7 +128,23 @@ def expand(
         if not values:
             raise ConfigError(f"{word} has no values, so the sweep has no jobs.", "Correct it.")
         axes[key_of(word)] = values
+    if (jobs := math.prod(map(len, axes.values()))) > most:
+        sizes = [f"{len(values):,} of {key}" for key, values in axes.items() if len(values) > 1]
+        raise _too_many(f"A sweep over {' and '.join(sizes)}", jobs, most)
     return [list(job) for job in product(*axes.values())]
+
+
+def _length(span: RangeSweep) -> float:
+    if not span.step:
+        raise ConfigError("A range with a step of 0 has no end.", "Give it another step.")
+    return float((span.stop or 0) - (span.start or 0)) / span.step
+
+
+def _too_many(what: str, jobs: float, most: int) -> ConfigError:
+    return ConfigError(
+        f"{what} makes {jobs:,.0f} jobs, and the limit is {most:,}.",
+        "Sweep fewer values, or raise limits.jobs. A study chooses its own rates and seeds.",
+    )
 
 
 def single_value(word: str) -> tuple[str, Any] | None:

@@ -22,11 +22,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, suggest
 from runner.config.experiment import flatten
-from runner.config.job import PARTS
+from runner.config.job import PARTS, TOP_LEVEL
 from runner.config.overrides import key_of
 from runner.hydra_app.grammar import check_sweeps, parse
+from runner.hydra_app.references import helpers
 from runner.hydra_app.source import ConfigFolder
-from runner.schema.options import BUILT_IN
+from runner.schema.options import BUILT_IN, formula_of
 
 
 class Loader(ConfigLoaderImpl):
@@ -41,6 +42,7 @@ class Loader(ConfigLoaderImpl):
         super().__init__(search_path)
         self.flags = flags
         self._composed: dict[tuple[Any, ...], DictConfig] = {}
+        self._suited: dict[tuple[Any, ...], Any] = {}
         self._targets: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,13 +85,20 @@ class Loader(ConfigLoaderImpl):
         key = (name, mode, *choices)
         if key not in self._composed:
             self._composed[key] = self._load_configuration_impl(name, choices, mode, True, False)
-            _settle_rates(self._composed[key])
+            self._suited[key] = _settle_rates(self._composed[key])
         config = deepcopy(self._composed[key])
+        served = _helpers(config)
         for override in values:
             if not override.is_sweep_override():
                 if not override.is_delete():
                     override.type = OverrideType.FORCE_ADD
                 self._apply_overrides_to_config([override], config)
+        _settle_named_optimizers(config, self._suited[key])
+        # An override may have replaced all that referred to one.
+        typed = {override.key_or_group.partition(".")[0] for override in values}
+        with open_dict(config):
+            for name in served and served - typed - _helpers(config):
+                del config[name]
         return config
 
     def _sets_value(self, override: Override) -> bool:
@@ -121,13 +130,32 @@ class Loader(ConfigLoaderImpl):
         return groups
 
 
-def _settle_rates(config: DictConfig) -> None:
-    """Put the data option's `suited_lr` into the optimizers that ask for it, then drop it."""
+def _helpers(config: DictConfig) -> set[str]:
+    foreign = set(config) - {*TOP_LEVEL, "hydra"}
+    return helpers(OmegaConf.to_container(config)) if foreign else set()  # type: ignore[arg-type]
+
+
+def _settle_rates(config: DictConfig) -> Any:
+    """Put the data option's `suited_lr` into the optimizers that ask for it, and take it out."""
     for key, value in flatten(OmegaConf.to_container(config)):  # type: ignore[arg-type]
         if isinstance(value, str) and value.startswith("${oc.select:suited_lr."):
             OmegaConf.update(config, key, OmegaConf.select(config, key))
     with open_dict(config):
-        config.pop("suited_lr", None)
+        return OmegaConf.create({"suited_lr": config.pop("suited_lr", None)})
+
+
+def _settle_named_optimizers(config: DictConfig, suited: DictConfig) -> None:
+    """A group's `optimizer: NAME` gets the rate that `optimizer=NAME` does."""
+    groups = config._get_node("param_groups", validate_access=False)
+    plain: Any = OmegaConf.to_container(groups) if isinstance(groups, DictConfig) else None
+    for label, group in plain.items() if isinstance(plain, dict) else ():
+        keys = group.get("optimizer") if isinstance(group, dict) else None
+        keys = {"name": keys} if isinstance(keys, str) else keys
+        unset = isinstance(keys, dict) and not keys.keys() & {"lr", "_target_"}
+        if unset and (formula := formula_of("optimizer", str(keys.get("name")), "lr")):  # type: ignore[union-attr]
+            rate = OmegaConf.merge(suited, {"lr": formula}).lr
+            with open_dict(config):
+                config.param_groups[label].optimizer = {**keys, "lr": rate}  # type: ignore[dict-item]
 
 
 def _target(config: Any, key: str) -> Any:

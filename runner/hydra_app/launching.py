@@ -11,8 +11,9 @@ from omegaconf import DictConfig
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
 from runner.base.files import shown
-from runner.config.job import Job
-from runner.hydra_app.compose import flags_of, result_of, typed
+from runner.config.job import Job, read_section
+from runner.config.sections import LimitKeys
+from runner.hydra_app.compose import flags_of, resolve, result_of, typed
 from runner.hydra_app.composer import Composer
 from runner.hydra_app.elsewhere import score
 from runner.hydra_app.grammar import expand
@@ -31,7 +32,8 @@ def sweep(
 ) -> None:
     ours = launches_here(master)
     composer = Composer(context, master)
-    jobs = composer.read(expand(params, overrides, context.config_loader))
+    most = read_section(LimitKeys, resolve(master, ["limits"]), "limits").jobs
+    jobs = composer.read(expand(params, overrides, context.config_loader, most))
 
     from runner.sweep.rounds import Sweep
 

@@ -14,10 +14,13 @@ from runner.base import console, ranks
 from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.job import Job, read_job, read_section
 from runner.config.overrides import key_of
+from runner.config.sections import LimitKeys
 from runner.hydra_app import internals
 from runner.hydra_app.compose import as_hydra_job, folder_at, make_job, resolve, result_of
 from runner.hydra_app.elsewhere import train_elsewhere
-from runner.hydra_app.grammar import check_sweeps, expand, parse, tidy
+from runner.hydra_app.grammar import check_sweeps, expand, parse, single_value, tidy
+from runner.hydra_app.source import ConfigFolder
+from runner.schema.keys import integer, read_value
 
 T = TypeVar("T")
 
@@ -33,6 +36,11 @@ class Request:
         self.loader = internals.start_loader(flags.config_dir, flags.config_name)
         if not flags.shell_completion:
             flags.overrides = list(map(tidy, flags.overrides))
+        # The files cannot say how large they may be.
+        ConfigFolder.most_values = LimitKeys.config_values
+        for word in flags.overrides:
+            if key_of(word) == "limits.config_values" and (pair := single_value(word)):
+                ConfigFolder.most_values = read_value(integer(1), pair[1], pair[0])
         self._name, self.keys = flags.config_name or "config", set(map(key_of, flags.overrides))
 
     @cached_property
@@ -59,7 +67,7 @@ class Request:
     def expanded(self) -> list[list[str]]:
         """Each job's overrides."""
         params = OmegaConf.select(self.config, "hydra.sweeper.params") or {}
-        return expand(params, self.overrides, self.loader)
+        return expand(params, self.overrides, self.loader, self.section(LimitKeys, "limits").jobs)
 
     def show(self) -> bool:
         """Carry out a flag that only shows something, if there is one."""

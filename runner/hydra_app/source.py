@@ -1,6 +1,5 @@
 """Config folders for Hydra, read the way people really save files."""
 
-import codecs
 import io
 import re
 from pathlib import Path
@@ -12,12 +11,18 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, first_line
+from runner.base.text import read_text
+from runner.config.sections import LimitKeys
+from runner.schema.yaml_limits import require_within_limits, too_large
 
 _SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
+_BYTES_A_VALUE = 200
 
 
 class ConfigFolder(ConfigSource):
     """Unlike Hydra's own, it takes `.yml`, byte-order marks and UTF-16, and fails in few words."""
+
+    most_values = LimitKeys.config_values
 
     @staticmethod
     def scheme() -> str:
@@ -44,8 +49,11 @@ class ConfigFolder(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._file(config_path)
         assert path is not None
-        text = _read_text(path)
+        if path.stat().st_size > _BYTES_A_VALUE * self.most_values:
+            raise too_large(str(path), self.most_values)
+        text = read_text(path)
         try:
+            require_within_limits(text, path, self.most_values)
             config = OmegaConf.load(io.StringIO(text))
             # Hydra stops looking for `# @package` at the first other comment.
             bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)
@@ -55,6 +63,8 @@ class ConfigFolder(ConfigSource):
                 header["package"] = "_global_"
         except yaml.YAMLError as error:
             raise _yaml_error(path, text, error) from None
+        except ConfigError:
+            raise
         except (OmegaConfBaseException, OSError, ValueError) as error:
             problem = f"{path} is not a valid config: {first_line(error)}"
             raise ConfigError(problem, "Correct it.") from None
@@ -69,20 +79,6 @@ class ConfigFolder(ConfigSource):
             return None
         paths = (Path(self.path, stem + suffix) for suffix in _SUFFIXES)
         return next((path for path in paths if path.is_file()), None)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        # What Windows editors call ANSI.
-        text = raw.decode("cp1252", "replace")
-    return io.StringIO(text, newline=None).read()
 
 
 def _yaml_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:

@@ -18,11 +18,13 @@ from runner.base.errors import ConfigError, first_line
 from runner.config.experiment import experiment_of, within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
+from runner.config.roles import FINGERPRINT
 from runner.config.sections import CompareKeys, StudyKeys
 from runner.hydra_app.composer import Composer
 from runner.hydra_app.grammar import expand, single_value, swept_keys
 from runner.hydra_app.launching import hand_to_launcher, launches_here
 from runner.hydra_app.request import Request
+from runner.records.folder import require_same_data
 from runner.records.results import Result, collect
 from runner.records.summary import Summary
 from runner.study.trainer import Ending, Trainer, refuse_swept
@@ -76,8 +78,11 @@ class StudyTrainer(Trainer):
                 ours, rate = self._jobs[entry], None
                 if run.job.peak:
                     rate = float(f"{run.job.peak / ours.lr_scale:.12g}")
-                if rate or run.job.lr_scale == ours.lr_scale:
-                    yield Trial(entry, rate, run.seed), Ending(run.status, run.summary.metrics)
+                same_data = run.summary.data_fingerprint in (None, ours.data_fingerprint)
+                same_data = same_data or _data_follows_seed(ours)
+                if same_data and (rate or run.job.lr_scale == ours.lr_scale):
+                    metrics = {k: v for k, v in run.summary.metrics.items() if k not in run.stale}
+                    yield Trial(entry, rate, run.seed), Ending(run.status, metrics)
 
     def train(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Ending]]:
         sweep, jobs = self._sweep, {}
@@ -92,20 +97,22 @@ class StudyTrainer(Trainer):
         if not jobs:
             return
         waiting = dict(zip(sweep.add(list(jobs.values())), jobs, strict=True))
-        left = sweep.updates_left()
+        added, left = sweep.jobs, sweep.updates_left()
         if self._here:
             sweep.pack(spread=True)
             with closing(sweep.train(left)) as units:
                 for endings in units:
                     # A run that a signal stopped has no ending yet.
                     ended = [n for n, summary in endings.items() if not summary or summary.finished]
-                    yield from ((waiting.pop(n), self._ending(n)) for n in ended)
+                    yield from ((waiting.pop(n), self._ending(n, added[n])) for n in ended)
         else:
             placed = sweep.hand_over()
             # A launcher numbers its jobs in a row.
             for _, row in groupby(enumerate(left), lambda pair: pair[1] - pair[0]):
                 self._launch({number: placed[number] for _, number in row})
-        yield from ((trial, self._ending(number)) for number, trial in waiting.items())
+        yield from (
+            (trial, self._ending(number, added[number])) for number, trial in waiting.items()
+        )
 
     def lead(self, work: Callable[[], T]) -> T:
         with self._sweep.services.processes.together():
@@ -128,9 +135,16 @@ class StudyTrainer(Trainer):
         request = self._request
         hand_to_launcher(request.context, request.task, request.config, jobs)
 
-    def _ending(self, number: int) -> Ending:
+    def _ending(self, number: int, job: Job) -> Ending:
         result = self._sweep.result(number)
         if isinstance(result, Result):
+            # Another process may have loaded its data.
+            require_same_data(job, result.summary, job.folder)
+            if (metric := self.compare.metric) in result.stale:
+                raise ConfigError(
+                    f"compare.metric={metric} is not final: {job.name} {result.lacks(metric)}.",
+                    "Log it at the run's end too.",
+                )
             folder = os.path.relpath(result.job.folder, self.folder)
             return Ending(result.status, result.summary.metrics, folder)
         return Ending("failed", {}, os.path.relpath(result.folder, self.folder), result.reason)
@@ -193,8 +207,12 @@ def _own_words(job: Job) -> list[str]:
     return [word for word in words if not within(key_of(word), ["study"])]
 
 
+def _data_follows_seed(job: Job) -> bool:
+    return any(within(k, ["data"]) and "${seed}" in f for k, f in job.origin.formulas.items())
+
+
 def _identity(run: Result) -> str:
-    chosen = ("seed", *_CHOSEN.tune)
+    chosen = ("seed", FINGERPRINT, *_CHOSEN.tune)
     keys = {key: value for key, value in run.experiment.resolved.items() if key not in chosen}
     return json.dumps(keys, sort_keys=True)
 

@@ -1,14 +1,16 @@
 """The built-in models. Their keys can be checked without importing torch."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from runner.schema.keys import BelowOne, Count
+from runner.schema.keys import BelowOne, Count, choice, optional
 
 if TYPE_CHECKING:
     from torch import nn
 
 __all__ = ["cnn", "gpt", "gru", "linear", "mlp", "resnet"]
+
+Axis = Annotated[str | None, optional(choice("first", "last"))]
 
 
 def linear(input_shape: tuple[int, ...], num_classes: int) -> "nn.Module":
@@ -23,29 +25,41 @@ def mlp(input_shape: tuple[int, ...], num_classes: int, hidden: Count = 100) -> 
     return MLP(math.prod(input_shape), num_classes, hidden)
 
 
-def cnn(input_shape: tuple[int, ...], num_classes: int, channels: Count = 25) -> "nn.Module":
+def cnn(
+    input_shape: tuple[int, ...], num_classes: int, channels: Count = 25, channel_axis: Axis = None
+) -> "nn.Module":
     """For a signal, MNIST-1D's. For an image, two blocks of convolution and pooling."""
     from runner.models.images import two_blocks
     from runner.models.mnist1d import CNN
 
-    # Two dimensions are a greyscale image if square, and otherwise channels and length.
-    if len(input_shape) > 2 or (len(input_shape) == 2 and input_shape[0] == input_shape[1] >= 4):
-        return two_blocks(input_shape, num_classes, channels)
-    return CNN(input_shape, num_classes, channels)
+    if len(input_shape) > 2 or (_is_grey_image(input_shape) and not channel_axis):
+        return two_blocks(input_shape, num_classes, channels, channel_axis)
+    return CNN(input_shape, num_classes, channels, channel_axis)
 
 
-def gru(input_shape: tuple[int, ...], num_classes: int, hidden: Count = 6) -> "nn.Module":
+def _is_grey_image(shape: tuple[int, ...]) -> bool:
+    """Two dimensions are one if square, and otherwise channels and length."""
+    return len(shape) == 2 and shape[0] == shape[1] >= 4
+
+
+def gru(
+    input_shape: tuple[int, ...], num_classes: int, hidden: Count = 6, channel_axis: Axis = None
+) -> "nn.Module":
     from runner.models.mnist1d import GRU
 
-    return GRU(input_shape, num_classes, hidden)
+    return GRU(input_shape, num_classes, hidden, channel_axis)
 
 
 def resnet(
-    input_shape: tuple[int, ...], num_classes: int, channels: Count = 16, blocks: Count = 1
+    input_shape: tuple[int, ...],
+    num_classes: int,
+    channels: Count = 16,
+    blocks: Count = 1,
+    channel_axis: Axis = None,
 ) -> "nn.Module":
     from runner.models import images
 
-    return images.resnet(input_shape, num_classes, channels, blocks)
+    return images.resnet(input_shape, num_classes, channels, blocks, channel_axis)
 
 
 def gpt(

@@ -8,9 +8,9 @@ from runner.base.errors import ConfigError
 class ChannelsFirst(nn.Module):
     """Takes (height, width), (channels, height, width) or (height, width, channels)."""
 
-    def __init__(self, model: str, shape: tuple[int, ...]) -> None:
+    def __init__(self, model: str, shape: tuple[int, ...], axis: str | None) -> None:
         super().__init__()
-        self.last = len(shape) == 3 and shape[2] <= 4 < shape[0]
+        self.last = len(shape) == 3 and (axis == "last" if axis else shape[2] <= 4 < shape[0])
         self.shape = (shape[2], *shape[:2]) if self.last else (1, *shape)[-3:]
         if len(shape) not in (2, 3) or min(self.shape[1:]) < 4:
             raise ConfigError(
@@ -23,9 +23,9 @@ class ChannelsFirst(nn.Module):
         return x.permute(0, 3, 1, 2) if self.last else x.reshape(-1, *self.shape)
 
 
-def two_blocks(shape: tuple[int, ...], classes: int, channels: int) -> nn.Module:
+def two_blocks(shape: tuple[int, ...], classes: int, channels: int, axis: str | None) -> nn.Module:
     """Convolution and pooling twice, then two linear layers."""
-    images = ChannelsFirst("cnn", shape)
+    images = ChannelsFirst("cnn", shape, axis)
     inputs, height, width = images.shape
     return nn.Sequential(
         images,
@@ -50,9 +50,11 @@ class Residual(nn.Module):
         return nn.functional.relu(self.body(x) + self.skip(x))
 
 
-def resnet(shape: tuple[int, ...], classes: int, channels: int, blocks: int) -> nn.Module:
+def resnet(
+    shape: tuple[int, ...], classes: int, channels: int, blocks: int, axis: str | None
+) -> nn.Module:
     """He et al.'s network for CIFAR: three stages, each twice as wide and half as large."""
-    images = ChannelsFirst("resnet", shape)
+    images = ChannelsFirst("resnet", shape, axis)
     layers = [images, _normed(images.shape[0], channels, 3, 1), nn.ReLU()]
     width = channels
     for stage in range(3):

@@ -33,9 +33,12 @@ class MLP(nn.Module):
 class CNN(nn.Module):
     """Three convolutions of stride 2, then a linear layer."""
 
-    def __init__(self, shape: tuple[int, ...], classes: int, channels: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], classes: int, channels: int, axis: str | None = None
+    ) -> None:
         super().__init__()
-        self.signal = inputs, length = _signal("cnn", shape, shortest=3)
+        self.signal = _Signal("cnn", shape, axis, shortest=3)
+        inputs, length = self.signal.shape
         self.convolutions = nn.ModuleList()
         for kernel in (5, 3, 3):
             self.convolutions.append(nn.Conv1d(inputs, channels, kernel, stride=2, padding=1))
@@ -43,7 +46,7 @@ class CNN(nn.Module):
         self.head = nn.Linear(channels * length, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, *self.signal)
+        x = self.signal.channels_first(x)
         for convolution in self.convolutions:
             x = convolution(x).relu()
         logits: Tensor = self.head(x.flatten(1))
@@ -53,14 +56,17 @@ class CNN(nn.Module):
 class GRU(nn.Module):
     """A bidirectional GRU whose outputs at all positions go to a linear layer."""
 
-    def __init__(self, shape: tuple[int, ...], classes: int, hidden: int) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], classes: int, hidden: int, axis: str | None = None
+    ) -> None:
         super().__init__()
-        self.signal = inputs, length = _signal("gru", shape, shortest=1)
+        self.signal = _Signal("gru", shape, axis, shortest=1)
+        inputs, length = self.signal.shape
         self.gru = nn.GRU(inputs, hidden, batch_first=True, bidirectional=True)
         self.head = nn.Linear(2 * hidden * length, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs, _ = self.gru(x.reshape(-1, *self.signal).transpose(1, 2))
+        outputs, _ = self.gru(self.signal.channels_first(x).transpose(1, 2))
         logits: Tensor = self.head(outputs.flatten(1))
         return logits
 
@@ -70,12 +76,17 @@ def _flat(x: Tensor, like: nn.Linear) -> Tensor:
     return x if x.is_floating_point() else x.to(like.weight.dtype)
 
 
-def _signal(model: str, shape: tuple[int, ...], shortest: int) -> tuple[int, int]:
-    """An input's channels and length."""
-    if len(shape) not in (1, 2) or shape[-1] < shortest:
-        raise ConfigError(
-            f"model={model} takes inputs of shape (length,) or (channels, length), at least "
-            f"{shortest} long, but the data's have shape {tuple(shape)}.",
-            "Use model=mlp, which takes any shape, or your own (model._target_=...).",
-        )
-    return (shape[0] if len(shape) == 2 else 1), shape[-1]
+class _Signal:
+    def __init__(self, model: str, shape: tuple[int, ...], axis: str | None, shortest: int) -> None:
+        self._last = axis == "last" and len(shape) == 2
+        # Channels and length.
+        self.shape = shape[::-1] if self._last else (1, *shape)[-2:]
+        if len(shape) not in (1, 2) or self.shape[1] < shortest:
+            raise ConfigError(
+                f"model={model} takes inputs of shape (length,) or (channels, length), at least "
+                f"{shortest} long, but the data's have shape {tuple(shape)}.",
+                "Use model=mlp, which takes any shape, or your own (model._target_=...).",
+            )
+
+    def channels_first(self, x: Tensor) -> Tensor:
+        return x.transpose(1, 2) if self._last else x.reshape(-1, *self.shape)

@@ -8,6 +8,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.optim.together import ratio, set_momentum
+from runner.schedules.library import Built
 from runner.schedules.schedule import Schedule
 
 
@@ -20,10 +21,8 @@ class Scheduler(LRScheduler):
 
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]) -> None:
         rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
-        ours = getattr(schedule, "_schedule_for", None)
-        self._fresh: Callable[[int], float] = ours(max(rates)) if ours else schedule
-        # Copied, so that one plateau schedule can serve several optimizers.
-        self._schedule = self._copy()
+        self._given, self._highest = schedule, max(rates)
+        self._draw()
         self._seen: list[tuple[int, float]] = []
         peak = getattr(self._fresh, "peak", None)
         self._leader = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
@@ -57,6 +56,22 @@ class Scheduler(LRScheduler):
             self._observe(step, metric)
         self.last_epoch, self._step_count = state_dict["steps"] - 1, state_dict["steps"] + 2
         self.step()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Curves are closures, so they are drawn again."""
+        return {k: v for k, v in vars(self).items() if k not in ("_fresh", "_schedule")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _seen=[])
+        self._draw()
+        for step, metric in state["_seen"]:
+            self._observe(step, metric)
+
+    def _draw(self) -> None:
+        given = self._given
+        self._fresh = given.under(self._highest) if isinstance(given, Built) else given
+        # Copied, so that one plateau schedule can serve several optimizers.
+        self._schedule = self._copy()
 
     def _copy(self) -> Callable[[int], float]:
         remembers = isinstance(self._fresh, Schedule) and self._fresh.shape.monitors

@@ -12,11 +12,14 @@ from filelock import FileLock, Timeout
 
 from runner.base.errors import ConfigError
 from runner.base.files import shown, write_text, writing_to
+from runner.base.text import read_text
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job, read_job
 from runner.config.roles import Role, keys_with
+from runner.config.sections import LimitKeys
 from runner.records import history, summary
 from runner.records.summary import Summary, read_summary
+from runner.schema.yaml_limits import LOADER, require_within_limits
 
 CONFIG = "config.yaml"
 MODEL = "model.pt"
@@ -36,9 +39,12 @@ def dump_config(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
 
 
-def parse_config(text: str | bytes, source: Path) -> dict[str, Any]:
+def parse_config(text: str, source: Path) -> dict[str, Any]:
     try:
-        config = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        require_within_limits(text, source, max(len(text), LimitKeys.config_values))
+        config = yaml.load(text, LOADER)
+    except ConfigError:
+        raise
     except (yaml.YAMLError, ValueError):
         config = None
     if not isinstance(config, dict):
@@ -51,11 +57,7 @@ def write_config(folder: Path, config: dict[str, Any]) -> None:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / CONFIG
-    try:
-        return parse_config(path.read_bytes(), path)
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    return parse_config(read_text(folder / CONFIG), folder / CONFIG)
 
 
 def stored_job(folder: Path, summary: Summary) -> Job:
@@ -106,7 +108,19 @@ def previous_run(job: Job) -> Summary | None:
             else "Keep those as they were, or start a run in another folder.\n"
             "To go on from this run under another schedule or length, use branch_from=.",
         )
+    require_same_data(job, previous, folder)
     return previous
+
+
+def require_same_data(job: Job, earlier: Summary, folder: Path) -> None:
+    """`earlier` is the run in `folder`, which the job goes on from or is compared with."""
+    if len({job.data_fingerprint, earlier.data_fingerprint} - {None}) > 1:
+        raise ConfigError(
+            f"The data has changed since {shown(folder)} was trained: its fingerprint was "
+            f"{earlier.data_fingerprint}, and is now {job.data_fingerprint}.",
+            "Put the old data back, or start again in another folder. If only its rounding "
+            f"differs, set data_fingerprint to null in {summary.NAME}.",
+        )
 
 
 @contextmanager

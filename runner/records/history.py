@@ -1,8 +1,9 @@
 """metrics.jsonl: one row an update."""
 
 import json
+import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -37,6 +38,21 @@ def _line(row: Row) -> str:
 
 def read_history(folder: Path) -> Iterator[Row]:
     return (row for _, row in _lines(folder))
+
+
+def last_logged(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    """The last step that has each of these, found from the end of the file."""
+    steps = {}
+    with (
+        suppress(OSError, ValueError),
+        (folder / NAME).open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        for name in names:
+            if (place := text.rfind(f"{_encode(name)}:".encode(), 0)) >= 0:
+                text.seek(text.rfind(b"\n", 0, place) + 1)
+                steps[name] = json.loads(text.readline())["step"]
+    return steps
 
 
 def copy_history(source: Path, destination: Path, steps: int) -> None:

@@ -37,7 +37,7 @@ class Progress:
         self._run = bar("run", end, start)
         self._epoch: tqdm[Any] | None = None
         self._validation: Row = {}
-        self._shown = time.monotonic()
+        self._shown, self._has_bar = time.monotonic(), sys.stderr.isatty()
 
     def show(self, row: Row) -> None:
         step, clock = row["step"], time.monotonic()
@@ -45,7 +45,9 @@ class Progress:
             self._validation = row
         if self._run.disable:
             tenth = step * 10 // self._end > (step - 1) * 10 // self._end and not self._quiet
-            if tenth or clock - self._shown > _SECONDS_BETWEEN_LINES:
+            # In a terminal, a worker's parent has a bar.
+            overdue = clock - self._shown > _SECONDS_BETWEEN_LINES and not self._has_bar
+            if tenth or overdue:
                 self._shown = clock
                 place = f"step {step:,}/{self._end:,}  epoch {row['epoch']}"
                 console.say(f"{place}  {self._training(row, 'train/')}  {self._held_out()}".strip())

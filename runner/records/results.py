@@ -1,15 +1,18 @@
 """Reading the results in some folders, and setting aside those that cannot be ranked."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute
-from runner.config.experiment import Experiment, experiment_of
+from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.job import Job
+from runner.config.roles import FINGERPRINT
 from runner.records.folder import MANIFEST, is_run, stored_job
+from runner.records.history import last_logged
 from runner.records.manifest import read_manifest
 from runner.records.summary import Summary, read_summary
 
@@ -18,11 +21,13 @@ _DEEPEST = 4
 
 @dataclass(frozen=True)
 class Result:
-    """A run that completed or diverged, as read from its folder."""
+    """A run that has ended, as read from its folder."""
 
     job: Job
     summary: Summary
     experiment: Experiment
+    # The metrics that it stopped logging before its end, each with its last step.
+    stale: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
@@ -33,7 +38,13 @@ class Result:
         return self.job.seed
 
     def value(self, metric: str) -> float | None:
-        return self.summary.metrics.get(metric)
+        return None if metric in self.stale else self.summary.metrics.get(metric)
+
+    def lacks(self, metric: str) -> str:
+        """Why it has no `value`."""
+        if metric not in self.stale:
+            return f"has no finite {metric}"
+        return f"last logged {metric} at step {self.stale[metric]:,} of {self.summary.steps:,}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +59,9 @@ class Excluded:
 @dataclass
 class Found:
     sources: Sequence[Path]
+    # Those that completed or diverged.
     runs: list[Result] = field(default_factory=list)
+    failed: list[Result] = field(default_factory=list)
     excluded: list[Excluded] = field(default_factory=list)
     # The words of each sweep's command.
     commands: list[list[str]] = field(default_factory=list)
@@ -59,27 +72,47 @@ class Found:
 
 
 def collect(sources: Sequence[Path]) -> Found:
-    found = Found(sources)
+    """The order of `sources` changes nothing."""
+    found = Found(sources := sorted(sources))
     names: dict[Path, str] = {}
-    seen: set[Path] = set()
-    first: dict[str, Path] = {}
+    reads: dict[Path, tuple[Path, Result | Excluded]] = {}
     for source in sources:
         for folder, problem in _walk(source, found, names, _DEEPEST):
-            if folder.resolve() in seen:
-                continue
-            seen.add(folder.resolve())
-            read = problem or read_result(folder)
-            if isinstance(read, Result):
-                twin = first.setdefault(read.experiment.identity, folder)
-                if twin != folder:
-                    read = Excluded(folder, "duplicate", f"the same experiment and seed as {twin}")
-                else:
-                    found.runs.append(read)
-                    if read.status == "diverged":
-                        read = Excluded(folder, "diverged", read.summary.error or "diverged")
-            if isinstance(read, Excluded):
-                found.excluded.append(replace(read, name=names.get(folder, read.name)))
+            if (real := folder.resolve()) not in reads:
+                reads[real] = folder, problem or _read(folder)
+    _tell_data_apart([read for _, read in reads.values() if isinstance(read, Result)])
+    first: dict[str, Path] = {}
+    for folder, read in reads.values():
+        if isinstance(read, Result) and read.status == "failed":
+            found.failed.append(read)
+            read = _unfinished(read.job, read.summary)
+        if isinstance(read, Result):
+            twin = first.setdefault(read.experiment.identity, folder)
+            if twin != folder:
+                read = Excluded(folder, "duplicate", f"the same experiment and seed as {twin}")
+            else:
+                found.runs.append(read)
+                if read.status == "diverged":
+                    read = Excluded(folder, "diverged", read.summary.error or "diverged")
+        if isinstance(read, Excluded):
+            found.excluded.append(replace(read, name=names.get(folder, read.name)))
     return found
+
+
+def _tell_data_apart(runs: Sequence[Result]) -> None:
+    """Where the same keys gave different data, its fingerprint joins them.
+
+    So a run that has none is ranked with the others, unless they disagree among themselves.
+    """
+    alike = defaultdict(list)
+    for run in runs:
+        keys = run.experiment.resolved.items()
+        alike[frozenset(pair for pair in keys if within(pair[0], ("data", "task")))].append(run)
+    for group in alike.values():
+        if len({run.summary.data_fingerprint for run in group} - {None}) > 1:
+            for run in group:
+                mark = run.summary.data_fingerprint or "unknown"
+                run.experiment.spelled[FINGERPRINT] = run.experiment.resolved[FINGERPRINT] = mark
 
 
 def _walk(
@@ -118,22 +151,44 @@ def _walk(
 
 
 def read_result(folder: Path) -> Result | Excluded:
+    """A result only if it completed or diverged."""
+    read = _read(folder)
+    if isinstance(read, Result) and not read.summary.finished:
+        return _unfinished(read.job, read.summary)
+    return read
+
+
+def _unfinished(job: Job, summary: Summary) -> Excluded:
+    reason = summary.error or f"at step {summary.steps:,} of {summary.planned_steps or 0:,}"
+    return Excluded(job.folder, summary.status, reason, " ".join(job.origin.overrides))
+
+
+def _read(folder: Path) -> Result | Excluded:
     try:
         summary = read_summary(folder)
         job = stored_job(folder, summary)
     except ConfigError as error:
         reason = first_line(error).replace(f"{folder}{os.sep}", "")
         return Excluded(folder, "skipped", reason)
-    if not summary.finished:
-        reason = summary.error or f"at step {summary.steps:,} of {summary.planned_steps or 0:,}"
-        return Excluded(folder, summary.status, reason, " ".join(job.origin.overrides))
+    if not summary.finished and summary.status != "failed":
+        return _unfinished(job, summary)
     experiment = experiment_of(job)
     if summary.parent:
         # What matters is the kind of run that it branched from, not where that was stored.
         parent = Path(str(summary.parent.get("folder"))).name
         experiment.resolved["branch_from"] = str(summary.parent.get("lineage"))
         experiment.spelled["branch_from"] = f"{parent}@{summary.parent.get('step')}"
-    return Result(job, summary, experiment)
+    return Result(job, summary, experiment, _stale(job, summary))
+
+
+def _stale(job: Job, summary: Summary) -> dict[str, int]:
+    """A value is final if it is from the run's last tenth, or from the end of its last epoch."""
+    if summary.status != "completed" or (job.task.built_in and not job.callbacks):
+        return {}
+    end = summary.steps
+    recent = min(0.9 * end, end - end % job.timeline.steps_per_epoch or end)
+    steps = last_logged(job.folder, [n for n in summary.metrics if not n.startswith("test/")])
+    return {name: step for name, step in steps.items() if step < recent}
 
 
 def _natural(path: Path) -> tuple[int, str]:

@@ -33,6 +33,7 @@ class Summary:
     metrics: dict[str, float | None] = field(default_factory=dict)
     error: str | None = None
     train_examples: int | None = None
+    data_fingerprint: str | None = None
     examples_seen: int = 0
     planned_examples: int | None = None
     timing: dict[str, Any] = field(default_factory=dict)
@@ -67,6 +68,7 @@ def read_summary(folder: Path) -> Summary:
         whole = (
             record["status"] in get_args(Status)
             and isinstance(record["steps"], int)
+            and isinstance(summary.data_fingerprint, str | None)
             and summary.processes >= 1
             and all(isinstance(count, int | None) for count in counts)
             and all(isinstance(value, int | float | None) for value in summary.metrics.values())

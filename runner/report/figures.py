@@ -14,7 +14,7 @@ from runner.base.metrics import is_accuracy
 from runner.config.comparing import BUDGET
 from runner.report import style
 from runner.report.traces import Trace, read_traces
-from runner.report.wording import MOST_ENTRIES, title
+from runner.report.wording import MOST_ENTRIES, fate, title
 
 _WIDTH = 11
 _ROWS_FOR_A_PAPER = 4
@@ -91,7 +91,7 @@ class Figures:
             look = self.looks[entry.label]
             if entry.mean is None:
                 place = axes.get_yaxis_transform()
-                axes.text(0.02, row, "diverged", transform=place, va="center", color="#555555")
+                axes.text(0.02, row, fate([entry]), transform=place, va="center", color="#555555")
                 continue
             seeds = list(entry.scores.values())
             axes.plot(seeds, [row] * len(seeds), "|", color=look.colour, markersize=8, alpha=0.6)
@@ -123,7 +123,7 @@ class Figures:
                 place = _plotted_rate(entry, entry.chosen.rate), entry.chosen.mean or 0.0
                 axes.plot(*place, "o", markersize=12, fillstyle="none", color=look.colour)
             lost = [
-                min(limit, _plotted_rate(entry, c.rate)) for c in entry.candidates if c.diverged
+                min(limit, _plotted_rate(entry, c.rate)) for c in entry.candidates if c.mean is None
             ]
             if lost:
                 # Along the top, a row for each entry: they have no value to stand at.
@@ -182,8 +182,12 @@ class Figures:
         self, figure: Figure, rankings: Sequence[Ranking], marks_divergence: bool = False
     ) -> None:
         entries = [entry for ranking in rankings for entry in _drawn(ranking)]
-        lost = marks_divergence and any(c.diverged for entry in entries for c in entry.candidates)
-        cross = Line2D([], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged")
+        lost = marks_divergence and any(
+            c.mean is None for entry in entries for c in entry.candidates
+        )
+        cross = Line2D(
+            [], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged or failed"
+        )
         style.legend(figure, {e.label: self.looks[e.label] for e in entries}, [cross] * lost)
 
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:

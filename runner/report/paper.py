@@ -80,7 +80,7 @@ def sweep_methods(ranking: Ranking) -> str:
         rates = (
             f"Each one's peak learning rate was chosen from a grid between {peaks[0]:.3g} and "
             f"{peaks[-1]:.3g}, by its mean final {code(ranking.tuned_on)}; a rate at which any "
-            "seed diverged was not eligible."
+            "seed diverged or failed was not eligible."
         )
     test = (
         " Each was compared with the best by a two-sided t-test paired by seed, at the 5% level, "

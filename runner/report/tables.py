@@ -57,6 +57,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
                 "n": len(c.runs),
                 "mean": c.mean,
                 "diverged": c.diverged,
+                "failed": c.failed,
             }
             for c in entry.candidates
         ],

@@ -72,11 +72,13 @@ def sentence(ranking: Ranking) -> str:
     """What won, by how much, and what cannot be told apart from it."""
     best, *others = ranking.entries
     if best.mean is None:
-        return "Nothing can be ranked: every entry diverged at these rates."
+        return f"Nothing can be ranked: every entry {fate(ranking.entries)} at these rates."
     score = f"{ranking.metric} {level(ranking.metric, best.mean)}"
     scored = [entry for entry in others if entry.mean is not None]
     if not scored:
-        why = "every other entry diverged" if others else "there is nothing to compare it with"
+        why = (
+            f"every other entry {fate(others)}" if others else "there is nothing to compare it with"
+        )
         return f"{best.label} has {score} at these rates; {why}."
     second = scored[0]
     # The gap that the table shows: over the seeds that the two share.
@@ -104,6 +106,12 @@ def sentence(ranking: Ranking) -> str:
     return f"{best.label} comes first {lead}; at these rates, {'; '.join(clauses)}."
 
 
+def fate(entries: Sequence[Entry]) -> str:
+    """Why these entries have no eligible rate."""
+    candidates = [candidate for entry in entries for candidate in entry.candidates]
+    return " or ".join(w for w in ("diverged", "failed") if any(getattr(c, w) for c in candidates))
+
+
 def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
     """What weakens the ranking."""
     entries, metric, found = ranking.entries, ranking.metric, []
@@ -124,6 +132,10 @@ def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
         for entry in entries
         if entry.chosen and not entry.shared_seeds
     ]
+    if survivors := [e.label for e in entries if any(c.failed for c in e.candidates)]:
+        found.append(f"A rate of {listing(survivors)} is not eligible: some of its seeds failed.")
+    if len({frozenset(entry.scores) for entry in entries if entry.scores}) > 1:
+        found.append("The entries' seeds differ, so the order comes from those that they share.")
     if ranking.rival:
         scored = f"tuned and scored on {OTHER_METRIC[name]}"
         found.append(f"Loss and accuracy disagree: {scored}, {ranking.rival} comes first.")
@@ -132,7 +144,7 @@ def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
 
 def excluded(comparison: Comparison) -> list[Excluded]:
     return comparison.found.excluded + [
-        Excluded(run.job.folder, "skipped", f"has no finite {metric}")
+        Excluded(run.job.folder, "skipped", run.lacks(metric))
         for run, metric in comparison.unscored
     ]
 
@@ -152,7 +164,7 @@ def aligned(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def _tuned(entry: Entry) -> str:
     if not entry.chosen:
-        return "diverged"
+        return fate([entry])
     chosen = entry.chosen
     words = [f"x{chosen.rate:g}" if chosen.peak is None else f"{chosen.peak:.4g}"]
     if chosen.runs[0].job.scheduler.kind == "adafactor":

@@ -25,22 +25,31 @@ def build(
 
     Without a `peak` it peaks at 1 or, under `runner.optim.Scheduler`, at the optimizer's rate.
     """
-    schedule = _bound(name, total_steps, 1 if peak is None else peak, steps_per_epoch, keys)
+    return Built(name, total_steps, peak, steps_per_epoch, keys)
 
-    # A true function: LambdaLR would put any other callable's attributes into its state_dict.
-    def rate(t: int) -> float:
+
+class Built:
+    # LambdaLR puts a callable's `__dict__` into its state_dict, so that stays empty.
+    __slots__ = ("__dict__", "_given", "_schedule")
+
+    def __init__(
+        self, name: str, total: int, peak: float | None, per_epoch: int | None, keys: dict[str, Any]
+    ) -> None:
+        self._given = name, total, peak, per_epoch, keys
+        self._schedule = _bound(name, total, 1 if peak is None else peak, per_epoch, keys)
+
+    def __call__(self, t: int) -> float:
         if t < 0:
             raise ValueError(f"t is {t}, but it counts the updates already made, from 0.")
-        return schedule(t)
+        return self._schedule(t)
 
-    def schedule_for(lr: float) -> Any:
-        """Scheduler also needs the peak, the momentum and plateau's memory."""
-        if peak is None:
-            return _bound(name, total_steps, lr, steps_per_epoch, keys)
-        return schedule
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Built, self._given
 
-    vars(rate)["_schedule_for"] = schedule_for
-    return rate
+    def under(self, lr: float) -> Schedule:
+        """For Scheduler, which also needs the peak, the momentum and plateau's memory."""
+        name, total, peak, per_epoch, keys = self._given
+        return _bound(name, total, lr, per_epoch, keys) if peak is None else self._schedule
 
 
 def _bound(
@@ -60,5 +69,5 @@ def _bound(
         peak, 1, Timeline(read_value(integer(1), per_epoch, "steps_per_epoch"), 1, 1, total)
     )
     for warning in schedule.span.warnings:
-        warnings.warn(warning, stacklevel=3)
+        warnings.warn(warning, stacklevel=4)
     return schedule

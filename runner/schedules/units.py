@@ -10,6 +10,7 @@ from runner.base.errors import show
 from runner.schema.keys import Invalid, optional
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(.*)")
+_LONGEST = 100
 _DURATION_FIX = "Write updates (100), epochs (2ep) or a share of the run (10%)."
 _RATE_FIX = "Write a rate (1e-5) or a share of the peak (4%)."
 
@@ -81,7 +82,7 @@ def rate(value: Any) -> Rate:
 
 def _quantity(text: str, kind: str, fix: str) -> tuple[Fraction, str]:
     # From the digits, not the float: 0.3 as a float is not three tenths.
-    match = _QUANTITY.fullmatch(text.lower())
+    match = _QUANTITY.fullmatch(text.lower()) if len(text) <= _LONGEST else None
     if not match:
         raise Invalid(f"is not {kind}", fix)
     amount = Fraction(match[1])

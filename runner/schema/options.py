@@ -26,6 +26,12 @@ def option_values(group: str, name: str, key: str) -> dict[str, Any]:
     return {k: v for k, v in values.items() if v != "???" and "${" not in str(v)}
 
 
+def formula_of(group: str, name: str, key: str) -> str | None:
+    """The `${...}` that an option has for this key, which `option_values` leaves out."""
+    value = str(_options(group).get(name, {}).get(key))
+    return value if "${" in value else None
+
+
 def by_name(group: str, path: str, values: Any) -> Any:
     """`cosine` or `{name: cosine, warmup: 0}` as the section that `group=cosine` would give."""
     if isinstance(values, str):

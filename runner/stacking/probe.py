@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from runner.base.errors import first_line
+from runner.base.errors import first_line, refusing_exit
+from runner.base.holdings import generators_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.feed import Feed
@@ -28,6 +29,7 @@ class Probe:
     obstacle: str | None = None
 
 
+@refusing_exit()
 def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Probe:
     """Stacking is tried only for a run smaller than `stack_below` bytes."""
     with closing(
@@ -42,6 +44,8 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         return tensor
 
     reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
+    owners = [task, *model.modules()]
+    generators = list(map(generators_of, owners))
     with placement.autocast(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
         result = task(model, placement.batch(batch))
     size = sum(kept.values()) + sum(
@@ -49,6 +53,8 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
     )
     if size >= stack_below:
         return Probe(size)
+    if generators != list(map(generators_of, owners)):
+        return Probe(size, "it or its task draws from a generator of its own")
     (result.loss_sum / result.count).backward()
     try:
         with warnings.catch_warnings(action="ignore"):

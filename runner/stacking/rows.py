@@ -26,7 +26,7 @@ class RowOptimizer:
         """Each parameter's columns, in its own shape after the rows."""
         columns = matrix.split([shape.numel() for shape in self._shapes], dim=-1)
         pairs = zip(columns, self._shapes, strict=True)
-        return [part.view(*matrix.shape[:-1], *shape).detach() for part, shape in pairs]
+        return [part.view((*matrix.shape[:-1], *shape)).detach() for part, shape in pairs]
 
     def step(self, gradient: Tensor, rates: Mapping[int, GroupRate]) -> None:
         """Uses up `gradient`. A row without a rate has ended, and gets the rate 0."""

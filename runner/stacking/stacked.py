@@ -41,7 +41,7 @@ class StackedEngine:
         self._seed, self._placement = first.seed, placement
         # It lends its code to the stack, and its state_dict to one slot at a time.
         self.model = model = placement.module(build_model(first, data))
-        self._task = build_task(first, placement)
+        self.task = build_task(first, placement)
         self._weights = Weights(model, first.trainer.save == "trainable")
         if placement.device.type == "cpu":
             use_matrix_products(model)
@@ -122,7 +122,7 @@ class StackedEngine:
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            result = self._task(self.model, batch)
+            result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")
         finally:

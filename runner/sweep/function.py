@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base import console
-from runner.base.errors import RunnerError
+from runner.base.errors import RunnerError, refusing_exit
 from runner.base.files import strict, writing_to
 
 JOURNAL = "runs.jsonl"
@@ -42,7 +42,9 @@ class Journal:
         with writing_to(self._folder):
             (self._folder / name).mkdir(exist_ok=True)
         try:
-            run["metrics"] = _metrics(train({**params, "dir": str(self._folder / name)}), metric)
+            with refusing_exit():
+                returned = train({**params, "dir": str(self._folder / name)})
+            run["metrics"] = _metrics(returned, metric)
             run["status"] = (
                 "completed" if math.isfinite(run["metrics"].get(metric, 0)) else "diverged"
             )

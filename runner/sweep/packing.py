@@ -21,7 +21,7 @@ from runner.records.manifest import Unit
 from runner.stacking.probe import Probe, probe
 from runner.sweep.vetting import differences
 from runner.training.devices import gpus, place
-from runner.training.prefixes import alike_through, updates_needed
+from runner.training.prefixes import alike_through, sample, updates_needed
 from runner.training.services import Services
 
 _MB = 2**20
@@ -47,6 +47,7 @@ class Packer:
         self._first = next(iter(jobs.values()))
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
+        self._apart = dict(zip(jobs, differences(list(jobs.values())), strict=True))
         self._probes: dict[str, Probe] = {}
         self._notes: list[str] = []
 
@@ -102,16 +103,16 @@ class Packer:
 
     def _may_join(self, number: int) -> bool:
         job = self._jobs[number]
-        if self._solitary or job.origin.uses_own_folder:
-            why = self._solitary or "a key holds each run's own folder"
+        why = self._solitary or "a key holds each run's own folder" * job.origin.uses_own_folder
+        if why := why or "reading the data changes it" * self._services.loaded.wears(job):
             self._notes.append(f"Runs train one at a time: {why}.")
             return False
         if job.steps and not all(scheduling.kind for scheduling in job.schedulers):
             schedules = self._schedules(number)
             try:
-                for t in range(0 if schedules.depends_on_training else schedules.main.end):
+                for t in sample(range(0 if schedules.depends_on_training else schedules.main.end)):
                     schedules.at(t)
-            except Exception:
+            except (Exception, SystemExit):
                 # A user's curve that raises does so again in its own run, which then fails alone.
                 return False
         return bool(job.steps)
@@ -131,7 +132,8 @@ class Packer:
             origin = self._origin(family[0])
             # Every warmup from 0 shares its first update, which is not worth a checkpoint.
             worthwhile = max(2, min(self._length([number]) for number in family) // 50)
-            for tree in alike_through(family, self._schedules, origin, origin + worthwhile):
+            until = origin + worthwhile
+            for tree in alike_through(family, self._schedules, origin, until, sampled=True):
                 trees += _split(tree, _WIDEST) if len(tree) > 1 else []
         return trees
 
@@ -173,8 +175,7 @@ class Packer:
             room = torch.cuda.get_device_properties(device).total_memory // 4
         limit = room / 2 if forced else min(room / 2, _GAINS_BELOW[device.type])
         found, model = self._probe(family[0], limit), f"model={job.option(job.model)}"
-        apart = dict(zip(self._jobs, differences(list(self._jobs.values())), strict=True))
-        model = " ".join([model, *(w for w in apart[family[0]] if w.startswith("model."))])
+        model = " ".join([model, *(w for w in self._apart[family[0]] if w.startswith("model."))])
         if found.obstacle:
             return 1, f"{model}: {found.obstacle}"
         if found.size >= limit:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from runner.base import console
 from runner.base.errors import Abandoned
 from runner.config.experiment import experiment_of
 from runner.config.job import Job
-from runner.records.folder import locked, previous_run
+from runner.records.folder import locked, previous_run, require_same_data
 from runner.records.manifest import Manifest, Unit
 from runner.records.results import Excluded, Result, read_result
 from runner.sweep.announcing import announce
@@ -21,6 +22,7 @@ from runner.sweep.packing import Packer
 from runner.sweep.vetting import distinct, named, vet
 from runner.sweep.workers import Workers
 from runner.training.devices import gpus
+from runner.training.loaded import by_data
 from runner.training.services import Services
 
 
@@ -71,6 +73,10 @@ class Sweep(ExitStack):
         with self.services.processes.together():
             self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
+        if self.updates_left():
+            with self.services.processes.together():
+                for job in by_data(jobs, lambda job: job):
+                    self._require_same_data(job)
         self._announce()
 
     def lock(self) -> None:
@@ -136,7 +142,7 @@ class Sweep(ExitStack):
                 if left.keys() & runs:
                     stacked, wrapper = unit.stacked and together, self._host.wrapper(jobs[runs[0]])
                     waiting.append(Assignment({n: jobs[n] for n in runs}, stacked, wrapper))
-        failed = False
+        waiting, failed = by_data(waiting, lambda unit: next(iter(unit.jobs.values()))), False
         with closing(self._perform(waiting, first.sweep.workers)) as units:
             for endings in units:
                 yield endings
@@ -173,6 +179,13 @@ class Sweep(ExitStack):
         jobs, left = self.jobs, self.updates_left()
         with closing(self.train(left)) as units:
             announce(jobs, left, units)
+
+    def _require_same_data(self, job: Job) -> None:
+        """Or the runs that are left would train on other data than the rest did."""
+        earlier = self.services.processes.lead(partial(previous_run, job))
+        if earlier and earlier.data_fingerprint:
+            now = replace(job, data_fingerprint=self.services.data(job).fingerprint)
+            require_same_data(now, earlier, job.folder)
 
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units

@@ -46,7 +46,7 @@ def vet(job: Job, services: "Services", strict: bool = False, here: bool = True)
         if not job.branch_from:
             return checked
         parent = find_parent(checked)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if strict or isinstance(error, ConfigError):
             raise
         return replace(job, steps=range(0))

@@ -1,11 +1,8 @@
 """Worker processes that take a sweep's units as they become free."""
 
 import multiprocessing
-import os
 import signal
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -16,7 +13,7 @@ import torch
 
 from runner.base import console
 from runner.base.errors import RunnerError
-from runner.base.signals import Stop
+from runner.base.signals import HANGUP, Stop, serve_parent
 from runner.sweep.assignments import Assignment, Endings
 from runner.training.devices import gpus
 from runner.training.services import Services
@@ -88,7 +85,7 @@ class Workers:
             forks = sys.platform == "linux" and self._threads == 1 and not gpus()
             start: Any = multiprocessing.get_context("fork" if forks else "spawn")
             ours, theirs = start.Pipe()
-            arguments = theirs, index, self._threads, self._services if forks else None, os.getpid()
+            arguments = theirs, index, self._threads, self._services if forks else None
             (process := start.Process(target=_work, args=arguments)).start()
             theirs.close()
             self._hired[index] = process, ours
@@ -101,14 +98,12 @@ def _death(code: int) -> RunnerError:
     )
 
 
-def _work(
-    pipe: Connection, index: int, threads: int, inherited: Services | None, parent: int
-) -> None:
+def _work(pipe: Connection, index: int, threads: int, inherited: Services | None) -> None:
     # Ctrl-C reaches every process. The parent counts the presses, and passes on a SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    serve_parent(signal.SIGINT, *HANGUP)
+    console.outlast_readers()
     torch.set_num_threads(threads)
-    stop = Stop([signal.SIGTERM], quiet=True)
+    stop = Stop([signal.SIGTERM], worker=True)
     services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpus()))
     with stop.deferring():
         while assignment := pipe.recv():
@@ -116,10 +111,3 @@ def _work(
                 pipe.send((assignment.perform(services), stop.signal))
             except Exception as error:
                 pipe.send(error)
-
-
-def _die_with(parent: int) -> None:
-    """An orphan would hold its runs' locks."""
-    while os.getppid() == parent:
-        time.sleep(0.05)
-    os._exit(1)

@@ -1,14 +1,13 @@
 """Building a run's model, task, optimizers and callbacks from their targets."""
 
 import math
-from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
-from runner.base import console
 from runner.base.errors import ConfigError
+from runner.base.holdings import generators_of, state_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.splits import Data
@@ -18,10 +17,10 @@ from runner.tasks import Task, regression
 from runner.training.callbacks import Callbacks
 from runner.training.devices import Placement
 from runner.training.processes import Processes
+from runner.training.scoring import evaluating
 from runner.training.weights import Weights
 
 FROM_DATA = ("input_shape", "num_classes")
-_OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
 
 
 class Learner:
@@ -30,12 +29,9 @@ class Learner:
     def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
         self.job, self.placement, self.processes = job, placement, processes
         self.model = model = placement.module(build_model(job, data))
-        self.task = task = build_task(job, placement)
-        if isinstance(task, torch.nn.Module) and any(p.requires_grad for p in task.parameters()):
-            console.warn(
-                f"{job.task} has parameters, and only the model's are trained.\n"
-                "Move them into the model, or freeze them."
-            )
+        self.task = build_task(job, placement)
+        if processes.size > 1:
+            _give_shapes(self, data)
         self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
         self.forward: Any = torch.compile(model) if job.trainer.compile else model
         fp16 = placement.precision == "fp16"
@@ -46,29 +42,24 @@ class Learner:
 
     def unsaved_state(self) -> list[Any]:
         """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
-        found: list[Any] = [parameter.requires_grad for parameter in self.model.parameters()]
-        for owner in (*self.model.modules(), self.task, *self.callbacks.stateless):
-            values = dict(getattr(owner, "__dict__", {}))
-            if isinstance(owner, torch.nn.Module):
-                values = {name: values[name] for name in values.keys() - _OF_EVERY_MODULE}
-                unsaved = owner._non_persistent_buffers_set if owner is not self.task else None
-                values |= {
-                    k: v for k, v in owner._buffers.items() if unsaved is None or k in unsaved
-                }
-            found.append(_fingerprint(values))
-        return found
+        owners: list[Any] = [*self.model.modules(), self.task, *self.callbacks.stateless]
+        if isinstance(self.task, torch.nn.Module):
+            owners += [*self.task.modules(), *self.task.buffers()]
+        # A `state_dict` seldom holds a generator.
+        saving = [self.callbacks, self.optimizers]
+        trainable = [parameter.requires_grad for parameter in self.model.parameters()]
+        return [trainable, *map(state_of, owners), *map(generators_of, saving)]
 
 
-def _fingerprint(value: Any, depth: int = 4) -> Any:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
-    if isinstance(value, np.ndarray):
-        return hash(value.tobytes())
-    if isinstance(value, dict) and depth:
-        return {key: _fingerprint(item, depth - 1) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | deque) and depth:
-        return [_fingerprint(item, depth - 1) for item in value]
-    return repr(value) if isinstance(value, int | float | str | None) else id(value)
+def _give_shapes(learner: Learner, data: Data) -> None:
+    """Lazy layers draw their weights in their first call, which must come before ranks agree."""
+    job, model, placement = learner.job, learner.model, learner.placement
+    if any(map(is_lazy, model.parameters())):
+        batch = placement.batch(data.train.batch(data.train.rows[:1], "inspect"))
+        # The stream that one process draws them from.
+        reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
+        with evaluating(model), placement.autocast():
+            learner.task(model, batch)
 
 
 def build_task(job: Job, placement: Placement) -> Task:
@@ -98,7 +89,12 @@ def _fact(key: str, job: Job, data: Data) -> Any:
     """`input_shape`, or `num_classes`: for targets that are not classes, their size."""
     if key == "input_shape":
         return tuple(data.example(0, key).shape)
+    if names := data.label_names:
+        return len(names)
     target = data.example(1, key)
     if job.task.built_in is regression or target.is_floating_point():
         return math.prod(target.shape)
-    return data.num_classes
+    # An ignored token is still embedded.
+    inputs = data.example(0, key) if target.ndim == 1 and job.ignored_target >= 0 else None
+    tokens = inputs is not None and inputs.shape == target.shape and not inputs.is_floating_point()
+    return 1 + int(max(data.labels - (set() if tokens else {job.ignored_target}), default=0))

@@ -14,7 +14,7 @@ from runner.base.files import shown
 from runner.config.experiment import experiment_of, list_changes, within
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.records.folder import CHECKPOINTS, is_run, stored_job
+from runner.records.folder import CHECKPOINTS, is_run, require_same_data, stored_job
 from runner.records.history import read_history
 from runner.records.summary import read_summary
 from runner.training import checkpoints
@@ -36,7 +36,8 @@ class Parent:
         return {"folder": str(self.folder), "step": self.step, "lineage": self.lineage}
 
 
-def find_parent(job: Job) -> Parent:
+def find_parent(job: Job, goes_on: bool = True) -> Parent:
+    """Unless the job `goes_on` from the parent's step, its length and rate do not matter."""
     given = job.branch_from
     assert given is not None
     folder, step, checkpoint = _locate(given)
@@ -55,7 +56,8 @@ def find_parent(job: Job) -> Parent:
             f"branch_from={given} cannot go on with these changed:\n{list_changes(refused)}",
             "Give them the parent's values. A branch changes the schedule, the rate or the length.",
         )
-    if step >= job.updates:
+    require_same_data(job, summary, folder)
+    if goes_on and step >= job.updates:
         raise ConfigError(
             f"branch_from={given} is at step {step:,}, and this run ends at {job.updates:,}.",
             f"The length counts from step 1: raise it (trainer.max_steps={step + -(-step // 4)}).",

@@ -10,7 +10,7 @@ from runner.config.notices import notices
 from runner.data.splits import Data
 from runner.schedules.bundle import Schedules
 from runner.schema import targets
-from runner.tasks import logged_by, regression
+from runner.tasks import classification, logged_by, regression, void_label
 from runner.training.assembly import FROM_DATA
 from runner.training.services import Services
 
@@ -20,10 +20,17 @@ def check_job(job: Job, services: Services) -> Job:
     _check_targets(job)
     data = services.data(job)
     _check_fit(job, data)
-    job = replace(job, examples=len(data.train))
+    job = replace(job, examples=len(data.train), data_fingerprint=data.fingerprint)
+    if job.trainer.drop_last and len(data.train) < job.timeline.examples_per_update:
+        raise ConfigError(
+            f"trainer.drop_last=true leaves no update: one takes "
+            f"{job.timeline.examples_per_update:,} examples, and there are {len(data.train):,}.",
+            "Lower trainer.batch_size, or leave that key out.",
+        )
     schedules = job.schedules()
     _check_monitors(job, schedules, data)
-    found = (*notices(job, schedules, data.given), *map(Notice, data.warnings))
+    warnings = [*data.warnings, *_void_label(job, data), *_channel_axis(job, data)]
+    found = (*notices(job, schedules, data.given), *map(Notice, warnings))
     return replace(job, steps=range(1, schedules.main.end + 1), notices=found)
 
 
@@ -46,6 +53,11 @@ def _check_targets(job: Job) -> None:
 def _check_fit(job: Job, data: Data) -> None:
     """Whether a built-in model fits the data."""
     model = job.model
+    if job.task.built_in and not data.train.collate and data.label_names:
+        raise ConfigError(
+            f"The data's labels are text, and {job.task} needs numbers.",
+            "Number them, or use your own task. data=arrays numbers them for task=classification.",
+        )
     if not (model.built_in and job.task.built_in) or data.train.collate:
         return
     inputs, target = data.example(0, "input_shape"), data.example(1, "num_classes")
@@ -69,6 +81,33 @@ def _check_fit(job: Job, data: Data) -> None:
             f"{job.task} needs integer targets, but the data's are {target.dtype}.",
             "Make them integers, or use task=regression to predict numbers.",
         )
+
+
+def _void_label(job: Job, data: Data) -> list[str]:
+    counted = "num_classes" in (targets.parameters(job.model) or {})
+    if job.task.built_in is not classification or not counted or "num_classes" in job.model.keys:
+        return []
+    if data.example(1, "num_classes").is_floating_point():
+        return []
+    return void_label(data.labels - {job.ignored_target})
+
+
+def _channel_axis(job: Job, data: Data) -> list[str]:
+    """Our convolutions and GRU take channels first, and there are seldom more than positions."""
+    keys, kind = job.model.keys, job.model.kind
+    if not kind or keys.get("channel_axis", "none") or data.train.collate:
+        return []
+    shape = keys.get("input_shape") or tuple(data.example(0, "input_shape").shape)
+    signal = len(shape) == 2 and kind != "resnet"
+    # An image with up to four last is read so without being told.
+    if not (signal or (len(shape) == 3 and shape[-1] > 4)) or shape[0] <= shape[-1]:
+        return []
+    problem = f"{job.model} would take inputs of shape {shape} as {shape[0]} channels."
+    fix = f"For {shape[-1]}, add model.channel_axis=last. To confirm, add model.channel_axis=first."
+    # A stored run that is older than the key must go on as it began.
+    if 2 * shape[-1] < shape[0] and shape[-1] <= 16 and "channel_axis" in job.config["model"]:
+        raise ConfigError(problem, fix)
+    return [f"{problem}\n{fix}"]
 
 
 def _check_monitors(job: Job, schedules: Schedules, data: Data) -> None:

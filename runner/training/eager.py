@@ -25,7 +25,7 @@ class EagerEngine:
     """It has one slot, 0."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner = learner
+        self._learner, self.model, self.task = learner, learner.model, learner.task
         self.longest_block = _UPDATES_PER_FETCH if learner.deferred else 1
         # A state that no checkpoint can hold is refused now, not minutes into the run.
         checkpoints.pack(learner.callbacks.state_dict(), "callbacks")

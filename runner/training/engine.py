@@ -5,9 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from torch import nn
+
 from runner.base.metrics import Totals
 from runner.records.history import Row
 from runner.schedules.bundle import Rates
+from runner.tasks import Task
 
 
 class Step(NamedTuple):
@@ -45,6 +48,8 @@ class Outcome:
 class Engine(Protocol):
     # The most updates that it should make before the loop sees their outcomes.
     longest_block: int
+    model: nn.Module
+    task: Task
 
     def advance(self, block: Iterable[Step]) -> Mapping[int, Sequence[Outcome]]:
         """Make these updates. Returns each slot's outcomes, in order, as plain numbers."""

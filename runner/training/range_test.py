@@ -4,6 +4,7 @@ import math
 from contextlib import closing
 from dataclasses import replace
 
+from runner.base.errors import refusing_exit
 from runner.base.metrics import Smoother
 from runner.config.job import Job
 from runner.data.feed import Feed
@@ -13,7 +14,9 @@ from runner.records.recorder import Recorder
 from runner.schedules.bundle import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
 from runner.schedules.scheduling import read_scheduling
+from runner.training import checkpoints
 from runner.training.assembly import Learner
+from runner.training.branch import find_parent
 from runner.training.checking import check_job
 from runner.training.devices import place
 from runner.training.eager import EagerEngine
@@ -22,6 +25,7 @@ from runner.training.run import Run
 from runner.training.services import Services
 
 
+@refusing_exit()
 def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[float], list[float]]:
     """Each update's rate and loss, until the loss blows up."""
     constant = read_scheduling("scheduler", {"_target_": "runner.schedules.constant"})
@@ -48,6 +52,9 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
     data = services.data(job)
     engine = EagerEngine(Learner(job, data, placement, processes))
     engine.longest_block = 1
+    if job.branch_from:
+        state = processes.lead(lambda: checkpoints.read(find_parent(job, goes_on=False).checkpoint))
+        engine.load(0, state["engine"])
     feed = Feed(job, placement.data(replace(data, val=None)), processes.rank, placement.device)
     rates: list[float] = []
     losses: list[float] = []

@@ -9,7 +9,7 @@ from functools import partial
 import torch
 
 from runner.base import console
-from runner.base.errors import ConfigError, RunnerError, WriteError, first_line
+from runner.base.errors import ConfigError, RunnerError, WriteError, first_line, refusing_exit
 from runner.base.files import shown
 from runner.config.job import Job
 from runner.data.feed import Feed
@@ -25,12 +25,16 @@ from runner.training.checking import check_job
 from runner.training.devices import Placement, map_tensors, place
 from runner.training.eager import EagerEngine
 from runner.training.engine import Engine
+from runner.training.inspection import cautions, require_batches_to_normalise
 from runner.training.introduction import introduce
 from runner.training.loop import advance
 from runner.training.prefixes import alike_through, shared_until
 from runner.training.run import Run
 from runner.training.services import Services
 from runner.training.start import find_starts, take_up
+
+# Comparing a long run's schedules to their end would hold up its first update.
+_STEPS_COMPARED_AT_ONCE = 20_000
 
 # Makes an engine with a slot for each job.
 Stacker = Callable[[Sequence[Job], Data, Placement], Engine]
@@ -57,7 +61,7 @@ def train(
             earlier = processes.lead(claim)
         work = _Work(jobs, earlier, services, quiet)
         try:
-            with processes.together():
+            with processes.together(), refusing_exit():
                 work.carry_out(stacker)
         except Exception as error:
             if processes.rank == 0:
@@ -84,6 +88,7 @@ class _Work:
             return
         services, processes = self._services, self._services.processes
         placement = place(self._jobs[0].trainer, services.gpu)
+        services.loaded.forget_if_used()
         jobs = [check_job(self._jobs[index], services) for index in self._left]
         data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._left]
 
@@ -105,6 +110,7 @@ class _Work:
                 planned_steps=job.updates,
                 examples_per_update=job.timeline.examples_per_update,
                 train_examples=job.examples,
+                data_fingerprint=job.data_fingerprint,
                 planned_examples=job.timeline.examples_seen(job.updates),
                 processes=job.processes,
             )
@@ -120,10 +126,12 @@ class _Work:
             if stacker:
                 # With a slot for each finished run too: the stack's width decides its rounding.
                 engine = stacker(self._jobs, data, placement)
+                self._inspect(jobs[0], engine, data, placement)
                 with services.stop.deferring():
                     for run in runs:
                         take_up(run, engine, services, fill_slot=True)
                     self._advance(runs, engine, feed, placement, runs[0].end)
+                    self._conclude(runs, engine, feed)
             else:
                 self._fork(runs, data, feed, placement)
         for run in runs:
@@ -132,11 +140,12 @@ class _Work:
 
     def _fork(self, runs: list[Run], data: Data, feed: Feed, placement: Placement) -> None:
         """Runs whose updates are identical share a slot, and part ways from a checkpoint."""
-        pending, services = self._alike(runs), self._services
+        pending, services = self._alike(runs, from_origin=True), self._services
         while pending and not services.stopping():
             group = pending.pop(0)
             learner = Learner(group[0].job, data, placement, services.processes)
             engine = EagerEngine(learner)
+            self._inspect(max(group, key=lambda run: run.end).job, engine, data, placement)
             with services.stop.deferring():
                 if group[0].recorder.is_open:
                     path = checkpoints.path_of(group[0].job.folder, group[0].step)
@@ -146,30 +155,40 @@ class _Work:
                     for run in group:
                         take_up(run, engine, services, run is group[0])
                 unsaved = learner.unsaved_state() if len(group) > 1 else None
-                until = shared_until([run.schedules for run in group], group[0].step)
+                step = group[0].step
+                limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
+                until = shared_until([run.schedules for run in group], step, limit)
                 self._advance(group, engine, feed, placement, until)
-            forks = self._alike([run for run in group if run.goes_on])
-            if forks and not services.stopping() and learner.unsaved_state() != unsaved:
-                # So that each goes on from where it stood, not from a checkpoint that lacks it.
-                for run in (run for fork in forks for run in fork if run.recorder.writes):
-                    checkpoints.prune(run.job.folder, range(run.first_step + 1))
-                raise RunnerError("a part keeps state that a checkpoint does not hold")
-            pending[:0] = forks
+                if unsaved and not services.stopping() and learner.unsaved_state() != unsaved:
+                    # So that each goes on from where it stood, not from a checkpoint that lacks it.
+                    for run in (run for run in group if run.recorder.writes):
+                        checkpoints.prune(run.job.folder, range(run.first_step + 1))
+                    raise RunnerError("a part keeps state that a checkpoint does not hold")
+                self._conclude(group, engine, feed)
+            pending[:0] = self._alike([run for run in group if run.goes_on])
             del learner, engine
 
-    def _alike(self, runs: Sequence[Run]) -> list[list[Run]]:
+    def _inspect(self, job: Job, engine: Engine, data: Data, placement: Placement) -> None:
+        for text in cautions(job, engine.model, engine.task):
+            if text not in self._services.warned:
+                self._services.warned.add(text)
+                console.warn(text)
+        require_batches_to_normalise(job, engine.model, engine.task, data, placement)
+
+    def _alike(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
+        """The groups whose next update is the same and, `from_origin`, all before it too."""
         groups = []
         for step in dict.fromkeys(run.step for run in runs):
             here = [run for run in runs if run.step == step]
             parent, record = here[0].parent, here[0].recorder.summary.parent
             origin = parent.step if parent else record["step"] if record else 0
-            groups += alike_through(here, lambda run: run.schedules, origin, step + 1)
+            first = origin if from_origin else step
+            groups += alike_through(here, lambda run: run.schedules, first, step + 1)
         return groups
 
     def _advance(
         self, runs: Sequence[Run], engine: Engine, feed: Feed, placement: Placement, until: int
     ) -> None:
-        """Take runs to `until`, and close those that end there."""
         first, clock = runs[0].step, time.monotonic()
         with closing(Progress(feed.timeline, first, until, self._quiet)) as progress:
             advance(runs, engine, feed, until, progress.show, self._services.stopping)
@@ -179,6 +198,9 @@ class _Work:
             run.recorder.summary.peak_memory_bytes = placement.peak_memory()
             run.note_position()
             run.save(engine)
+
+    def _conclude(self, runs: Sequence[Run], engine: Engine, feed: Feed) -> None:
+        """Test and close those that have ended."""
         ended = [run for run in runs if run.step == run.end and not run.divergence]
         if ended and feed.data.test:
             totals = engine.evaluate(feed.held_out(feed.data.test))

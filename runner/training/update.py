@@ -68,16 +68,8 @@ def update(learner: Learner, step: Step) -> Outcome:
 def forward(learner: Learner, batch: Any, on_device: bool) -> tuple[torch.Tensor, Totals]:
     """A batch's summed loss, and its totals."""
     batch = learner.placement.batch(batch)
-    try:
-        with learner.placement.autocast():
-            result = learner.task(learner.forward, batch)
-    except ValueError as error:
-        if "more than 1 value per channel" in str(error):
-            error.add_note(
-                "Batch norm got a batch of one example, perhaps an epoch's last. "
-                "Choose a trainer.batch_size that leaves more."
-            )
-        raise
+    with learner.placement.autocast():
+        result = learner.task(learner.forward, batch)
     totals = totals_of(result, on_device)
     return result.loss_sum, totals
 

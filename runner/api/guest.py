@@ -1,0 +1,35 @@
+"""Training inside someone's program or notebook, and leaving it as it was."""
+
+import logging
+import random
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from runner.base.errors import Stopped
+from runner.hydra_app.compose import KEEPS_LOGGING
+
+
+@contextmanager
+def as_guest() -> Iterator[None]:
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    # Hydra would close the caller's handlers.
+    token = KEEPS_LOGGING.set(bool(handlers))
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count())):
+            yield
+    except Stopped as stopped:
+        if stopped.args[0] == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        KEEPS_LOGGING.reset(token)
+        root.setLevel(level)
+        root.handlers[:] = handlers

@@ -1,0 +1,81 @@
+"""What a user's object holds, to tell whether using it has changed it."""
+
+import random
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+_DEEPEST, _WIDEST = 6, 1000
+_OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+# Their state is derived from where a run is.
+_GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)
+
+
+def state_of(owner: Any) -> list[Any]:
+    """Equal at two times if no attribute has changed. Of a module, those that it would not save."""
+    return [_mark(value) for value in _held(owner, _DEEPEST, set())]
+
+
+def generators_of(owner: Any) -> list[Any]:
+    """Equal at two times if it has not drawn from a generator of its own."""
+    return [_mark(v) for v in _held(owner, _DEEPEST, set()) if isinstance(v, _GENERATORS)]
+
+
+def _held(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    parts = _parts(value) if depth else None
+    if parts is None:
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        yield len(parts)
+        for part in islice(parts, _WIDEST):
+            yield from _held(part, depth - 1, seen)
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, (torch.Tensor, np.ndarray, type, ModuleType, *_GENERATORS)):
+        return None
+    if isinstance(value, list | tuple | set | deque):
+        return value
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, FunctionType):
+        cells = []
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):
+                cells.append(cell.cell_contents)
+        return [*cells, *(value.__defaults__ or ())]
+    if isinstance(value, torch.nn.Module):
+        own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
+        return [*own, *map(value._buffers.get, sorted(value._non_persistent_buffers_set))]
+    return list(vars(value).values()) if hasattr(value, "__dict__") else None
+
+
+def _mark(value: Any) -> Any:
+    if any(value is shared for shared in _GLOBAL) or isinstance(value, random.SystemRandom):
+        return None
+    if isinstance(value, torch.Generator):
+        value = value.get_state()
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return state_of(value.get_state(legacy=False))
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        value = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray):
+        return hash(value.tobytes())
+    return repr(value) if isinstance(value, int | float | str | np.generic | None) else id(value)

@@ -1,0 +1,86 @@
+"""The data that a process has loaded, kept from one run to the next."""
+
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from runner.base.seeding import reseed
+from runner.config.job import Job
+from runner.data.fingerprint import fingerprint
+from runner.data.locations import free_memory
+from runner.data.splits import Data, make_splits
+from runner.schema import targets
+from runner.tasks import classification
+
+T = TypeVar("T")
+
+# What is kept beside a data set that is about to be loaded.
+_KEPT_BYTES, _KEPT_SETS = 2**29, 16
+_WEARS = (
+    "Reading the data changes it, as a generator of its own would. So each run loads it again and "
+    "trains alone, and no resume is exact.\nDraw from the global generators of torch, NumPy or "
+    "random: they are seeded for each item."
+)
+
+
+class Loaded:
+    def __init__(self) -> None:
+        # Each with the memory that loading it took.
+        self._kept: dict[str, tuple[Data, int]] = {}
+        self._wearing: set[str] = set()
+
+    def data(self, job: Job) -> Data:
+        key = _key(job)
+        if key not in self._kept:
+            taken = sum(size for _, size in self._kept.values())
+            if taken > _KEPT_BYTES or len(self._kept) >= _KEPT_SETS:
+                self._kept.clear()
+            free = free_memory()
+            self._kept[key] = self._load(job, key), max(0, free - free_memory())
+        return self._kept[key][0]
+
+    def wears(self, job: Job) -> bool:
+        """Whether reading the job's data is known to change it."""
+        return _key(job) in self._wearing
+
+    def forget_if_used(self) -> None:
+        """So that a run never depends on what was read before it."""
+        self._kept = {key: kept for key, kept in self._kept.items() if key not in self._wearing}
+
+    def _load(self, job: Job, key: str) -> Data:
+        if key not in self._wearing:
+            if digest := fingerprint(data := _call_target(job)):
+                return replace(data, fingerprint=digest)
+            self._wearing.add(key)
+            del data
+        data = _call_target(job)
+        return replace(data, warnings=[*data.warnings, _WEARS])
+
+
+def by_data(items: Iterable[T], job_of: Callable[[T], Job]) -> list[T]:
+    """With those of one data set together, so that even a large one is loaded once for them."""
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(_key(job_of(item)), []).append(item)
+    return [item for group in groups.values() for item in group]
+
+
+def _call_target(job: Job) -> Data:
+    # Not from the run's seed: data that is generated must be the same for every run.
+    reseed("data")
+    returned = targets.bind(job.data, **_supplied(job))()
+    fractions = job.trainer.val_fraction, job.trainer.test_fraction
+    return make_splits(returned, job.data.target, *fractions)
+
+
+def _supplied(job: Job) -> dict[str, Any]:
+    """Built-in data numbers its classes only for a task that has classes."""
+    if not (job.data.built_in and "classify" in (targets.parameters(job.data) or {})):
+        return {}
+    return {"classify": job.task.built_in is classification, "ignored": job.ignored_target}
+
+
+def _key(job: Job) -> str:
+    fractions = job.trainer.val_fraction, job.trainer.test_fraction
+    return json.dumps([job.data.target, job.data.keys, fractions, _supplied(job)], default=str)
