@@ -5,12 +5,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import scale, searches, speed
+from benchmarks import outside, scale, searches, speed
 from benchmarks.measure import measure
 
 
 def main() -> None:
-    known = [*speed.CASES, *scale.CASES, "study"]
+    known = [*speed.CASES, *scale.CASES, *outside.CASES, "study"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; by default all")
     parser.add_argument("--repeats", type=int, default=3)
@@ -28,7 +28,7 @@ def main() -> None:
             elif case == "study":
                 searches.compare()
             else:
-                scale.CASES[case](Path(name))
+                (scale.CASES | outside.CASES)[case](Path(name))
 
 
 main()

@@ -63,6 +63,7 @@ study:
   lr_range: null
   reuse: []
   report: true
+  timeout: null
 
 limits:
   jobs: 10000
@@ -83,9 +84,10 @@ hydra:
       runner: which learning-rate schedule is best for your model, and is the difference real?
 
         python -m runner study                            tune and race schedules, to an answer
+        python -m runner study scheduler=a,b -- CMD...    the same for your own script
         python -m runner scheduler=one_cycle              train one run
         python -m runner -m scheduler=a,b seed=0,1,2      sweep, then compare
         python -m runner preview scheduler=a,b            draw the curves; train nothing
         python -m runner find-lr                          a range test, and a rate to try
-        python -m runner compare DIR...                   compare runs and sweeps on disk
+        python -m runner compare PATH...                  compare runs on disk, ours or another trainer's
         python -m runner resume DIR                       finish a run, a sweep or a study

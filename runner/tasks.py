@@ -129,4 +129,13 @@ def _pair(batch: Any, task: str) -> Any:
             f"task={task} needs (input, target) items, but the data gives others.",
             "Return pairs from the dataset, or use your own task (task._target_=...).",
         )
+    if isinstance(batch[1], list | tuple) and batch[1] and isinstance(batch[1][0], str):
+        raise text_labels(task)
     return batch
+
+
+def text_labels(task: str) -> ConfigError:
+    return ConfigError(
+        f"The data's labels are text, and task={task} needs numbers.",
+        "Number them, or use your own task. data=arrays numbers them for task=classification.",
+    )

@@ -196,3 +196,22 @@ def counted(size):
 def dips(progress, at=0.0):
     """Flat, but for a stretch that is too short for a sample to find."""
     return 0.5 if at and at < progress < at + 0.001 else 1
+
+
+class OpensLate(Dataset):
+    """As one reads HDF5: each loader worker must open the file for itself."""
+
+    def __init__(self):
+        self.opened_by = None
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        self.opened_by = self.opened_by or os.getpid()
+        assert self.opened_by == os.getpid()
+        return torch.full((5,), float(index)), index % 3
+
+
+def opens_late():
+    return {"train": OpensLate()}

@@ -57,6 +57,11 @@ class Result:
     folder: Path | None = None
 
     @property
+    def imported(self):
+        """The packages, under `python -X importtime`."""
+        return {line.rpartition("|")[2].strip().split(".")[0] for line in self.err.splitlines()}
+
+    @property
     def rows(self):
         lines = (self.folder / "metrics.jsonl").read_text().splitlines()
         return [strict_json(line) for line in lines]

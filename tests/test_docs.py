@@ -41,7 +41,7 @@ def test_every_example_runs(cli, monkeypatch, name):
 
 
 def test_the_studys_function_example_runs():
-    (code,) = (text for language, _, text in BLOCK.findall(page("study")) if language == "python")
+    (code,) = (text for kind, _, text in BLOCK.findall(page("own-trainer")) if kind == "python")
     exec(code, {})
     assert len(list(Path().glob("outputs/*_study/report.html"))) == 1
 

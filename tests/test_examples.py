@@ -1,4 +1,6 @@
+import json
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +29,22 @@ def test_own_data_model_and_schedule_end_in_a_verdict():
     entries = run_example("own_parts/spirals.py", kind="sweep").entries
     assert entries.keys() == {"sawtooth", "cosine"}
     assert all(entry["n"] == 3 and entry["mean"] < 0.2 for entry in entries.values())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "untrained"), [("plain", 0.25), ("with_lightning", 0.25), ("with_transformers", 3.4)]
+)
+def test_each_script_is_studied_by_its_command_in_the_docs(script, untrained):
+    lines = (PROJECT / "docs/own-trainer.md").read_text().splitlines()
+    (line,) = (line for line in lines if f" {script}.py " in line)
+    first, *words = [sys.executable if w == "python" else w for w in shlex.split(line)[3:]]
+    short = ("study.max_runs=4", "study.lr_range=[0.005,0.01]", f"hydra.sweep.dir={Path.cwd()}/s")
+    result = launch(first, *short, *words, cwd=PROJECT / "examples/own_script")
+    assert result.status == 0, result.err
+    scores = {point["score"] for point in json.loads(Path("s/study.json").read_text())["points"]}
+    assert len(scores) == 4
+    assert max(scores) < untrained / 2
 
 
 @pytest.mark.slow

@@ -110,6 +110,7 @@ SAME = {
             "lr_range": [1, 2],
             "reuse": ["x"],
             "report": False,
+            "timeout": 5,
         }.items()
     },
     "limits.jobs": 5,

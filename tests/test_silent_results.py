@@ -4,6 +4,7 @@ import json
 import logging
 import random
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from pytest import approx
 
 import runner
+from runner.data.items import contents
 
 from made_up import write_run
 from support import at, largest_gap, toy
@@ -89,6 +91,31 @@ def test_a_rate_that_raised_on_some_seeds_is_not_eligible(sweep, part, target):
     (entry,) = result.entries.values()
     assert (entry["lr"], entry["n"]) == (1e-5, 3)
     assert "some of its seeds failed" in result.out
+
+
+def test_a_seed_that_failed_for_everyone_counts_against_no_one(cli):
+    for name, value in (("cosine", 0.4), ("linear", 0.5)):
+        for seed in range(4):
+            status = "failed" if seed == 3 else "completed"
+            write_run(Path(f"runs/{name}{seed}"), name, seed=seed, val=value, status=status)
+    entries = cli("compare", "runs", "--out", "out", folder=Path("out")).entries
+    assert {label: entry["n"] for label, entry in entries.items()} == {"cosine": 3, "linear": 3}
+
+
+def test_a_fingerprint_leaves_no_file_open_for_the_workers_to_share(train):
+    model = ("model._target_=torch.nn.Linear", "+model.in_features=5", "+model.out_features=3")
+    run = train("data._target_=awkward.opens_late", *model, "trainer.num_workers=1")
+    assert run.summary["data_fingerprint"]
+
+
+def test_a_fingerprint_reads_a_dataclass_and_not_where_a_file_lies():
+    @dataclass
+    class Item:
+        path: str
+        size: int
+
+    here, there, other = Item("/a/x.png", 1), Item("/b/x.png", 1), Item("/a/x.png", 2)
+    assert list(contents(here)) == list(contents(there)) != list(contents(other))
 
 
 def test_a_metric_that_stopped_being_logged_is_not_ranked_as_final(sweep):

@@ -132,7 +132,7 @@ def test_resume_takes_a_larger_budget(study, cli):
 def test_a_study_whose_runs_all_fail_stops_at_once(study):
     result = study(*SMALL, "model._target_=parts.net", "model.fail=true", status=1)
     assert "all failed: ZeroDivisionError" in result.err
-    assert (record("study")["status"], len(result.runs)) == ("failed", 10)
+    assert (record("study")["status"], len(result.runs)) == ("failed", 4)
 
 
 def test_a_sweeps_advice_is_one_study_that_reuses_its_runs(sweep, cli):

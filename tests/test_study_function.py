@@ -100,7 +100,15 @@ def test_a_folder_holds_one_study(word, named):
 
 
 @pytest.mark.parametrize(
-    "word", ["lr=0.1,0.2", "seed=0,1", "lr=0", "compare.metric=test/loss", "compare.metric=bleu"]
+    "word",
+    [
+        "lr=0.1,0.2",
+        "seed=0,1",
+        "lr=0",
+        "optimizer.lr=1",
+        "compare.metric=test/loss",
+        "compare.metric=reward",
+    ],
 )
 def test_a_mistake_is_refused_before_any_call(word):
     with pytest.raises(ValueError, match=word.partition("=")[0]):
@@ -147,6 +155,21 @@ def test_if_the_first_runs_all_fail_it_stops_and_says_why():
     with pytest.raises(Exception, match="all failed: KeyError: 'rate'"):
         runner.run_study("scheduler=good,bad", *QUIET, train=lambda params: params["rate"])
     assert json.loads(Path("study/study.json").read_text())["status"] == "failed"
+    with pytest.raises(
+        Exception, match=r"train returned {.error.: 0\.1}, with no number for val/loss"
+    ):
+        runner.run_study("scheduler=good,bad", *QUIET, train=lambda _: {"error": 0.1})
+    # With nothing to lose, the folder takes the mended question.
+    words = ("scheduler=good,bad", "compare.metric=error", "compare.mode=min", *QUIET)
+    found = runner.run_study(*words, train=lambda params: {"error": loss(params)})
+    assert found["recommended"] == "good"
+
+
+def test_a_function_that_ignores_its_seed_is_pointed_out(capsys):
+    runner.run_study("scheduler=good,bad", QUIET[0], train=loss)
+    assert "seed changed no score" not in capsys.readouterr().out
+    runner.run_study("scheduler=good,bad", QUIET[0], train=lambda p: loss(p | {"seed": 0}))
+    assert "seed changed no score" in capsys.readouterr().out
 
 
 def test_an_accuracys_interval_ends_at_one():

@@ -203,3 +203,26 @@ def test_any_budget_is_kept_and_claims_no_more_than_it_can(budget):
     assert not found["decided"]
     assert found["bound"] is None or found["bound"] > found["margin"]
     assert "worse" not in [entry["verdict"] for entry in found["entries"]]
+
+
+def test_losses_that_blow_up_at_most_rates_do_not_widen_the_margin():
+    def blows_up(lowest):
+        return lambda x: bowl(lowest, -3.5)[0](x) if x < -2.2 else 1e12, lowest
+
+    for noise in (0.02, 0):
+        marks = replays(MadeUp(blows_up(1.2), blows_up(1), noise=noise), 6)
+        assert all(m.margin < 0.1 and m.regret < 0.1 for m in marks)
+    assert study(MadeUp(bowl(1), (lambda x: 1e200 * (3 + x * x), 0)))["recommended"] == "e0"
+
+
+def test_an_entry_whose_better_rates_raised_is_not_called_worse():
+    sound = MadeUp(bowl(1), bowl(0.9, -1)).trainer(0)
+
+    def train(params):
+        if params["scheduler"] == "e1" and params["lr"] > 0.005:
+            raise MemoryError
+        return sound(params)
+
+    found = runner.run_study("scheduler=e0,e1", "study.report=false", train=train)
+    assert found["entries"][1]["label"] == "e1"
+    assert found["entries"][1]["verdict"] != "worse"

@@ -12,6 +12,10 @@ from runner.base.files import known_fields
 FORMAT = 1
 
 
+def test_twin(metric: str) -> str:
+    return f"test/{metric.rpartition('/')[2]}"
+
+
 @dataclass(frozen=True)
 class Contender:
     """An entry, before any run."""
@@ -98,7 +102,12 @@ class Findings:
 
     @property
     def test_metric(self) -> str:
-        return f"test/{self.metric.rpartition('/')[2]}"
+        return test_twin(self.metric)
+
+    @property
+    def unit(self) -> str:
+        """The metric as far as formatting goes: an accuracy above 1 is a percentage already."""
+        return "" if any((point.score or 0) > 1 for point in self.points) else self.metric
 
     def heats(self, entry: Finding) -> list[Point]:
         """The entry's runs in the race, in the order of their seeds."""

@@ -6,13 +6,15 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from runner.config.comparing import BUDGET
 from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.roles import Role, keys_with
 from runner.config.sections import CompareKeys
-from runner.records.results import Result
+from runner.records.results import Rankable, Result, ours
+
+R = TypeVar("R", bound=Rankable)
 
 _SAME_PROBLEM = keys_with(Role.PROBLEM)
 _PARTS = ("scheduler", "optimizer", "model", "data", "task")
@@ -26,8 +28,10 @@ def setting_keys(keys: CompareKeys) -> tuple[str, ...]:
     )
 
 
-def with_formulas(run: Result, keys: CompareKeys) -> Result:
+def with_formulas(run: R, keys: CompareKeys) -> R:
     """A key like `model.seed=${seed}` follows the seed, and does not make another entry."""
+    if not isinstance(run, Result):
+        return run
     free, experiment = ("seed", *keys.tune), run.experiment
     following = {
         key: formula
@@ -39,28 +43,34 @@ def with_formulas(run: Result, keys: CompareKeys) -> Result:
     return replace(run, experiment=Experiment(*views))
 
 
-def into_rankings(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
+def into_rankings(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
     by = setting_keys(keys)
-    groups: dict[str, dict[int, list[Result]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str, dict[int, list[Rankable]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        budget = (run.summary.planned_examples or 0) if BUDGET in by else 0
+        budget = _budget(run) if BUDGET in by else 0
         groups[problem(run, keys)][budget].append(run)
     return [budgets[budget] for budgets in groups.values() for budget in sorted(budgets)]
 
 
-def problem(run: Result, keys: CompareKeys) -> str:
+def _budget(run: Rankable) -> int:
+    return (isinstance(run, Result) and run.summary.planned_examples) or 0
+
+
+def problem(run: Rankable, keys: CompareKeys) -> str:
     """A run's setting, apart from its budget."""
+    if run.setting is not None:
+        return _text(run.setting)
     by, values = setting_keys(keys), run.experiment.resolved
     return _text({k: v for k, v in values.items() if within(k, by) and not within(k, keys.tune)})
 
 
-def into_entries(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
+def into_entries(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
     """Runs that differ only in the seed and the tuned keys.
 
     Either spelling may match: `warmup=5%` is `warmup=72`, and it is also `warmup=5%`
     under another tuned batch size.
     """
-    entries: list[tuple[set[tuple[int, str]], list[Result]]] = []
+    entries: list[tuple[set[tuple[int, str]], list[Rankable]]] = []
     for run in runs:
         views = (run.experiment.resolved, run.experiment.spelled)
         marks = {
@@ -80,8 +90,8 @@ def into_entries(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]
     return [group for _, group in entries]
 
 
-def into_candidates(runs: Sequence[Result], keys: CompareKeys) -> list[list[Result]]:
-    groups: dict[str, list[Result]] = defaultdict(list)
+def into_candidates(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
+    groups: dict[str, list[Rankable]] = defaultdict(list)
     for run in runs:
         values = run.experiment.resolved
         groups[_text({k: v for k, v in values.items() if within(k, keys.tune)})].append(run)
@@ -91,19 +101,20 @@ def into_candidates(runs: Sequence[Result], keys: CompareKeys) -> list[list[Resu
 class Losses:
     """Runs that ended without a score, found by the candidate that they would have joined."""
 
-    def __init__(self, runs: Sequence[Result], keys: CompareKeys) -> None:
+    def __init__(self, runs: Sequence[Rankable], keys: CompareKeys) -> None:
         self._runs, self._keys = runs, keys
         self._seeds = cache(self._by_candidate)
 
-    def seeds_of(self, candidate: Sequence[Result]) -> set[int]:
+    def seeds_of(self, candidate: Sequence[Rankable]) -> set[int]:
         """But for those that it has from another try."""
-        lost = self._seeds(candidate[0].job.examples).get(_but_seed(candidate[0]), set())
+        examples = next((run.job.examples for run in ours(candidate[:1])), None)
+        lost = self._seeds(examples).get(_but_seed(candidate[0]), set())
         return lost - {run.seed for run in candidate}
 
     def _by_candidate(self, examples: int | None) -> dict[str, set[int]]:
         seeds = defaultdict(set)
         for run in self._runs:
-            if run.job.examples is None:
+            if isinstance(run, Result) and run.job.examples is None:
                 # It failed before its data was counted.
                 job = replace(run.job, examples=examples)
                 run = replace(run, experiment=experiment_of(job))
@@ -111,30 +122,33 @@ class Losses:
         return seeds
 
 
-def _but_seed(run: Result) -> str:
+def _but_seed(run: Rankable) -> str:
     return _text({key: value for key, value in run.experiment.resolved.items() if key != "seed"})
 
 
-def label_entries(rankings: Sequence[Sequence[Result]], keys: CompareKeys) -> list[list[str]]:
+def label_entries(rankings: Sequence[Sequence[Rankable]], keys: CompareKeys) -> list[list[str]]:
     """Given a run of each entry, name it by what sets it apart, alike in every ranking."""
     varying: set[tuple[str, str]] = set()
     for runs in rankings:
         varying |= _varying(runs, ("seed", *keys.tune))
     labels = []
     for runs in rankings:
-        names = [_label(run, varying) or option(run, "scheduler") for run in runs]
+        names = [_label(run, varying) or run.option("scheduler") for run in runs]
         repeats = [names[:index].count(name) for index, name in enumerate(names)]
         labels.append([f"{n} ({r + 1})" if r else n for n, r in zip(names, repeats, strict=True)])
     return labels
 
 
-def describe_settings(runs: Sequence[Result], keys: CompareKeys) -> list[dict[str, Any]]:
+def describe_settings(runs: Sequence[Rankable], keys: CompareKeys) -> list[dict[str, Any]]:
     """Given a run of each ranking, what its runs have in common."""
     by = setting_keys(keys)
-    varying = _varying(runs, keys.tune)
-    settings = []
+    varying = _varying(ours(runs), keys.tune)
+    settings: list[dict[str, Any]] = []
     for run in runs:
-        setting: dict[str, Any] = {part: option(run, part) for part in _PARTS if part in by}
+        if not isinstance(run, Result):
+            settings.append(dict(run.setting or {}))
+            continue
+        setting: dict[str, Any] = {part: run.option(part) for part in _PARTS if part in by}
         for key, value in run.experiment.spelled.items():
             asked = keys.by is not None and key in by
             if asked or (within(key, by) and (_owner(run, key), key) in varying):
@@ -145,41 +159,40 @@ def describe_settings(runs: Sequence[Result], keys: CompareKeys) -> list[dict[st
     return settings
 
 
-def subject(runs: Sequence[Result]) -> dict[str, list[Any]]:
-    """The models, data, optimizers and budgets that these runs have, each once."""
+def subject(every: Sequence[Rankable]) -> dict[str, list[Any]]:
+    """The models, data, optimizers and budgets that these runs have, each once. Empty if
+    another trainer made some."""
+    if len(runs := ours(every)) < len(every):
+        return {}
 
-    def named(run: Result, part: str) -> str:
+    def named(run: Rankable, part: str) -> str:
         keys = [
             f"{key.partition('.')[2]}={value}"
             for key, value in run.experiment.spelled.items()
             if within(key, [part]) and not key.endswith("._target_") and value != "null"
         ]
-        return option(run, part) + f" ({', '.join(keys)})" * bool(keys)
+        return run.option(part) + f" ({', '.join(keys)})" * bool(keys)
 
     facts: dict[str, list[Any]] = {
         "model": [named(run, "model") for run in runs],
         "data": [named(run, "data") for run in runs],
-        "optimizer": [option(run, "optimizer") for run in runs],
+        "optimizer": [run.option("optimizer") for run in runs],
         "updates": [run.summary.planned_steps for run in runs],
         "examples_per_update": [run.job.timeline.examples_per_update for run in runs],
     }
     return {name: list(dict.fromkeys(filter(None, found))) for name, found in facts.items()}
 
 
-def option(run: Result, part: str) -> str:
-    return run.job.option(run.job.scheduler.part if part == "scheduler" else vars(run.job)[part])
-
-
-def _varying(runs: Sequence[Result], ignored: Iterable[str]) -> set[tuple[str, str]]:
+def _varying(runs: Sequence[Rankable], ignored: Iterable[str]) -> set[tuple[str, str]]:
     """(option, key) for each key that differs among the runs that have that option.
 
     ("", part) stands for the choice of option itself.
     """
-    found = {("", part) for part in _PARTS if len({option(run, part) for run in runs}) > 1}
+    found = {("", part) for part in _PARTS if len({run.option(part) for run in runs}) > 1}
     for key in {key for run in runs for key in run.experiment.resolved}:
         if within(key, ignored):
             continue
-        owners: dict[str, list[Result]] = defaultdict(list)
+        owners: dict[str, list[Rankable]] = defaultdict(list)
         for run in runs:
             owners[_owner(run, key)].append(run)
         for owner, owned in owners.items():
@@ -190,22 +203,22 @@ def _varying(runs: Sequence[Result], ignored: Iterable[str]) -> set[tuple[str, s
     return found
 
 
-def _owner(run: Result, key: str) -> str:
+def _owner(run: Rankable, key: str) -> str:
     part = key.partition(".")[0]
-    return option(run, part) if part in _PARTS else ""
+    return run.option(part) if part in _PARTS else ""
 
 
-def _label(run: Result, varying: set[tuple[str, str]]) -> str:
+def _label(run: Rankable, varying: set[tuple[str, str]]) -> str:
     shown = {k: v for k, v in run.experiment.spelled.items() if (_owner(run, k), k) in varying}
     words = []
     for part in _PARTS:
         own = [f"{k.partition('.')[2]}={shown.pop(k)}" for k in list(shown) if within(k, [part])]
         if own or ("", part) in varying:
-            words += [option(run, part), *own]
+            words += [run.option(part), *own]
     for key, value in shown.items():
         name = key.removeprefix("trainer.").removeprefix("callbacks.").removeprefix("param_groups.")
         words.append(f"+{name[:-9]}" if name.endswith("._target_") else f"{name}={value}")
-    return " ".join(words)
+    return " ".join(filter(None, words))
 
 
 def _text(values: Mapping[str, str]) -> str:

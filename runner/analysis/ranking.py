@@ -11,7 +11,7 @@ from runner.base.metrics import direction
 from runner.config.comparing import require_known_keys, require_metric_among, sign_of
 from runner.config.experiment import flatten, within
 from runner.config.sections import CompareKeys
-from runner.records.results import Found, Result
+from runner.records.results import Found, Rankable, Result, ours
 
 OTHER_METRIC = {"loss": "acc", "acc": "loss"}
 
@@ -20,7 +20,7 @@ OTHER_METRIC = {"loss": "acc", "acc": "loss"}
 class Candidate:
     """An entry's runs at one value of the tuned keys."""
 
-    runs: list[Result]
+    runs: list[Rankable]
     tuned: dict[str, Any]
     # Of the metric that chooses, over the seeds that the candidates share. None if not eligible.
     mean: float | None = None
@@ -29,12 +29,13 @@ class Candidate:
 
     @property
     def peak(self) -> float | None:
-        return self.runs[0].job.peak
+        return self.runs[0].peak
 
     @property
     def rate(self) -> float:
         """The peak or, for a schedule with its own rates, what they are multiplied by."""
-        return self.runs[0].job.lr_scale if self.peak is None else self.peak
+        scale = next((run.job.lr_scale for run in ours(self.runs[:1])), 1.0)
+        return scale if self.peak is None else self.peak
 
     @property
     def diverged(self) -> int:
@@ -87,7 +88,7 @@ class Ranking:
     rival: str | None = None
 
     @property
-    def runs(self) -> list[Result]:
+    def runs(self) -> list[Rankable]:
         return [run for entry in self.entries for each in entry.candidates for run in each.runs]
 
     @property
@@ -101,7 +102,7 @@ class Comparison:
     found: Found
     rankings: list[Ranking]
     # Runs that completed without a metric that the ranking needs, and its name.
-    unscored: list[tuple[Result, str]]
+    unscored: list[tuple[Rankable, str]]
     # Every entry's label, in an order that does not depend on the results.
     labels: list[str]
 
@@ -110,8 +111,11 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
     sign, unscored = sign_of(keys), []
     runs = [grouping.with_formulas(run, keys) for run in found.runs]
     if runs:
-        require_known_keys(keys, {key for run in runs for key in run.experiment.resolved})
-    if names := {n for run in runs if run.status == "completed" for n in run.summary.metrics}:
+        known = {key for run in runs for key in run.experiment.resolved}
+        # Others' runs have only the keys that they are ranked by, as they spell them.
+        if len(ours(runs)) == len(runs):
+            require_known_keys(keys, known)
+    if names := {n for run in runs if run.status == "completed" for n in run.metrics}:
         require_metric_among(keys, names)
 
     groups = []
@@ -133,7 +137,9 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
     settings = grouping.describe_settings([first[0] for first in firsts], keys)
     rankings = []
     for (tuned_on, metric, members), names_, setting in zip(groups, labels, settings, strict=True):
-        grids = {name: _grid(runs, keys, lost) for name, runs in zip(names_, members, strict=True)}
+        # A seed that failed for everyone says nothing against anyone.
+        seeds = {run.seed for runs in members for run in runs}
+        grids = {n: _grid(runs, keys, lost, seeds) for n, runs in zip(names_, members, strict=True)}
         entries = _rank(grids, tuned_on, metric, sign)
         rival = _rival(grids, entries[0], tuned_on, metric)
         problem = grouping.problem(members[0][0], keys)
@@ -142,24 +148,33 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
     return Comparison(keys, found, rankings, unscored, every_label)
 
 
-def _metrics(runs: Sequence[Result], asked: str) -> tuple[str, str]:
+def _metrics(runs: Sequence[Rankable], asked: str) -> tuple[str, str]:
     """The metric that chooses the tuned values, and the one that scores them."""
     split, _, name = asked.partition("/")
-    completed = [run.summary.metrics for run in runs if run.status == "completed"]
-    if split == "train" or not completed:
+    completed = [run.metrics for run in runs if run.status == "completed"]
+    if split != "val" or not completed:
         return asked, asked
     has_val = any(asked in metrics or "val/loss" in metrics for metrics in completed)
     tuned_on = asked if has_val else f"train/{name}"
     return tuned_on, f"test/{name}" if all(f"test/{name}" in m for m in completed) else tuned_on
 
 
-def _grid(runs: Sequence[Result], keys: CompareKeys, lost: grouping.Losses) -> list[Candidate]:
+def _grid(
+    runs: Sequence[Rankable], keys: CompareKeys, lost: grouping.Losses, seeds: set[int]
+) -> list[Candidate]:
     candidates = []
     for group in grouping.into_candidates(runs, keys):
-        given, spelled = dict(flatten(group[0].job.config)), group[0].experiment.spelled
+        first, spelled = group[0], group[0].experiment.spelled
+        given = (
+            dict(flatten(first.job.config))
+            if isinstance(first, Result)
+            else {"optimizer.lr": first.peak}
+        )
         tuned = {key: given.get(key, spelled[key]) for key in spelled if within(key, keys.tune)}
         group.sort(key=lambda run: run.seed)
-        candidates.append(Candidate(group, tuned, failed=len(lost.seeds_of(group))))
+        candidates.append(
+            Candidate(group, tuned, failed=sum(s in seeds or s < 0 for s in lost.seeds_of(group)))
+        )
     return sorted(candidates, key=lambda candidate: candidate.rate)
 
 

@@ -1,10 +1,10 @@
-"""Intervals over seeds, and the paired test behind a verdict."""
+"""Intervals over seeds, and the tests behind a verdict."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean, stdev, variance
 from typing import Literal
 
 from scipy.special import stdtr, stdtrit
@@ -19,13 +19,14 @@ Verdict = Literal["best", "worse", "inconclusive", "unknown"]
 
 @dataclass(frozen=True)
 class Gap:
-    """An entry's scores minus the best entry's, over the seeds that they share."""
+    """An entry's scores minus the best entry's, over the seeds that they share, if any."""
 
     verdict: Verdict
     seeds: int = 0
     diff: float | None = None
     interval: Interval | None = None
     p_value: float | None = None
+    paired: bool = True
 
 
 def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
@@ -87,13 +88,24 @@ def _gap(ours: Mapping[int, float], best: Mapping[int, float], tests: int, sign:
     shared = sorted(ours.keys() & best.keys())
     differences = [ours[seed] - best[seed] for seed in shared]
     n = len(shared)
-    if n < 2:
+    if n >= 2:
+        mean, error, freedom = fmean(differences), stdev(differences) / math.sqrt(n), n - 1.0
+    elif not n and min(len(ours), len(best)) >= 2:
+        mean, error, freedom = _welch(list(ours.values()), list(best.values()))
+    else:
         return Gap("unknown", n, differences[0] if n else None)
-    mean, spread = fmean(differences), stdev(differences)
     # Accuracies that differ by one example on every seed still differ in their last bits.
-    if spread <= 1e-12 * max(abs(best[seed]) + abs(ours[seed]) for seed in shared):
-        return Gap("inconclusive", n, mean)
-    effect = abs(mean) / spread
-    p_value = min(1.0, tests * 2 * float(stdtr(n - 1, -effect * math.sqrt(n))))
+    if error <= 1e-12 * max(abs(scores[s]) for scores in (ours, best) for s in shared or scores):
+        return Gap("inconclusive", n, mean, paired=bool(n))
+    p_value = min(1.0, tests * 2 * float(stdtr(freedom, -abs(mean) / error)))
     verdict: Verdict = "worse" if p_value < ALPHA and sign * mean > 0 else "inconclusive"
-    return Gap(verdict, n, mean, interval(differences, ALPHA / tests), p_value)
+    half = -float(stdtrit(freedom, ALPHA / tests / 2)) * error
+    return Gap(verdict, n, mean, (mean - half, mean + half), p_value, paired=bool(n))
+
+
+def _welch(ours: Sequence[float], best: Sequence[float]) -> tuple[float, float, float]:
+    """The difference of two means, its standard error, and Satterthwaite's degrees of freedom."""
+    shares = [(variance(scores) / len(scores), len(scores) - 1) for scores in (ours, best)]
+    total = sum(share for share, _ in shares)
+    freedom = 1 / sum((share / total) ** 2 / n for share, n in shares) if total else 1.0
+    return fmean(ours) - fmean(best), math.sqrt(total), freedom

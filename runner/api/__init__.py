@@ -56,7 +56,12 @@ def run_study(
 
     trainer: Trainer
     with suppress(Abandoned), ExitStack() as held:
-        if train is None:
+        if "--" in overrides and train is None:
+            from runner.api.command_trainer import CommandTrainer
+
+            end = overrides.index("--")
+            trainer = CommandTrainer(overrides[:end], list(overrides[end + 1 :]))
+        elif train is None:
             from runner.api.guest import as_guest
             from runner.hydra_app.request import Request
             from runner.hydra_app.study_trainer import StudyTrainer
@@ -69,11 +74,26 @@ def run_study(
     return _read(trainer.folder / "study.json")
 
 
-def compare(*paths: str | Path) -> dict[str, Any]:
-    """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds."""
-    from runner.api.comparisons import compare_folders
+def compare(
+    *paths: str | Path,
+    metric: str | None = None,
+    entry: str | None = None,
+    lr: str | None = None,
+    seed: str | None = None,
+    pattern: str | None = None,
+    decimal: str | None = None,
+) -> dict[str, Any]:
+    """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds.
 
-    return _read(compare_folders(paths, {}, None, list(map(str, paths))) / "comparison.json")
+    The other arguments are its flags.
+    """
+    from runner.api.comparisons import compare_folders
+    from runner.records.columns import Hints
+
+    hints = Hints(metric, entry, lr, seed, pattern, decimal)
+    flags = [f"--{flag}={value}" for flag, value in vars(hints).items() if value]
+    folder = compare_folders(paths, {}, None, [*map(str, paths), *flags], hints)
+    return _read(folder / "comparison.json")
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""`python -m runner compare DIR...`."""
+"""`python -m runner compare PATH...`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -10,25 +11,41 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute, read_record, shown
 from runner.config.job import read_section
-from runner.config.sections import CompareKeys
+from runner.config.sections import CompareKeys, tuning_metric
 from runner.records.charter import read_charter
+from runner.records.columns import Hints
 from runner.records.folder import STUDY
-from runner.records.results import collect
+from runner.records.outsiders import add_outsiders
+from runner.records.results import collect, ours
+from runner.records.spellings import called
+from runner.schema.keys import read_value
 
 
 def compare_folders(
-    names: Sequence[str | Path], given: Mapping[str, Any], out: str | None, words: Sequence[str]
+    names: Sequence[str | Path],
+    given: Mapping[str, Any],
+    out: str | None,
+    words: Sequence[str],
+    hints: Hints,
 ) -> Path:
     """`given` replace the runs' own `compare` keys. Returns the folder of the report."""
-    read_section(CompareKeys, {"compare": given}, "compare")
+    given = dict(given)
+    metric = given.pop("metric", hints.metric)
+    asked = read_section(CompareKeys, {"compare": given}, "compare")
     sources = list(dict.fromkeys(map(absolute, names)))
     folder = absolute(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_comparison")
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"--out {out} is a file.", "Name a folder.")
     if len(sources) == 1 and (sources[0] / STUDY).is_file():
-        _repeat_study(sources[0], given, folder)
+        _repeat_study(sources[0], given | ({"metric": metric} if metric else {}), folder)
         return folder
     found = collect(sources)
+    own = ours(found.runs)
+    stored = own[0].job.compare if own else CompareKeys()
+    # Beside ours, others' runs are judged as ours are.
+    metric = metric and str(metric)
+    hints = replace(hints, metric=metric or (stored.metric if own else None), by=asked.by)
+    theirs = add_outsiders(found, replace(hints, tune=asked.tune if "tune" in given else ()))
     if any(words[:1] == ["study"] for words in found.commands):
         console.warn(
             "Among other runs, a study's are ranked as a grid. Alone, it gives its verdict."
@@ -37,12 +54,18 @@ def compare_folders(
         reasons = [f"  {shown(run.folder)} {run.status}: {run.reason}" for run in found.excluded]
         raise ConfigError(
             "\n".join(["There is no completed run to compare.", *reasons[:20]]),
-            "Name the folders of runs or sweeps, such as outputs/RUN.",
+            "Name the folders of runs, sweeps or other trainers' logs, or a table of runs.",
         )
-    stored = vars(found.runs[0].job.compare).copy()
-    if given.get("metric", stored["metric"]) != stored["metric"]:
-        stored["mode"] = None
-    keys = read_section(CompareKeys, {"compare": {**stored, **given}}, "compare")
+    if own and not theirs:
+        read_value(tuning_metric, metric or stored.metric, "compare.metric")
+    metric = theirs or metric or stored.metric
+    changed = {key: getattr(asked, key) for key in given}
+    keys = replace(stored, metric=metric, mode=stored.mode if metric == stored.metric else None)
+    keys = replace(keys, **changed)
+    if theirs and "tune" in given:
+        spelt = {key for run in found.runs for key in run.experiment.resolved}
+        also = (name for key in asked.tune for name in called(key, spelt))
+        keys = replace(keys, tune=tuple({*CompareKeys.tune, *also}))
 
     from runner.report.publish import publish
 

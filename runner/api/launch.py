@@ -31,14 +31,21 @@ def launch(words: list[str]) -> int:
 
 
 def launch_study(words: list[str]) -> int:
-    """`python -m runner study key=value ...`."""
-    request = Request(words)
-    if request.show():
-        return 0
+    """`python -m runner study key=value ... [-- command ...]`."""
     from runner.api.studies import conduct
-    from runner.hydra_app.study_trainer import StudyTrainer
+    from runner.study.trainer import Trainer
 
-    trainer = StudyTrainer(request)
+    trainer: Trainer
+    if "--" in words:
+        from runner.api.command_trainer import CommandTrainer
+
+        trainer = CommandTrainer(words[: words.index("--")], words[words.index("--") + 1 :])
+    elif (request := Request(words)).show():
+        return 0
+    else:
+        from runner.hydra_app.study_trainer import StudyTrainer
+
+        trainer = StudyTrainer(request)
     try:
         statuses = {point.status for point in conduct(trainer).points if point.stage != "reused"}
     except (Stopped, Abandoned, WriteError) as ending:

@@ -48,7 +48,9 @@ def _study(folder: Path, overrides: list[str]) -> int:
         )
     given = [*overrides, f"hydra.sweep.dir={literal(str(folder))}"]
     with _in_project(Origin(working_folder=charter.working_folder, folder=charter.folder), folder):
-        return launch_study([*without(charter.words, *map(key_of, given)), *given])
+        command = ["--", *charter.command] if charter.command else []
+        keys = charter.words[: len(charter.words) - len(command)]
+        return launch_study([*without(keys, *map(key_of, given)), *given, *command])
 
 
 def _sweep(folder: Path, overrides: list[str]) -> int:

@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import shlex
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
@@ -25,7 +27,9 @@ _RUNS_AN_ENTRY = 50
 def conduct(trainer: Trainer) -> Findings:
     """Begin the study or go on with it. However it ends, study.json says where it stands."""
     rules, asked = _rules(trainer), _charter(trainer)
-    earlier = trainer.lead(lambda: earlier_charter(trainer.folder, asked))
+    earlier = None
+    if not trainer.may_start_over():
+        earlier = trainer.lead(lambda: earlier_charter(trainer.folder, asked))
     mode = "min" if rules.sign > 0 else "max"
     findings = Findings(trainer.compare.metric, mode, asked.budgets[-1], trainer.subject)
     if earlier:
@@ -94,20 +98,13 @@ class _Sitting:
         for trial, ending in self._trainer.train(asked.trials):
             ended[trial] = ending
             progress.advance()
+            # Two for each entry, since one rate or one entry may fail alone.
+            if first and len(ended) == min(max(4, 2 * len(self._labels)), len(asked.trials)):
+                _require_a_sound_run(ended.values())
         # In the order asked, not the order in which they happened to end.
         for trial in asked.trials:
             self._points[trial] = self._point(trial, asked.stage, ended[trial])
         self._findings.runs += len(ended)
-        errors = [ending.error for ending in ended.values() if ending.status == "failed"]
-        if (
-            first
-            and errors
-            and not any(e.status in ("completed", "diverged") for e in ended.values())
-        ):
-            raise RunnerError(
-                f"The study's first {console.count(len(errors), 'run')} all failed: {errors[0]}",
-                "Mend that, and give the same command again.",
-            )
         return [_told(self._points[trial]) for trial in asked.trials]
 
     def _point(self, trial: Trial, stage: str, ending: Ending) -> Point:
@@ -118,6 +115,15 @@ class _Sitting:
         status = "diverged" if ending.status == "completed" and score is None else ending.status
         label = self._labels[trial.entry]
         return Point(label, trial.rate, trial.seed, stage, status, score, test, ending.folder)
+
+
+def _require_a_sound_run(first: Collection[Ending]) -> None:
+    errors = [ending.error for ending in first if ending.status == "failed"]
+    if errors and not any(ending.status in ("completed", "diverged") for ending in first):
+        raise RunnerError(
+            f"The study's first {console.count(len(errors), 'run')} all failed: {errors[0]}",
+            "Mend that, and give the same command again.",
+        )
 
 
 def _told(point: Point) -> float | None:
@@ -166,7 +172,11 @@ def _charter(trainer: Trainer) -> Charter:
         "study.lr_range": keys.lr_range and list(keys.lr_range),
         "study.reuse": list(keys.reuse),
     }
-    return Charter(question, [budget], trainer.words, str(Path.cwd()), str(trainer.folder))
+    question["command"] = trainer.command and shlex.join(trainer.command)
+    charter = Charter(question, [budget], trainer.words, str(Path.cwd()), str(trainer.folder))
+    charter.command, charter.function = trainer.command, trainer.function
+    charter.fixed, charter.typed = dict(trainer.fixed), dict(trainer.typed)
+    return charter
 
 
 def _reused(trainer: Trainer) -> list[list[float | None]]:

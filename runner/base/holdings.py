@@ -29,6 +29,11 @@ def generators_of(owner: Any) -> list[Any]:
     return [_mark(v) for v in _held(owner, _DEEPEST, set()) if isinstance(v, _GENERATORS)]
 
 
+def outline_of(owner: Any) -> list[Any]:
+    """Equal at two times if it has gained nothing, such as an open file. It reads no array."""
+    return list(map(type, _held(owner, _DEEPEST, set())))
+
+
 def _held(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     parts = _parts(value) if depth else None
     if parts is None:
@@ -60,7 +65,10 @@ def _parts(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
         return [*own, *map(value._buffers.get, sorted(value._non_persistent_buffers_set))]
-    return list(vars(value).values()) if hasattr(value, "__dict__") else None
+    if not hasattr(value, "__dict__"):
+        return None
+    of_its_class = [item for kind in type(value).__mro__ for item in vars(kind).values()]
+    return [*vars(value).values(), *(g for g in of_its_class if isinstance(g, _GENERATORS))]
 
 
 def _mark(value: Any) -> Any:

@@ -7,7 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _LOWER = {"loss", "err", "error", "mse", "rmse", "mae", "nll", "ppl", "perplexity", "wer", "cer"}
-_HIGHER = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "r2", "psnr"}
+_LOWER |= {"mape", "fid", "bpb", "bpc", "divergence", "distance"}
+# Higher is better, and they run from 0 to 1.
+_SHARES = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "top1", "top5"}
+_SHARES |= {"map", "miou", "dice", "jaccard", "specificity", "auprc", "ndcg", "mrr"}
+_HIGHER = _SHARES | {"r2", "psnr", "ssim", "bleu", "rouge", "mcc", "matthews", "kappa", "pearson"}
+_HIGHER |= {"spearman", "corr", "explained"}
 
 
 @dataclass
@@ -59,7 +64,7 @@ def format_value(metric: str, value: float | None) -> str:
 
 def is_share(metric: str) -> bool:
     """Whether its name says that it runs from 0 to 1."""
-    return direction(metric) == "max" and not {"r2", "psnr"} & _words(metric)
+    return direction(metric) == "max" and not (_HIGHER - _SHARES) & _words(metric)
 
 
 def _words(metric: str) -> set[str]:

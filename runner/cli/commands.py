@@ -27,15 +27,23 @@ def preview(words: list[str]) -> int:
 def compare(words: list[str]) -> int:
     from runner.api.comparisons import compare_folders
     from runner.hydra_app.grammar import single_value
+    from runner.records.columns import Hints
 
     parser = argparse.ArgumentParser(
         prog="python -m runner compare",
-        description="Compare runs and sweeps on disk. This runs no code from them.",
+        description="Compare runs on disk, ours or another trainer's. This runs no code from them.",
         epilog="The keys compare.mode=, compare.tune= and compare.by= may be given too.",
     )
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run, a sweep, or many")
+    parser.add_argument(
+        "folders", nargs="+", metavar="PATH", help="a run, a sweep, logs or a table"
+    )
     parser.add_argument("--out", metavar="DIR", help="by default a new folder in outputs/")
     parser.add_argument("--metric", help="such as val/acc; by default the sweep's own")
+    parser.add_argument("--entry", action="append", help="the columns or keys that make an entry")
+    parser.add_argument("--lr", help="the column or key of the rate")
+    parser.add_argument("--seed", help="the column or key of the seed")
+    parser.add_argument("--pattern", help="keys from the path: '{scheduler}_lr{lr}_s{seed}'")
+    parser.add_argument("--decimal", choices=".,", help="the mark that begins a table's decimals")
     arguments = parser.parse_intermixed_args(words)
     names, given = [], {}
     for word in arguments.folders:
@@ -45,9 +53,9 @@ def compare(words: list[str]) -> int:
             given[pair[0].removeprefix("compare.")] = pair[1]
         else:
             raise ConfigError(f"{word} holds several values.", "Use [a,b].")
-    if arguments.metric:
-        given["metric"] = arguments.metric
-    compare_folders(names, given, arguments.out, words)
+    flags = {name: vars(arguments)[name] for name in ("metric", "lr", "seed", "pattern", "decimal")}
+    hints = Hints(entry=",".join(arguments.entry or ()) or None, **flags)
+    compare_folders(names, given, arguments.out, words, hints)
     return 0
 
 

@@ -2,7 +2,9 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+from runner.base.errors import show
 
 
 def quote(text: str) -> str:
@@ -23,6 +25,15 @@ def key_of(override: str) -> str:
 
 def without(overrides: Iterable[str], *keys: str) -> list[str]:
     return [override for override in overrides if key_of(override) not in keys]
+
+
+def filled(
+    words: Sequence[str], values: Mapping[str, object], typed: Mapping[str, str]
+) -> list[str]:
+    """Each `{key}` becomes its value as it was `typed`, within its word. Other braces stay."""
+    texts = {f"{{{k}}}": typed.get(f"{k}={show(v)}", show(v)) for k, v in values.items()}
+    keys = re.compile("|".join(map(re.escape, texts)))
+    return [keys.sub(lambda match: texts[match[0]], word) for word in words]
 
 
 def command(words: Sequence[str]) -> str:

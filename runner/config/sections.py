@@ -143,6 +143,7 @@ class StudyKeys:
     lr_range: Annotated[tuple[float, float] | None, optional(_range)] = None
     reuse: Annotated[tuple[str, ...], list_of(text)] = ()
     report: Flag = True
+    timeout: Annotated[float | None, optional(positive)] = None
 
 
 @dataclass(frozen=True)

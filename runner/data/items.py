@@ -3,6 +3,8 @@
 import hashlib
 from bisect import bisect_right
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,11 @@ _COMPARED_BYTES = 2**26
 
 def contents(item: Any) -> Iterator[bytes]:
     """A digest of each number, text and array in an item."""
+    if is_dataclass(item):
+        item = [getattr(item, field.name) for field in fields(item)]
+    if isinstance(item, str) and PurePath(item[:1]).is_absolute():
+        # The same data may lie elsewhere.
+        item = PurePath(item).name
     if isinstance(item, Mapping):
         item = list(item.values())
     if isinstance(item, torch.Tensor):

@@ -178,8 +178,8 @@ def _repeats(train: Split, held: Mapping[str, Split], source: Split) -> Iterator
         if copies > len(rows) // 100:
             yield (
                 f"{copies:,} of {len(rows):,} {name} examples are repeats of training examples, so "
-                f"{name}/ flatters a model that memorises.\nReturn a '{name}' that was split off "
-                "before any example was repeated."
+                f"{name}/ flatters a model that memorises.\nIf they were repeated on purpose, "
+                f"return a '{name}' that was split off before that."
             )
 
 

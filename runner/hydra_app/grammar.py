@@ -13,7 +13,7 @@ from hydra.core.override_parser.types import Override, RangeSweep, ValueType
 from hydra.errors import HydraException
 from hydra.types import RunMode
 
-from runner.base.errors import ConfigError, first_line
+from runner.base.errors import ConfigError, first_line, show
 from runner.config.overrides import key_of, quote
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import DEEPEST, too_deep
@@ -158,3 +158,13 @@ def single_value(word: str) -> tuple[str, Any] | None:
 def swept_keys(jobs: Sequence[Sequence[str]]) -> list[str]:
     """Those that differ among the jobs that `expand` gave."""
     return [key_of(words[0]) for words in zip(*jobs, strict=True) if len(set(words)) > 1]
+
+
+def as_typed(overrides: Sequence[str]) -> dict[str, str]:
+    """How each bare value was spelt, by `key=value` in our spelling: `ema=true` was `True`."""
+    typed = {}
+    for key, _, values in (word.partition("=") for word in overrides):
+        for text in values.split(",") if re.fullmatch(r"[\w.,+-]+", values) else ():
+            if pair := single_value(tidy(f"{key}={text}")):
+                typed[f"{pair[0]}={show(pair[1])}"] = text
+    return typed

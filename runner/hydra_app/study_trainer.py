@@ -25,9 +25,9 @@ from runner.hydra_app.grammar import expand, single_value, swept_keys
 from runner.hydra_app.launching import hand_to_launcher, launches_here
 from runner.hydra_app.request import Request
 from runner.records.folder import require_same_data
-from runner.records.results import Result, collect
+from runner.records.results import Result, collect, ours
 from runner.records.summary import Summary
-from runner.study.trainer import Ending, Trainer, refuse_swept
+from runner.study.trainer import Ending, Trainer, refuse_swept, refuse_timeout
 from runner.sweep.host import Wrapper
 from runner.sweep.vetting import distinct, warn_once
 
@@ -44,6 +44,7 @@ class StudyTrainer(Trainer):
         self._request, self.words, self.folder = request, request.words, request.sweep_folder()
         expanded = request.expanded()
         self.keys = request.section(StudyKeys, "study")
+        refuse_timeout(self.keys)
         refuse_swept(swept := swept_keys(expanded), "optimizer.lr")
         if not swept and not request.keys & {"scheduler", "scheduler._target_"}:
             expanded, swept = expand({}, [_USUAL_ENTRIES, *expanded[0]], None), ["scheduler"]
@@ -72,15 +73,15 @@ class StudyTrainer(Trainer):
 
     def earlier(self, folders: Sequence[Path]) -> Iterator[tuple[Trial, Ending]]:
         entries = {contender.identity: entry for entry, contender in enumerate(self.contenders)}
-        for run in collect(folders).runs:
+        for run in ours(collect(folders).runs):
             entry = entries.get(_identity(grouping.with_formulas(run, _CHOSEN)))
             if entry is not None and run.job.peak != 0:
-                ours, rate = self._jobs[entry], None
+                job, rate = self._jobs[entry], None
                 if run.job.peak:
-                    rate = float(f"{run.job.peak / ours.lr_scale:.12g}")
-                same_data = run.summary.data_fingerprint in (None, ours.data_fingerprint)
-                same_data = same_data or _data_follows_seed(ours)
-                if same_data and (rate or run.job.lr_scale == ours.lr_scale):
+                    rate = float(f"{run.job.peak / job.lr_scale:.12g}")
+                same_data = run.summary.data_fingerprint in (None, job.data_fingerprint)
+                same_data = same_data or _data_follows_seed(job)
+                if same_data and (rate or run.job.lr_scale == job.lr_scale):
                     metrics = {k: v for k, v in run.summary.metrics.items() if k not in run.stale}
                     yield Trial(entry, rate, run.seed), Ending(run.status, metrics)
 

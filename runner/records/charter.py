@@ -25,6 +25,12 @@ class Charter:
     folder: str
     # (entry, rate, seed, score) of each earlier run, as they were when the study began.
     reused: list[list[Any]] = field(default_factory=list)
+    # What trains, if our loop does not.
+    command: list[str] | None = None
+    function: str | None = None
+    # The keys that all its runs are given, and how the user spelt their values.
+    fixed: dict[str, Any] = field(default_factory=dict)
+    typed: dict[str, str] = field(default_factory=dict)
     format: int = FORMAT
 
     def write(self, folder: Path) -> None:

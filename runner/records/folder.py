@@ -71,10 +71,13 @@ def stored_job(folder: Path, summary: Summary) -> Job:
 def is_run(folder: Path) -> bool:
     """Also true of a run that was killed between writing its config and its summary."""
     with suppress(OSError):
-        if (folder / summary.NAME).is_file():
-            return True
-        with (folder / CONFIG).open("rb") as file:
-            return file.readline() == _HEADER.encode()
+        return (folder / summary.NAME).is_file() or has_our_config(folder)
+    return False
+
+
+def has_our_config(folder: Path) -> bool:
+    with suppress(OSError), (folder / CONFIG).open("rb") as file:
+        return file.readline() == _HEADER.encode()
     return False
 
 

@@ -1,8 +1,9 @@
 """Reading the results in some folders, and setting aside those that cannot be ranked."""
 
 import os
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -19,15 +20,61 @@ from runner.records.summary import Summary, read_summary
 _DEEPEST = 4
 
 
+class Rankable(ABC):
+    """What a ranking needs of a run that has ended, whoever trained it."""
+
+    experiment: Experiment
+
+    @property
+    @abstractmethod
+    def folder(self) -> Path: ...
+
+    @property
+    @abstractmethod
+    def status(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def seed(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def metrics(self) -> Mapping[str, float | None]: ...
+
+    @property
+    @abstractmethod
+    def peak(self) -> float | None: ...
+
+    @abstractmethod
+    def option(self, part: str) -> str:
+        """What its scheduler, optimizer, model, data or task is called."""
+
+    @property
+    def setting(self) -> Mapping[str, str] | None:
+        """What separates its ranking from others, if the table of keys cannot say."""
+        return None
+
+    def value(self, metric: str) -> float | None:
+        return self.metrics.get(metric)
+
+    def lacks(self, metric: str) -> str:
+        """Why it has no `value`."""
+        return f"has no finite {metric}"
+
+
 @dataclass(frozen=True)
-class Result:
-    """A run that has ended, as read from its folder."""
+class Result(Rankable):
+    """A run of ours that has ended, as read from its folder."""
 
     job: Job
     summary: Summary
     experiment: Experiment
     # The metrics that it stopped logging before its end, each with its last step.
     stale: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def folder(self) -> Path:
+        return self.job.folder
 
     @property
     def status(self) -> str:
@@ -37,20 +84,35 @@ class Result:
     def seed(self) -> int:
         return self.job.seed
 
+    @property
+    def metrics(self) -> Mapping[str, float | None]:
+        return self.summary.metrics
+
+    @property
+    def peak(self) -> float | None:
+        return self.job.peak
+
+    def option(self, part: str) -> str:
+        job = self.job
+        return job.option(job.scheduler.part if part == "scheduler" else vars(job)[part])
+
     def value(self, metric: str) -> float | None:
-        return None if metric in self.stale else self.summary.metrics.get(metric)
+        return None if metric in self.stale else super().value(metric)
 
     def lacks(self, metric: str) -> str:
-        """Why it has no `value`."""
         if metric not in self.stale:
-            return f"has no finite {metric}"
+            return super().lacks(metric)
         return f"last logged {metric} at step {self.stale[metric]:,} of {self.summary.steps:,}"
+
+
+def ours(runs: Iterable[Rankable]) -> list[Result]:
+    return [run for run in runs if isinstance(run, Result)]
 
 
 @dataclass(frozen=True)
 class Excluded:
     folder: Path
-    # A run's own status, or `not started`, `duplicate` or `skipped` (not a readable run).
+    # A run's own status, or `not started`, `unfinished`, `duplicate` or `skipped` (unreadable).
     status: str
     reason: str
     name: str = ""
@@ -60,8 +122,8 @@ class Excluded:
 class Found:
     sources: Sequence[Path]
     # Those that completed or diverged.
-    runs: list[Result] = field(default_factory=list)
-    failed: list[Result] = field(default_factory=list)
+    runs: list[Rankable] = field(default_factory=list)
+    failed: list[Rankable] = field(default_factory=list)
     excluded: list[Excluded] = field(default_factory=list)
     # The words of each sweep's command.
     commands: list[list[str]] = field(default_factory=list)

@@ -4,7 +4,6 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.analysis.grouping import option
 from runner.analysis.ranking import Comparison, Ranking
 from runner.base.errors import show
 from runner.base.files import shown
@@ -12,6 +11,7 @@ from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, literal
 from runner.config.sections import CompareKeys
+from runner.records.results import ours
 
 _PENDING = ("interrupted", "running", "not started")
 
@@ -28,12 +28,17 @@ def advise(comparison: Comparison) -> Advice | None:
     if not comparison.rankings:
         return None
     ranking, keys = comparison.rankings[0], comparison.keys
-    job = ranking.runs[0].job
+    runs = ours(ranking.runs)
     # A branch must keep its parent's seed.
-    if any(run.job.branch_from for run in ranking.runs):
+    if len(runs) < len(ranking.runs) or any(run.job.branch_from for run in runs):
         return None
+    job = runs[0].job
     project = _project(job)
-    folders = [literal(str(path) if project else shown(path)) for path in comparison.found.sources]
+    folders = [
+        literal(str(path) if project else shown(path))
+        for path in comparison.found.sources
+        if path.is_dir()
+    ]
     judged = [
         f"compare.{key}={show(value)}"
         for key, value in vars(keys).items()
@@ -53,11 +58,11 @@ def _entries(ranking: Ranking) -> list[str]:
     """The overrides that make its entries."""
     values: dict[str, dict[str, None]] = {}
     for entry in sorted(ranking.entries, key=lambda entry: entry.label):
-        run = (entry.chosen or entry.candidates[0]).runs[0]
+        run = ours((entry.chosen or entry.candidates[0]).runs)[0]
         words = list(run.job.origin.overrides)
         if not any(key_of(word) in ("scheduler", "scheduler._target_") for word in words):
             # With no swept key, a study would bring its own four schedules.
-            words.insert(0, f"scheduler={option(run, 'scheduler')}")
+            words.insert(0, f"scheduler={run.option('scheduler')}")
         for word in words:
             if not within(key_of(word), ["seed", "optimizer.lr", "lr_scale", "compare", "study"]):
                 values.setdefault(word.partition("=")[0], {})[word] = None
@@ -71,6 +76,6 @@ def _entries(ranking: Ranking) -> list[str]:
 def _project(job: Job) -> str | None:
     """The folder that a job's command must be run from, if it matters and is not this one."""
     folder = job.origin.working_folder
-    ours = all(part.built_in and not part.keys.get("path") for part in job.parts)
-    anywhere = ours and not (job.origin.flags or Path(folder, "conf").is_dir())
+    built_in = all(part.built_in and not part.keys.get("path") for part in job.parts)
+    anywhere = built_in and not (job.origin.flags or Path(folder, "conf").is_dir())
     return None if anywhere or not Path(folder).is_dir() or Path(folder).samefile(".") else folder

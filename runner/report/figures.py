@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from runner.analysis.ranking import Comparison, Entry, Ranking
 from runner.base.metrics import is_accuracy
 from runner.config.comparing import BUDGET
+from runner.records.results import ours
 from runner.report import style
 from runner.report.traces import Trace, read_traces
 from runner.report.wording import MOST_ENTRIES, fate, title
@@ -76,8 +77,9 @@ class Figures:
             if len(every) > len(rankings):
                 heading += f" (one of {len(every)} rankings)"
             row.suptitle(style.wrapped(heading, 120), x=0.005, ha="left", fontweight="bold")
-            rates, tuning, scores = row.subplots(1, 3)
-            self._history(rates, ranking, "lr")
+            *rates, tuning, scores = row.subplots(1, 3 if ours(ranking.runs) else 2)
+            for axes in rates:
+                self._history(axes, ranking, "lr")
             self._tuning(tuning, ranking)
             self._scores(scores, ranking)
         if series:
@@ -193,7 +195,7 @@ class Figures:
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
         for entry in _drawn(ranking):
             if entry.chosen and id(entry) not in self._curves:
-                folders = [run.job.folder for run in entry.chosen.runs]
+                folders = [run.folder for run in ours(entry.chosen.runs)]
                 self._curves[id(entry)] = read_traces(folders, _names(ranking))
         return {entry.label: self._curves[id(entry)] for entry in _drawn(ranking) if entry.chosen}
 
@@ -212,7 +214,7 @@ def _has(curves: dict[str, dict[str, Trace]], key: str) -> bool:
 
 def _plotted_rate(entry: Entry, rate: float) -> float:
     """A piecewise schedule stands at its highest rate."""
-    pieces = entry.candidates[0].runs[0].job.scheduler.keys.get("spec")
+    pieces = next((r.job.scheduler.keys.get("spec") for r in ours(entry.candidates[0].runs)), None)
     own_rates = entry.candidates[0].peak is None
     return rate * max(piece.rate for piece in pieces) if own_rates and pieces else rate
 

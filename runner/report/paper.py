@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from runner.analysis.grouping import subject
 from runner.analysis.ranking import Ranking
-from runner.report.wording import about, listing
+from runner.report.wording import about, listing, test
 
 # A caption, the headings and the rows.
 Table = tuple[str, Sequence[str], Sequence[Sequence[str]]]
@@ -71,7 +71,7 @@ def trained(facts: dict[str, list[object]]) -> str:
 
 
 def sweep_methods(ranking: Ranking) -> str:
-    peaks = sorted({run.job.peak for run in ranking.runs if run.job.peak is not None})
+    peaks = sorted({run.peak for run in ranking.runs if run.peak is not None})
     seeds = sorted({len(entry.scores) for entry in ranking.entries if entry.scores} or {0})
     rates = "Each ran at its own rates."
     if len(peaks) == 1:
@@ -82,14 +82,14 @@ def sweep_methods(ranking: Ranking) -> str:
             f"{peaks[-1]:.3g}, by its mean final {code(ranking.tuned_on)}; a rate at which any "
             "seed diverged or failed was not eligible."
         )
-    test = (
-        " Each was compared with the best by a two-sided t-test paired by seed, at the 5% level, "
+    tested = (
+        f" Each was compared with the best by {test(ranking)}, at the 5% level, "
         f"Bonferroni-corrected for the number of pairs ({ranking.tests})."
     )
     return (
         f"We compared {listing([code(entry.label) for entry in ranking.entries], most=None)} for "
         f"{trained(subject(ranking.runs))}. {rates} We report the mean final "
         f"{code(ranking.metric)} over {listing(list(map(str, seeds)), 'or')} seeds, with its 95% "
-        f"Student-t interval.{test * bool(ranking.tests)} The result holds at the rates tried, and "
-        "the intervals cover the choice of seed, not the sampling of the data.\n"
+        f"Student-t interval.{tested * bool(ranking.tests)} The result holds at the rates tried, "
+        "and the intervals cover the choice of seed, not the sampling of the data.\n"
     )

@@ -13,7 +13,7 @@ from runner.base.files import shown, write_bytes, write_json, write_text
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, LoggerKeys
 from runner.records.mirror import connection
-from runner.records.results import Found
+from runner.records.results import Found, ours
 from runner.report import page, paper, tables, wording
 from runner.report.advice import Advice, advise
 
@@ -80,7 +80,7 @@ def write_report(out: Path, html: str, figure: Mapping[str, bytes]) -> None:
 def mirror_comparison(
     comparison: Comparison, images: dict[str, bytes], folder: Path, group: str
 ) -> dict[str, object] | None:
-    runs = comparison.found.runs
+    runs = ours(comparison.found.runs)
     if not comparison.rankings:
         return None
     verdict = " ".join(map(wording.sentence, comparison.rankings))
@@ -119,7 +119,11 @@ def _print(comparison: Comparison, advice: Advice | None) -> None:
     if excluded:
         console.say(f"\nExcluded ({len(excluded):,}):")
     # Every folder that is not a run is named; hundreds of runs that never started need not be.
-    listed = [r for i, r in enumerate(excluded) if i < _EXCLUDED_SHOWN or r.status == "skipped"]
+    listed = [
+        r
+        for i, r in enumerate(excluded)
+        if i < _EXCLUDED_SHOWN or (r.status == "skipped" and i < 20 * _EXCLUDED_SHOWN)
+    ]
     for run in listed:
         name = f" ({run.name})" if run.name else ""
         reason = run.status if run.status == "not started" else f"{run.status}: {run.reason}"

@@ -98,7 +98,7 @@ def _against_rate(axes: Axes, findings: Findings, looks: Looks, reach: float, ti
         axes.set_xlim(min(shown) / 1.3, max(shown) * 1.3)
         axes.xaxis.set_data_interval(min(shown), max(shown), ignore=True)
         style.logarithmic(axes, "x")
-    if is_accuracy(findings.metric):
+    if is_accuracy(findings.unit):
         style.as_percent(axes.yaxis)
     axes.set(xlabel="peak learning rate", ylabel=f"final {style.wrapped(findings.metric)}")
     axes.set_title(title)
@@ -127,12 +127,12 @@ def _race(axes: Axes, findings: Findings, looks: Looks) -> None:
     axes.set_ylim(len(entries) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
     axes.xaxis.set_major_locator(MaxNLocator(7))
-    if is_accuracy(findings.metric):
+    if is_accuracy(findings.unit):
         style.as_percent(axes.xaxis)
     side = "left" if sign > 0 else "right"
     axes.set_xlabel(f"{style.wrapped(findings.metric)} minus the best entry's ({side} is better)")
     margin = (
-        findings.margin and f" (the margin, {amount(findings.metric, findings.margin)}, is dashed)"
+        findings.margin and f" (the margin, {amount(findings.unit, findings.margin)}, is dashed)"
     )
     axes.set_title(f"the race{margin or ''}")
 

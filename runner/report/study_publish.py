@@ -1,8 +1,9 @@
 """Putting a study's findings in the terminal, in files and in wandb."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,11 +28,16 @@ def publish_study(
     source: Path | None = None,
 ) -> None:
     """`source` is the study's folder, if that is not `out`."""
+    if charter.command:
+        findings = replace(findings, subject={"command": [shlex.join(charter.command)]})
+    elif charter.function:
+        findings = replace(findings, subject={"function": [charter.function]})
+    line = study_wording.training_command(findings, charter)
     folder, about = source or out, wording.about(findings.subject)
     sentence, table = study_wording.sentence(findings), study_wording.table(findings)
     more = _more(findings, folder) if charter.words is not None else None
     console.say(f"\n{about}\n{wording.aligned(*table)}\n\n{sentence}")
-    if line := study_wording.training_command(findings):
+    if line:
         console.say(f"  {line}")
     for note in study_wording.notes(findings):
         console.say(f"Note: {note}")
@@ -42,7 +48,7 @@ def publish_study(
     flat, methods = tables.flattened(record, [about]), study_wording.methods(findings) + "\n"
     write_comparison(out, record, flat, [(f"{about}. {sentence}", *table)], methods)
     made_by = None if charter.words is None else command(["study", *charter.words])
-    images = _report(findings, out, more=more, made_by=made_by) if with_figures else {}
+    images = _report(findings, out, line=line, more=more, made_by=made_by) if with_figures else {}
 
     def send(logger: LoggerKeys, group: str) -> None:
         keys = {"metric": findings.metric, "mode": findings.mode}

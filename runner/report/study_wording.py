@@ -1,11 +1,13 @@
 """A study's findings as a sentence, a table, notes and a paragraph of methods."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 
 from runner.analysis.findings import Finding, Findings
 from runner.base.console import count
-from runner.config.overrides import command
+from runner.config.overrides import command, filled
+from runner.records.charter import Charter
 from runner.report.paper import code, trained
 from runner.report.wording import about, amount, difference, level, listing
 
@@ -19,18 +21,24 @@ def sentence(findings: Findings) -> str:
     choice = best.label + (f" at a rate of {best.lr:.4g}" if best.lr else "")
     if findings.margin is None or findings.bound is None:
         return f"Undecided: {choice} leads, but these {findings.runs:,} runs give no bound."
-    margin, claim = amount(metric, findings.margin), "with 95% confidence, nothing that was tried"
+    margin = amount(findings.unit, findings.margin)
+    claim = "with 95% confidence, nothing that was tried"
     if findings.decided:
         return f"Use {choice}: {claim} beats it by more than {margin} in {metric}."
     return (
         f"Undecided: {choice} leads, and {claim} beats it by more than "
-        f"{amount(metric, findings.bound)} in {metric}, but the margin is {margin}."
+        f"{amount(findings.unit, findings.bound)} in {metric}, but the margin is {margin}."
     )
 
 
-def training_command(findings: Findings) -> str | None:
-    words = findings.entries[0].command
-    return command(words) if words is not None and findings.status == "completed" else None
+def training_command(findings: Findings, charter: Charter) -> str | None:
+    best = findings.entries[0]
+    if findings.status != "completed" or not findings.recommended:
+        return None
+    if charter.command:
+        values = {**charter.fixed, **best.params, "lr": best.lr, "seed": 0, "dir": "outputs/best"}
+        return shlex.join(filled(charter.command, values, charter.typed))
+    return None if best.command is None else command(best.command)
 
 
 def table(findings: Findings) -> tuple[list[str], list[list[str]]]:
@@ -43,15 +51,15 @@ def table(findings: Findings) -> tuple[list[str], list[list[str]]]:
                 "entry": entry.label,
                 "lr": _rate(findings, entry),
                 "seeds": str(entry.n),
-                metric: "" if entry.mean is None else level(metric, entry.mean),
-                "95% interval": " to ".join(level(metric, end) for end in entry.ci95 or ()),
-                "vs best": difference(metric, entry.diff or 0) if behind else "",
+                metric: "" if entry.mean is None else level(findings.unit, entry.mean),
+                "95% interval": " to ".join(level(findings.unit, end) for end in entry.ci95 or ()),
+                "vs best": difference(findings.unit, entry.diff or 0) if behind else "",
                 "its interval": " to ".join(
-                    difference(metric, end) for end in entry.diff_ci95 or ()
+                    difference(findings.unit, end) for end in entry.diff_ci95 or ()
                 ),
                 findings.test_metric: ""
                 if entry.test_mean is None
-                else level(metric, entry.test_mean),
+                else level(findings.unit, entry.test_mean),
                 "verdict": entry.verdict,
             }
         )
@@ -83,7 +91,20 @@ def notes(findings: Findings) -> list[str]:
         found.append("An entry leaves the race once it is settled. Its gap is over its own seeds.")
     if failed := sum(point.status == "failed" for point in findings.points):
         found.append(
-            f"{count(failed, 'run')} failed, and a rate at which one did was not eligible."
+            f"{count(failed, 'run')} failed, and a rate at which one did was not eligible. The "
+            "same command in the same folder tries them again."
+        )
+    raced = {e.label: [point.score for point in findings.heats(e)] for e in entries if e.n > 1}
+    alike = [a for a in raced if any(a != b and raced[a] == raced[b] for b in raced)]
+    if alike:
+        found.append(
+            f"{listing(alike)} repeat one another's scores exactly. Check that the keys which "
+            "set them apart have an effect."
+        )
+    if raced and all(len(set(scores)) == 1 for scores in raced.values()):
+        found.append(
+            "The seed changed no score, so the intervals have no width. If training is random, "
+            "check that it uses the seed."
         )
     return found if findings.status == "completed" else []
 
@@ -119,7 +140,9 @@ def methods(findings: Findings, plain: bool = False) -> str:
             "for imperfect tuning."
         )
     if findings.margin is not None:
-        text.append(f"The margin, {amount(metric, findings.margin)}, was fixed before that race.")
+        text.append(
+            f"The margin, {amount(findings.unit, findings.margin)}, was fixed before that race."
+        )
     text.append("The intervals cover the choice of seed, not the sampling of the data.")
     return " ".join(text)
 

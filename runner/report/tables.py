@@ -4,7 +4,6 @@ import csv
 import io
 from typing import Any
 
-from runner.analysis import grouping
 from runner.analysis.ranking import Comparison, Entry
 from runner.base.errors import show
 from runner.report.wording import excluded, notes, title
@@ -46,7 +45,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
     chosen, gap = entry.chosen, entry.gap
     return {
         "label": entry.label,
-        "scheduler": grouping.option(entry.candidates[0].runs[0], "scheduler"),
+        "scheduler": entry.candidates[0].runs[0].option("scheduler"),
         "lr": chosen.peak if chosen else None,
         "tuned": chosen.tuned if chosen else {},
         "lr_at_edge": entry.edge is not None,
@@ -68,7 +67,7 @@ def _entry(entry: Entry) -> dict[str, Any]:
         "diff_ci95": gap.interval,
         "p_value": gap.p_value,
         "verdict": gap.verdict,
-        "runs": [str(run.job.folder) for run in chosen.runs] if chosen else [],
+        "runs": [str(run.folder) for run in chosen.runs] if chosen else [],
     }
 
 

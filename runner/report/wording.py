@@ -9,7 +9,7 @@ from runner.base.errors import show
 from runner.base.metrics import format_value, is_accuracy
 from runner.config.comparing import BUDGET
 from runner.config.sections import CompareKeys
-from runner.records.results import Excluded
+from runner.records.results import Excluded, ours
 
 # In a figure: as many as there are colours.
 MOST_ENTRIES = 15
@@ -34,8 +34,10 @@ def about(subject: Mapping[str, Sequence[Any]]) -> str:
         name: listing([f"{v:,}" if isinstance(v, int) else v for v in values] or ["?"], "or")
         for name, values in subject.items()
     }
-    if "function" in said:
-        return f"the function {said['function']}"
+    if not said:
+        return "runs of another trainer"
+    for kind in said.keys() & {"function", "command"}:
+        return f"the {kind} {said[kind]}"
     return (
         "{model} on {data}, trained with {optimizer} for {updates} updates of "
         "{examples_per_update} examples"
@@ -87,7 +89,7 @@ def sentence(ranking: Ranking) -> str:
     )
     size = f"{amount(ranking.metric, abs(gap))} {'ahead of' if gap > 0 else 'behind'}"
     lead = f"with {score}, {size if gap else 'level with'} {second.label}"
-    if second.scores.keys() != best.scores.keys() and second.gap.diff is not None:
+    if second.scores.keys() != best.scores.keys() and second.gap.seeds:
         lead += " on the seeds that they share"
     worse, close, unknown = (
         [entry.label for entry in scored if entry.gap.verdict == verdict]
@@ -112,16 +114,27 @@ def fate(entries: Sequence[Entry]) -> str:
     return " or ".join(w for w in ("diverged", "failed") if any(getattr(c, w) for c in candidates))
 
 
+def test(ranking: Ranking) -> str:
+    kinds = {entry.gap.paired for entry in ranking.entries if entry.gap.p_value is not None}
+    paired, welch = "a two-sided t-test paired by seed", "Welch's two-sided t-test"
+    if len(kinds) == 2:
+        return f"{paired} or, with no seed in common, {welch}"
+    return welch if kinds == {False} else paired
+
+
 def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
     """What weakens the ranking."""
     entries, metric, found = ranking.entries, ranking.metric, []
     name, tuning = metric.partition("/")[2], any(len(entry.candidates) > 1 for entry in entries)
     if not entries[0].scores:
         return []
+    if all(len(each.runs) == 1 for entry in entries for each in entry.candidates):
+        found.append("There is one run for each rate, so nothing is known of the noise.")
     if metric == ranking.tuned_on and not keys.metric.startswith("train/"):
+        why = f"There is no test/{name}, so entries" if metric.startswith("val/") else "Entries"
+        fix = "; trainer.test_fraction=0.1 holds out a test split" * bool(ours(ranking.runs))
         found.append(
-            f"There is no test/{name}, so entries are scored on {metric}, which also chose their "
-            "rates. That flatters them; trainer.test_fraction=0.1 holds out a test split."
+            f"{why} are scored on {metric}, which also chose their rates. That flatters them{fix}."
         )
     if ranking.tuned_on != keys.metric and tuning:
         found.append(f"There is no val split, so rates were chosen on {ranking.tuned_on}.")
@@ -130,11 +143,14 @@ def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
     found += [
         f"The rates of {entry.label} share no seed, so each was judged on its own seeds."
         for entry in entries
-        if entry.chosen and not entry.shared_seeds
+        if entry.chosen and not entry.shared_seeds and min(entry.scores, default=0) >= 0
     ]
     if survivors := [e.label for e in entries if any(c.failed for c in e.candidates)]:
         found.append(f"A rate of {listing(survivors)} is not eligible: some of its seeds failed.")
-    if len({frozenset(entry.scores) for entry in entries if entry.scores}) > 1:
+    if unpaired := [entry.label for entry in entries if not entry.gap.paired]:
+        others = listing(unpaired, "or")
+        found.append(f"{entries[0].label} shares no seed with {others}, so the test is Welch's.")
+    if any(e.gap.seeds and e.scores.keys() != entries[0].scores.keys() for e in entries):
         found.append("The entries' seeds differ, so the order comes from those that they share.")
     if ranking.rival:
         scored = f"tuned and scored on {OTHER_METRIC[name]}"
@@ -144,8 +160,7 @@ def notes(ranking: Ranking, keys: CompareKeys) -> list[str]:
 
 def excluded(comparison: Comparison) -> list[Excluded]:
     return comparison.found.excluded + [
-        Excluded(run.job.folder, "skipped", run.lacks(metric))
-        for run, metric in comparison.unscored
+        Excluded(run.folder, "skipped", run.lacks(metric)) for run, metric in comparison.unscored
     ]
 
 
@@ -167,7 +182,9 @@ def _tuned(entry: Entry) -> str:
         return fate([entry])
     chosen = entry.chosen
     words = [f"x{chosen.rate:g}" if chosen.peak is None else f"{chosen.peak:.4g}"]
-    if chosen.runs[0].job.scheduler.kind == "adafactor":
+    if chosen.peak is None and not ours(chosen.runs):
+        words = []
+    if any(run.job.scheduler.kind == "adafactor" for run in ours(chosen.runs)):
         words = ["its own"]
     if entry.edge:
         words.append("(edge)")

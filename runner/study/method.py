@@ -11,11 +11,14 @@ from itertools import chain, zip_longest
 from statistics import fmean
 
 from runner.analysis.answer import Answer, Rules, Stage, Standing, Trial
+from runner.study.profile import near
 from runner.study.race import LOOKS, Comparand, Lag, lags
 from runner.study.tuning import Tuning
 
 _RACE_SHARE = 0.3
 _FIRST_RACE_SEED = 1000
+# The variance of larger scores would overflow.
+_AS_GOOD_AS_INFINITE = 1e100
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Study:
         self._rules, self._entries = rules, range(len(rules.starts))
         self._tuned = {trial: self._oriented(score) for trial, score in reused.items()}
         self._raced: dict[Trial, float] = {}
-        self._failed: set[int] = set()
+        self._failed: set[Trial] = set()
         self._first_seed = max([rules.seed + _FIRST_RACE_SEED, *(t.seed + 1 for t in reused)])
         self._tuning = Tuning(rules, self._tuned)
         self._margin: float | None = None
@@ -104,7 +107,10 @@ class Study:
         tuning = self._tuning
         for entry in running:
             scores = [self._raced[trial] for trial in self._heats([entry], seeds)]
-            bracketed = not (tuning.at_edge(entry) or tuning.profiles[entry].coarse)
+            # A run that raised is no cliff: its rate may be the better one.
+            raised = [trial.rate for trial in self._failed if trial.entry == entry and trial.rate]
+            hemmed = near(tuning.rate(entry) or 1.0, raised, 1.5)
+            bracketed = not (tuning.at_edge(entry) or tuning.profiles[entry].coarse or hemmed)
             self._field[entry] = Comparand(scores, tuning.allowance(entry), bracketed)
         self._leader = min(running, key=lambda entry: fmean(self._field[entry].scores))
         if self._margin is not None:
@@ -147,10 +153,11 @@ class Study:
         self.spent += len(trials)
         for trial, score in zip(trials, scores, strict=True):
             into[trial] = self._oriented(score)
-            self._failed |= {trial.entry} if score is None else set()
+            self._failed |= {trial} if score is None else set()
 
     def _oriented(self, score: float | None) -> float:
-        return self._rules.sign * score if score is not None and math.isfinite(score) else math.inf
+        sound = score is not None and abs(score) < _AS_GOOD_AS_INFINITE
+        return self._rules.sign * (score or 0.0) if sound else math.inf
 
     def _ahead(self) -> int | None:
         scores = self._tuning.scores
@@ -182,7 +189,8 @@ class Study:
         standings.sort(key=lambda s: (s.entry != leader, behind.get(s.entry, math.inf)))
         bound = math.inf
         # An entry that only ever raised has not been measured, and might be anything.
-        if leader in self._field and self._margin is not None and self._failed <= {*tuning.scores}:
+        measured = all(trial.entry in tuning.scores for trial in self._failed)
+        if leader in self._field and self._margin is not None and measured:
             threats = [lag.threat for lag in self._lags.values()]
             # Its own allowance has no interval beside it to make it a limit.
             bound = max([tuning.allowance(leader, errors=2), *threats])

@@ -10,6 +10,8 @@ from statistics import fmean, median
 _RUNGS_A_DECADE = 2
 # A gap of more rungs than this is one that a full scan would not have left.
 _WIDEST_GAP = 1.35
+# So many times the score of a model that has hardly trained.
+_BLOWN_UP = 3
 
 
 def rung_of(rate: float) -> float:
@@ -67,7 +69,9 @@ class Profile:
         # That is the upper quartile, unless blown-up losses put it far above the ordinary ones.
         scores = [self._y[i] for i in finite] or [0.0]
         ranked, lowest = sorted(scores), min(scores)
-        ordinary = max(*scores[:2], ranked[len(ranked) // 2])
+        # Most of them may be blown up, but not the one at the lowest rate.
+        sane = lowest + _BLOWN_UP * max(abs(scores[0]), abs(lowest))
+        ordinary = min(max(*scores[:2], ranked[len(ranked) // 2]), sane)
         self.ceiling = max(ordinary, min(ranked[3 * len(ranked) // 4], 3 * ordinary - 2 * lowest))
         self.height = self.ceiling - lowest
         self.widest_gap = max((b - a for a, b in pairwise(self._x)), default=0)

@@ -35,6 +35,17 @@ class Trainer(ExitStack):
     subject: dict[str, list[Any]]
     # The words after `python -m runner study`, if a command can repeat it.
     words: list[str] | None = None
+    # The user's command, or the name of their function, if that is what trains.
+    command: list[str] | None = None
+    function: str | None = None
+    # The keys that it passes to every run.
+    fixed: Mapping[str, Any] = {}
+    # How the user spelt their values.
+    typed: Mapping[str, str] = {}
+
+    def may_start_over(self) -> bool:
+        """Whether the folder's study has nothing to lose, so that another may take its place."""
+        return False
 
     def claim(self) -> None:
         """Lock the folder, until the `with` ends."""
@@ -64,3 +75,10 @@ def refuse_swept(swept: Sequence[str], rate_key: str) -> None:
                 "Give it one value, to start from. study.lr_range=[low,high] limits the rates, and "
                 "study.max_runs the runs.",
             )
+
+
+def refuse_timeout(keys: StudyKeys) -> None:
+    if keys.timeout:
+        raise ConfigError(
+            "study.timeout is for a command after --: nothing else can be killed.", "Leave it out."
+        )

@@ -172,6 +172,5 @@ class Tuning:
         if rules.margin is not None:
             return rules.margin * abs(self.scores[best]) if rules.relative else rules.margin
         # With no noise at all, some margin must still say when the tuning is fine enough.
-        height = self.profiles[best].height
-        silent = self.noise is not None and self.noise <= 1e-9 * height
-        return height / 100 if silent else self.noise and 2 * self.noise
+        silent = self.noise is not None and self.noise <= 1e-9 * abs(self.scores[best])
+        return self.profiles[best].height / 100 if silent else self.noise and 2 * self.noise

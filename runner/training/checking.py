@@ -10,7 +10,7 @@ from runner.config.notices import notices
 from runner.data.splits import Data
 from runner.schedules.bundle import Schedules
 from runner.schema import targets
-from runner.tasks import classification, logged_by, regression, void_label
+from runner.tasks import classification, logged_by, regression, text_labels, void_label
 from runner.training.assembly import FROM_DATA
 from runner.training.services import Services
 
@@ -53,13 +53,10 @@ def _check_targets(job: Job) -> None:
 def _check_fit(job: Job, data: Data) -> None:
     """Whether a built-in model fits the data."""
     model = job.model
-    if job.task.built_in and not data.train.collate and data.label_names:
-        raise ConfigError(
-            f"The data's labels are text, and {job.task} needs numbers.",
-            "Number them, or use your own task. data=arrays numbers them for task=classification.",
-        )
     if not (model.built_in and job.task.built_in) or data.train.collate:
         return
+    if data.label_names:
+        raise text_labels(job.task.name)
     inputs, target = data.example(0, "input_shape"), data.example(1, "num_classes")
     has = (
         f"the data has {str(inputs.dtype).removeprefix('torch.')} inputs of shape "

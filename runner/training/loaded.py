@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from runner.base.holdings import outline_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.fingerprint import fingerprint
@@ -50,10 +51,15 @@ class Loaded:
 
     def _load(self, job: Job, key: str) -> Data:
         if key not in self._wearing:
-            if digest := fingerprint(data := _call_target(job)):
+            outline = outline_of(data := _call_target(job))
+            digest = fingerprint(data)
+            # A file that it opened on its first read would be shared by all loader workers.
+            if digest and not (job.trainer.num_workers and outline_of(data) != outline):
                 return replace(data, fingerprint=digest)
-            self._wearing.add(key)
             del data
+            if digest:
+                return replace(_call_target(job), fingerprint=digest)
+            self._wearing.add(key)
         data = _call_target(job)
         return replace(data, warnings=[*data.warnings, _WEARS])
 

@@ -1,0 +1,65 @@
+"""Numbers as people type them into a table: `1e-3`, `0,001`, `93.1%`, `NaN`."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from runner.base.errors import ConfigError
+
+_MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "none", "null"}
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")
+# It reads as a thousand or more, too.
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(e[-+]?\d+)?")
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and cell.strip().casefold() in _MISSING)
+
+
+def looks_numeric(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_NUMBER.fullmatch(_bare(cell)))
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
+
+
+def _bare(cell: str) -> str:
+    return "".join(cell.split()).casefold().replace("−", "-").lstrip("'").removesuffix("%")
+
+
+@dataclass(frozen=True)
+class Notation:
+    """The marks that are known to begin a table's decimals."""
+
+    marks: frozenset[str] = frozenset(".")
+
+    @classmethod
+    def of(cls, cells: Iterable[Any]) -> "Notation":
+        texts = (_bare(cell) for cell in {cell for cell in cells if isinstance(cell, str)})
+        found = (_DECIMAL.fullmatch(text) for text in texts if not _GROUPED.fullmatch(text))
+        return cls(frozenset(match[1] for match in found if match))
+
+    def number(self, cell: Any) -> float | None:
+        """None if it is no number."""
+        if not looks_numeric(cell):
+            return None
+        if not isinstance(cell, str):
+            return float(cell) if abs(cell) < 1e308 or math.isnan(cell) else math.inf
+        text = _bare(cell)
+        marks = [letter for letter in text if letter in ".,"]
+        if grouped := _GROUPED.fullmatch(text):
+            if grouped[1] == "," and not self.marks:
+                raise ConfigError(
+                    f"{cell} may have a decimal comma, or a comma after its thousands.",
+                    "Say which mark begins the decimals: --decimal , or --decimal .",
+                )
+            marks = marks if grouped[1] in (self.marks or ".") else []
+        point = marks[-1] if marks and marks.count(marks[-1]) == 1 else None
+        whole, _, decimals = text.rpartition(point) if point else (text, "", "")
+        if re.search("[.,]", whole) and not re.fullmatch(r"[-+]?\d{1,3}([.,]\d{3})+", whole):
+            return None
+        value = float(re.sub("[.,]", "", whole) + (f".{decimals}" if point else ""))
+        # Not a bare division, which would make 93.1% differ from 0.931.
+        return float(f"{value / 100:.15g}") if cell.strip().endswith("%") else value

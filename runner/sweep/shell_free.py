@@ -1,0 +1,109 @@
+"""Running a user's commands, several at once, with no shell."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import NamedTuple
+
+from runner.base.files import writing_to
+from runner.sweep import reaper
+
+OUTPUT = "output.log"
+
+
+class Exit(NamedTuple):
+    folder: Path
+    # What went wrong, as the end of a sentence about the command.
+    problem: str | None
+    # When it started, by the clock of the folder's file system.
+    started: float
+
+
+class Commands:
+    """Close it, and nothing that it started is left running."""
+
+    def __init__(self, workers: int | None, timeout: float | None) -> None:
+        gpus = _gpus()
+        count, self._timeout = workers or len(gpus) or 1, timeout
+        # What each idle worker adds to its environment. One alone gets the whole machine.
+        self.idle: list[dict[str, str]] = [{} for _ in range(count)]
+        threads = str(max(1, (os.cpu_count() or 1) // count))
+        for index, own in enumerate(self.idle if count > 1 else ()):
+            own["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS", threads)
+            if gpus:
+                own["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
+        self.busy: dict[Path, dict[str, str]] = {}
+        self._exits: SimpleQueue[Exit] = SimpleQueue()
+        self._variable = f"RUNNER_STUDY_{secrets.token_hex(8)}"
+        self._reaper = subprocess.Popen(
+            [sys.executable, "-P", reaper.__file__, self._variable],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
+
+    def start(self, words: list[str], folder: Path) -> None:
+        self.busy[folder] = own = self.idle.pop(0)
+        environment = {"PYTHONUNBUFFERED": "1", **os.environ, **own, self._variable: folder.name}
+        with writing_to(folder):
+            output = (folder / OUTPUT).open("wb")
+        started = os.fstat(output.fileno()).st_mtime
+        try:
+            with output:
+                # In a session of its own: a Ctrl-C that reached it would look like a crash.
+                process = subprocess.Popen(
+                    words,
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,
+                )
+        except (OSError, ValueError) as error:
+            self._exits.put(Exit(folder, f"could not be started: {error}", started))
+        else:
+            watched = process, folder, started
+            threading.Thread(target=self._watch, args=watched, daemon=True).start()
+
+    def next_exit(self) -> Exit:
+        ended = self._exits.get()
+        self.idle.append(self.busy.pop(ended.folder))
+        return ended
+
+    def close(self) -> None:
+        if self.busy:
+            reaper.reap(self._variable)
+        self._reaper.communicate(b"All have ended.")
+
+    def _watch(self, process: "subprocess.Popen[bytes]", folder: Path, started: float) -> None:
+        # Not `wait(timeout)`, which polls, and so notices an exit up to 50 ms late.
+        waiting = threading.Thread(target=process.wait, daemon=True)
+        waiting.start()
+        waiting.join(self._timeout and min(self._timeout, threading.TIMEOUT_MAX))
+        status, problem = process.returncode, None
+        if status is None:
+            problem = f"hung: it ran past study.timeout={self._timeout:g} seconds, and was killed"
+        elif status < 0:
+            problem = f"crashed: it was killed by {signal.strsignal(-status)!r} (signal {-status})"
+        elif status:
+            problem = f"crashed with exit status {status}"
+        if problem:
+            # Its loader workers may still hold a GPU.
+            reaper.reap(self._variable, folder.name)
+            process.kill()
+        self._exits.put(Exit(folder, problem, started))
+
+
+def _gpus() -> list[str]:
+    """Without importing torch."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in map(str.strip, visible.split(",")) if name not in ("", "-1")]
+    with suppress(OSError, subprocess.SubprocessError):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, stderr=subprocess.DEVNULL).split()
+    return []

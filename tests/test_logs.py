@@ -1,0 +1,212 @@
+"""`compare` on other trainers' logs, written here by the real libraries."""
+
+import argparse
+import csv
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from pytest import approx
+from torch.utils.data import DataLoader
+
+from runner.records.logs import Logs
+
+from support import launch
+
+GRID = [
+    (name, lr, seed) for name in ("cosine", "linear") for lr in (0.001, 0.01) for seed in (0, 1)
+]
+
+
+def final(name, lr, seed):
+    """Exact in single precision."""
+    return 0.25 + (name == "linear") * (0.5 + seed / 64) + (lr < 0.01) + seed / 32
+
+
+@pytest.fixture
+def compare(cli):
+    def call(*words, status=0):
+        result = cli("compare", *words, "--out", "out", folder=Path("out"))
+        assert result.status == status, result.err
+        return result
+
+    return call
+
+
+def assert_read_back(result):
+    found = {label: (e["lr"], e["n"], e["mean"]) for label, e in result.entries.items()}
+    assert found == {"cosine": (0.01, 2, 0.25 + 1 / 64), "linear": (0.01, 2, 0.75 + 3 / 128)}
+
+
+def reasons(result):
+    return [run["reason"] for run in result.comparison["excluded"]]
+
+
+class Explodes:
+    def __reduce__(self):
+        return Path("exploded").touch, ()
+
+
+def fit(logger, name, lr, seed, epochs=3):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self, schedule, lr, seed):
+            super().__init__()
+            self.save_hyperparameters()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def training_step(self, batch):
+            self.log("train_loss", 5.0)
+            return self.weight.sum()
+
+        def validation_step(self, batch):
+            self.log("val_loss", final(name, lr, seed) + 2 - self.current_epoch, batch_size=1)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr)
+
+    quiet = dict.fromkeys(
+        ("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    with warnings.catch_warnings(action="ignore"):
+        trainer = lightning.Trainer(
+            logger=logger, max_epochs=epochs, log_every_n_steps=1, accelerator="cpu", **quiet
+        )
+        trainer.fit(Module(name, lr, seed), DataLoader([1, 2]), DataLoader([1]))
+
+
+@pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+def test_lightning(compare, logger):
+    from lightning.pytorch import loggers
+
+    for run in GRID:
+        fit(getattr(loggers, logger)("logs"), *run)
+    fit(getattr(loggers, logger)("logs"), "linear", 0.01, 2, epochs=2)
+    assert_read_back(result := compare("logs"))
+    assert reasons(result) == ["stopped short, at 3 of the others' 5"]
+
+    (path,) = Path("logs/lightning_logs/version_0").glob("[me]*")
+    path.write_bytes(path.read_bytes() + b"2,7,0.0")
+    assert_read_back(result := compare("logs"))
+    assert "half written" in result.err
+
+
+def test_transformers(compare):
+    import transformers
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": super().forward(x).sum() * 0 + self.value}
+
+    for name, lr, seed in GRID:
+        model, data = Model(1, 1), [{"x": torch.ones(1), "labels": 0}] * 8
+        model.value = final(name, lr, seed)
+        args = transformers.TrainingArguments(
+            f"runs/{name}_lr{lr}_s{seed}",
+            **{"learning_rate": lr, "max_steps": 4, "eval_strategy": "steps", "eval_steps": 2},
+            **{"save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True},
+        )
+        transformers.Trainer(model, args, train_dataset=data, eval_dataset=data).train()
+    for path in Path("runs").rglob("training_args.bin"):
+        path.write_bytes(pickle.dumps(Explodes()))
+    assert "--pattern" in compare("runs", status=2).err
+    pattern = ("--pattern", "{scheduler}_lr{lr}_s{seed}")
+    assert_read_back(compare("runs", *pattern))
+    assert not Path("exploded").exists()
+
+    # As if it had been killed while it saved its last checkpoint.
+    state = Path("runs/linear_lr0.001_s1/checkpoint-4/trainer_state.json")
+    state.write_text(state.read_text()[:200])
+    assert reasons(compare("runs", *pattern)) == ["stopped at step 2 of 4"]
+
+
+def test_tensorboard_in_several_files_with_hparams_and_pictures(compare):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for number, (name, lr, seed) in enumerate(GRID):
+        for part, steps in enumerate(([1, 2], [3])):
+            with SummaryWriter(f"runs/{number}", filename_suffix=f".{part}") as writer:
+                for step in steps:
+                    value = final(name, lr, seed) + 3 - step
+                    writer.add_scalar("Loss/validation", value, step, new_style=bool(seed))
+                    writer.add_image("picture", torch.ones(3, 4, 4), step)
+                if part:
+                    writer.add_hparams({"schedule": name, "lr": lr, "seed": seed}, {"best": 0})
+    assert_read_back(compare("runs"))
+    result = launch("compare", "runs", python=["-X", "importtime"])
+    assert (result.status, result.imported & {"tensorboard", "torch"}) == (0, {"tensorboard"})
+
+
+def test_wandb(compare):
+    import wandb
+
+    for name, lr, seed in GRID:
+        config = {"optim": {"schedule": name, "lr": lr}, "seed": seed, "long": "x" * 40_000}
+        with wandb.init(mode="offline", config=config, settings={"console": "off"}) as run:
+            for step in (1, 2, 3):
+                for _ in range(1 + (name == "linear")):
+                    run.log({"train/loss": 5})
+                run.log({"val/loss": final(name, lr, seed) + 3 - step, "epoch": step})
+    config = {"optim": {"schedule": "cosine", "lr": 1}, "seed": 0}
+    run = wandb.init(mode="offline", config=config, settings={"console": "off"})
+    run.log({"val/loss": 0.01}, step=3)
+    run.finish(exit_code=1)
+    wandb.teardown()
+    assert_read_back(result := compare("wandb"))
+    assert [run["status"] for run in result.comparison["excluded"]] == ["failed"]
+
+
+def test_timm(compare):
+    """The layout of `update_summary` and of train.py's args.yaml, in timm 1.0."""
+    for number, (name, lr, seed) in enumerate(GRID):
+        (folder := Path(f"train/2026050{number}-resnet18-224")).mkdir(parents=True)
+        args = {"sched": name, "opt": "sgd", "lr": lr, "lr_base": 0.1, "min_lr": 0, "seed": seed}
+        args |= {"warmup_lr": 1e-5, "model": "resnet18", "epochs": 3, "experiment": folder.name}
+        (folder / "args.yaml").write_text(yaml.safe_dump(args))
+        with (folder / "summary.csv").open("w") as file:
+            rows = csv.writer(file)
+            for epoch in range(3):
+                if epoch != 1:
+                    rows.writerow(
+                        ["epoch", "train_loss", "eval_loss", "eval_top1", "eval_top5", "lr"]
+                    )
+                value = final(name, lr, seed) + 2 - epoch
+                rows.writerow([epoch, 5, value, 90 - 10 * value, 99, lr / (1 + epoch)])
+    assert_read_back(compare("train"))
+    best = compare("train", "--metric", "eval_top1").entries["cosine"]
+    assert (best["verdict"], best["mean"]) == ("best", approx(90 - 2.5 - 10 / 64))
+
+
+def test_a_separate_test_joins_the_fit_that_it_follows(compare):
+    for number, (name, lr, seed) in enumerate(GRID):
+        for stage, value in (("val", 1 + (lr < 0.01)), ("test", final(name, lr, seed))):
+            (folder := Path(f"logs/{stage}_{number}")).mkdir(parents=True)
+            (folder / "hparams.yaml").write_text(yaml.dump({"sched": name, "lr": lr, "seed": seed}))
+            (folder / "metrics.csv").write_text(f"step,{stage}_loss\n9,{value}\n")
+    assert_read_back(compare("logs"))
+
+
+def test_python_objects_in_hparams_are_read_as_text_and_never_built():
+    Path("run").mkdir()
+    Path("run/metrics.csv").write_text("step,val_loss\n1,0.5\n")
+    keys = yaml.dump({"lr": 0.1, "args": argparse.Namespace(seed=3)})
+    Path("run/hparams.yaml").write_text(keys + "x: !!python/object/apply:os.mkdir [exploded]\n")
+    (trail,) = Logs().search(Path("run")).trails
+    assert trail.config == {"lr": 0.1, "args.seed": 3, "x": ["exploded"]}
+    assert not Path("exploded").exists()
+
+
+def test_a_damaged_log_is_named_and_the_others_are_ranked(compare):
+    for name, lr, seed in GRID:
+        (folder := Path(f"runs/{name}/lr={lr}/seed={seed}")).mkdir(parents=True)
+        state = {"global_step": 4, "log_history": [{"step": 4, "eval_loss": final(name, lr, seed)}]}
+        (folder / "trainer_state.json").write_text(json.dumps(state))
+    Path("runs/cosine/lr=0.001/seed=1/trainer_state.json").write_text("[]")
+    assert_read_back(result := compare("runs", "--pattern", "{scheduler}/lr={lr}/seed={seed}"))
+    assert [reason[:14] for reason in reasons(result)] == ["cannot be read"]
+    assert "fits none" in compare("runs", "--pattern", "x{seed}", status=2).err
