@@ -103,4 +103,18 @@ def data(folder: Path) -> None:
         _growth(kind, sizes)
 
 
-CASES = {"runs": runs, "steps": steps, "compare": comparing, "data": data}
+def stream(folder: Path) -> None:
+    """Each run reads its stream once, to the end."""
+    small = "model=gpt model.width=8 model.layers=1 model.heads=1 data.context=16 logger=none"
+    sizes = {}
+    for millions in (2, 20):
+        letters = np.random.default_rng(0).integers(97, 123, millions * 10**6, np.uint8)
+        letters.tofile(folder / "text.txt")
+        length = f"trainer.batch_size=512 trainer.max_steps={millions * 16 / 17:.3f}Mtok"
+        sizes[f"{millions} MB"] = _runner(
+            f"data=text_stream data.path=text.txt {small} {length}", folder
+        )
+    _growth("a stream", sizes)
+
+
+CASES = {"runs": runs, "steps": steps, "compare": comparing, "data": data, "stream": stream}

@@ -20,6 +20,12 @@ trainer:
   clip_grad_norm: null
   shuffle: true
   drop_last: false
+  sampler: null
+  ema: null
+  monitor: val/loss
+  monitor_mode: null
+  select: last
+  early_stopping: null
   val_fraction: 0.1
   test_fraction: 0
   eval_every: null
@@ -42,6 +48,7 @@ scheduler:
   length: 100%
   interval: step
 
+metrics: []
 param_groups: {}
 callbacks: {}
 

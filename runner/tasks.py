@@ -1,22 +1,25 @@
 """A task scores one batch: `(model, batch) -> BatchResult`."""
 
+import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Annotated, Any
 
 from runner.base.errors import ConfigError
-from runner.schema.keys import integer
+from runner.schema.keys import Invalid, UpToOne, integer, list_of, optional, positive
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-__all__ = ["BatchResult", "classification", "regression"]
+__all__ = ["BatchResult", "classification", "multilabel", "regression", "transformers"]
 
 IGNORED_TARGET = -100
 # What each task logs beside its loss, so that a misspelt name is refused before training.
-METRICS = {"classification": ("acc",), "regression": ("mae",)}
+METRICS = dict.fromkeys(("classification", "multilabel", "transformers"), ("acc",))
+METRICS |= {"regression": ("mae",)}
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,27 @@ class BatchResult:
     loss_sum: "Tensor"
     count: "int | float | Tensor"
     metrics: Mapping[str, "float | Tensor"] = field(default_factory=dict)
+    # For the config's `metrics`: logits with the classes last, or numbers, and the truth.
+    predictions: "Tensor | None" = None
+    targets: "Tensor | None" = None
+    # Where the loss weighs its items: the sum of their weights, which its mean divides by.
+    weight: "float | Tensor | None" = None
 
 
 Task = Callable[["nn.Module", Any], BatchResult]
 
 
-def classification(ignore_index: Annotated[int, integer(-(2**63))] = IGNORED_TARGET) -> Task:
+def _class_weights(value: Any) -> Any:
+    if isinstance(value, str) and value != "balanced":
+        raise Invalid("is not an option", "Use balanced, or a weight for each class: [1,10].")
+    return value if value == "balanced" else list_of(positive)(value)
+
+
+def classification(
+    ignore_index: Annotated[int, integer(-(2**63))] = IGNORED_TARGET,
+    class_weights: Annotated[Any, optional(_class_weights)] = None,
+    label_smoothing: UpToOne = 0,
+) -> Task:
     """Cross-entropy over the logits' last dimension, ignoring that target and -100."""
     import torch
 
@@ -48,9 +66,10 @@ def classification(ignore_index: Annotated[int, integer(-(2**63))] = IGNORED_TAR
             logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long()
         if ignore_index != IGNORED_TARGET:
             targets = targets.masked_fill(targets == ignore_index, IGNORED_TARGET)
+        weights = class_weights and _weights(class_weights, logits)
         try:
             loss_sum = torch.nn.functional.cross_entropy(
-                logits, targets, ignore_index=IGNORED_TARGET, reduction="sum"
+                logits, targets, weights, reduction="sum", label_smoothing=label_smoothing
             )
         except IndexError as error:
             raise ConfigError(
@@ -59,9 +78,93 @@ def classification(ignore_index: Annotated[int, integer(-(2**63))] = IGNORED_TAR
                 "task.ignore_index names a target that is no class.",
             ) from None
         correct = (logits.detach().argmax(dim=1) == targets).sum()
-        return BatchResult(loss_sum, (targets != IGNORED_TARGET).sum(), {"acc": correct})
+        counted = targets != IGNORED_TARGET
+        weight = (weights[targets.clamp(min=0)] * counted).sum() if class_weights else None
+        return BatchResult(loss_sum, counted.sum(), {"acc": correct}, logits, targets, weight)
 
     return score
+
+
+def _weights(given: tuple[float, ...], logits: "Tensor") -> "Tensor":
+    if len(given) != logits.shape[-1]:
+        raise ConfigError(
+            f"task.class_weights has {len(given)} classes, and the model {logits.shape[-1]}.",
+            "Give each class a weight.",
+        )
+    return _constant(given, logits.device, logits.element_size() == 8)
+
+
+@cache
+def _constant(values: tuple[float, ...], device: Any, wide: bool) -> "Tensor":
+    """Kept, since a copy to a GPU waits for it."""
+    import torch
+
+    return torch.tensor(values, dtype=torch.float64 if wide else torch.float32, device=device)
+
+
+def multilabel() -> Task:
+    """Binary cross-entropy on one logit for each label, averaged over an example's labels."""
+    import torch
+
+    def score(model: "nn.Module", batch: Any) -> BatchResult:
+        inputs, targets = _pair(batch, "multilabel")
+        logits, count = _outputs(model, inputs, "multilabel"), len(targets)
+        if not _line_up(logits.shape, targets.shape):
+            raise ConfigError(
+                f"task=multilabel got logits of shape {tuple(logits.shape)} "
+                f"and targets of shape {tuple(targets.shape)}.",
+                "It needs one logit for each label, and a 0 or a 1 for each in the target.",
+            )
+        logits = (logits.float() if logits.element_size() < 4 else logits).reshape(count, -1)
+        targets = targets.reshape(count, -1).to(logits.dtype)
+        losses = torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, targets, reduction="none"
+        )
+        correct = ((logits.detach() > 0) == (targets > 0.5)).to(logits.dtype).mean(dim=1).sum()
+        return BatchResult(losses.mean(dim=1).sum(), count, {"acc": correct}, logits, targets)
+
+    return score
+
+
+def transformers() -> Task:
+    """For a model that takes a dict of tensors and returns its own mean loss."""
+    import torch
+
+    def score(model: Any, batch: Any) -> BatchResult:
+        inputs = _keywords(model, batch)
+        output = model(**inputs)
+        fields = output if isinstance(output, Mapping) else getattr(output, "__dict__", {})
+        if (loss := fields.get("loss")) is None:
+            raise ConfigError(
+                f"task=transformers got no loss from the model, given {', '.join(inputs)}.",
+                "Give the data a column named labels, and use a model with a head.",
+            )
+        labels, logits = inputs.get("labels"), fields.get("logits")
+        if labels is None or logits is None or labels.is_floating_point():
+            examples = len(next(iter(inputs.values())))
+            return BatchResult(loss * examples, examples, {}, logits, labels)
+        inner = next((each for each in model.modules() if hasattr(each, "can_generate")), None)
+        if inner and inner.can_generate() and not inner.config.is_encoder_decoder:
+            # A causal model scores each position against the next label.
+            labels = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=IGNORED_TARGET)
+        count, sums = (labels != IGNORED_TARGET).sum(), {}
+        if logits.shape[:-1].numel() == labels.numel():
+            sums["acc"] = (logits.detach().argmax(dim=-1).flatten() == labels.flatten()).sum()
+        return BatchResult(loss * count, count, sums, logits, labels)
+
+    return score
+
+
+def _keywords(model: Any, batch: Any) -> dict[str, Any]:
+    """Without the columns that the model does not name, as transformers' Trainer does."""
+    if not isinstance(batch, Mapping):
+        raise ConfigError(
+            f"task=transformers needs batches that are dicts, but got a {type(batch).__name__}.",
+            "Return items like {'input_ids': ..., 'labels': ...}, or use task=classification.",
+        )
+    tensors = {"labels" if k == "label" else k: v for k, v in batch.items() if hasattr(v, "shape")}
+    named = inspect.signature(model.forward).parameters
+    return {k: v for k, v in tensors.items() if k in named} if "labels" in named else tensors
 
 
 def regression() -> Task:
@@ -79,9 +182,10 @@ def regression() -> Task:
             )
         # Half precision could not hold a large square.
         wide = outputs.float() if outputs.element_size() < 4 else outputs
-        errors = wide.reshape(count, -1) - targets.reshape(count, -1)
+        wide, targets = wide.reshape(count, -1), targets.reshape(count, -1)
+        errors = wide - targets
         mae = errors.detach().abs().mean(dim=1).sum()
-        return BatchResult(errors.square().mean(dim=1).sum(), count, {"mae": mae})
+        return BatchResult(errors.square().mean(dim=1).sum(), count, {"mae": mae}, wide, targets)
 
     return score
 
@@ -97,11 +201,12 @@ def void_label(labels: Collection[int]) -> list[str]:
     ]
 
 
-def logged_by(task: str) -> list[str]:
+def logged_by(task: str, measures: Collection[str]) -> list[str]:
     """The metrics in a run of a built-in task."""
     names = ("loss", *METRICS[task])
     kinds = ("val/", "train/", "train/cur_")
-    return [*(kind + name for kind in kinds for name in names), "train/grad_norm"]
+    own = [kind + name for kind in kinds for name in names]
+    return [*(f"val/{name}" for name in measures), *own, "train/grad_norm"]
 
 
 def _line_up(ours: Sequence[int], theirs: Sequence[int]) -> bool:

@@ -4,6 +4,7 @@ import os
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import gc
 import signal
 from itertools import count
 
@@ -16,6 +17,8 @@ from runner.records.mirror import connection
 
 from support import Result, toy
 
+# With torch and transformers loaded, collecting as often as Python does takes much of the time.
+gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from scripts import loss
 
 import runner
 from runner.records.printed import last_printed
 
+from scripts import loss
 from support import TESTS, finish, launch, start
 
 KEYS = ("scheduler=good,bad", "study.report=false", "hydra.sweep.dir=study")
@@ -132,6 +132,7 @@ def test_a_script_that_crashes_at_some_rates_loses_only_those(cli):
     assert {p["status"] for p in study()["points"] if p["lr"] > 1} == {"failed"}
 
 
+@pytest.mark.slow
 def test_a_script_that_hangs_is_killed_with_all_that_it_started(cli):
     result = cli("study", *KEYS, "study.timeout=2", "sweep.workers=4", *command("hangs"))
     assert (result.status, "ran past study.timeout=2 seconds" in result.err) == (1, True)
@@ -139,15 +140,8 @@ def test_a_script_that_hangs_is_killed_with_all_that_it_started(cli):
     assert not alive(hanging())
 
 
-@pytest.mark.parametrize(
-    "number",
-    [
-        pytest.param(signal.SIGINT, marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
-        pytest.param(signal.SIGHUP, marks=pytest.mark.slow),
-        signal.SIGKILL,
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_a_stop_leaves_nothing_running_and_resume_ends_as_an_unbroken_study(cli, number):
     Path("hang").touch()
     process = start("study", *KEYS, *command())

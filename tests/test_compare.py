@@ -97,6 +97,7 @@ def test_the_advice_is_one_command_however_many_rankings(add, compare):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_no_tick_label_prints_over_another(add, compare, monkeypatch):
     for seed in (0, 1):
         for name, shift in (("cosine", 0), ("linear", 1e-6)):
@@ -187,6 +188,7 @@ def test_a_missing_or_torn_history_costs_only_its_curve(add, compare):
     assert compare().entries["cosine"]["n"] == 3
 
 
+@pytest.mark.slow
 def test_compare_imports_neither_torch_nor_the_runs_code(add):
     Path("trap.py").write_text("open('ran', 'w')")
     add(val=0.2, test=0.2, model={"_target_": "trap.Net"})
@@ -218,6 +220,7 @@ def test_users_names_stay_text(add, compare):
 
 @pytest.mark.figures
 @pytest.mark.parametrize("entries", [2, 15])
+@pytest.mark.slow
 def test_the_report_in_a_browser(add, compare, entries):
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if not chromium and not os.environ.get("CI"):

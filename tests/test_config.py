@@ -275,6 +275,10 @@ def test_numbers_and_durations_may_be_spelled_loosely(train):
 @pytest.mark.parametrize("name", sorted(p.stem for p in (PROJECT / "conf/experiment").iterdir()))
 def test_every_preset_can_be_previewed(cli, name):
     Path("a.txt").write_text("some words " * 999)
-    # Small stand-ins for the data that two of them need.
-    data = {"gpt_bytes": ["data.path=a.txt"], "fashion_mnist": ["data=mnist1d"]}.get(name, [])
+    Path("a.csv").write_text("x,y\n" + "1,0\n2,1\n3,1\n3,0\n" * 9)
+    # Small stand-ins for the data that some of them need.
+    data = dict.fromkeys(("gpt_bytes", "gpt_stream"), ("data.path=a.txt",))
+    data |= dict.fromkeys(("fashion_mnist", "averaged_images"), ("data=mnist1d",))
+    data |= {"finetune": ("data=mnist1d", "model=mlp", "task=classification")}
+    data = (data | {"imbalanced_table": ("data.path=a.csv", "data.target=y")}).get(name, ())
     assert "This would take" in cli("preview", f"+experiment={name}", *data, "seed=0").out

@@ -178,7 +178,7 @@ def test_the_summary_has_throughput_and_peak_memory(ahead):
         # The kernel's two counts are kept apart, and lag each other a little.
         assert 0.95 * before < summary["peak_memory_bytes"] < 1.5 * resident_peak()
     else:
-        assert summary["peak_memory_bytes"] == torch.cuda.max_memory_allocated()
+        assert summary["peak_memory_bytes"] == torch.cuda.max_memory_allocated(0)
 
 
 @pytest.mark.slow
@@ -205,3 +205,20 @@ def test_a_stack_on_the_gpu_equals_lone_runs(sweep):
     for ours, theirs in zip(stacked.runs, alone.runs, strict=True):
         assert ours.summary["stack"]
         assert largest_gap(ours.weights, theirs.weights) < 1e-8
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ("task.class_weights=balanced", "trainer.sampler=balanced", "trainer.ema=0.5"),
+        ("data.kind=labels", "task=multilabel", "param_groups=layer_decay"),
+        ("data._target_=cooking.stream", "task.class_weights=[1,3]", "metrics=[top1,auroc]"),
+    ],
+)
+def test_the_recipes_agree_with_the_plain_cpu_path(train, ahead, more):
+    words = ("data._target_=cooking.uneven", "trainer.precision=fp64", "trainer.max_steps=60")
+    words += ("metrics=[auroc]", "trainer.select=best", "trainer.early_stopping=2")
+    words += ("optimizer.lr=0.3", "trainer.eval_every=4", *more)
+    run, plain = ahead(*words), train(*words)
+    assert run.summary["metrics"] == approx(plain.summary["metrics"], abs=1e-6)
+    assert largest_gap(run.weights, plain.weights) < 1e-8

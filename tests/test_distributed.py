@@ -34,7 +34,8 @@ def assert_same(ours, theirs):
     assert ours.summary["metrics"] == approx(theirs.summary["metrics"], abs=1e-9)
 
 
-@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("nodes", [1, 2])
 def test_two_processes_equal_one_with_twice_the_batch(train, nodes):
     # 201 examples to train on: the last update has one, so a rank's share of it is empty.
     words = ("data._target_=parts.tokens", "data.size=224", "model._target_=parts.token_model")

@@ -22,6 +22,7 @@ def page(name):
 
 
 @pytest.mark.parametrize("name", ["schedules", "optimizers", "library", "own-parts", "resuming"])
+@pytest.mark.slow
 def test_every_example_runs(cli, monkeypatch, name):
     monkeypatch.syspath_prepend(Path.cwd())
     blocks = BLOCK.findall(page(name))

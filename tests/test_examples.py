@@ -25,6 +25,7 @@ def run_example(script, *more, kind="run", **replaced):
     return result
 
 
+@pytest.mark.slow
 def test_own_data_model_and_schedule_end_in_a_verdict():
     entries = run_example("own_parts/spirals.py", kind="sweep").entries
     assert entries.keys() == {"sawtooth", "cosine"}

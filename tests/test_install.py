@@ -39,6 +39,8 @@ def test_an_installed_package_works_in_an_empty_folder(tmp_path, source):
     assert (packages / "runner/py.typed").exists()
     run("-m", "runner", "scheduler=one_cycle")
     (folder,) = (empty / "outputs").iterdir()
+    (empty / "mine.py").write_text("def curve(p):\n    return 1 - p\n")
+    assert "updates" in run(packages / "bin/runner", "preview", "scheduler._target_=mine.curve")
     assert at(folder).summary["metrics"]["test/acc"] >= 0.92
     run(
         "-m",

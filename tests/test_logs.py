@@ -81,6 +81,7 @@ def fit(logger, name, lr, seed, epochs=3):
 
 
 @pytest.mark.parametrize("logger", ["CSVLogger", "TensorBoardLogger"])
+@pytest.mark.slow
 def test_lightning(compare, logger):
     from lightning.pytorch import loggers
 
@@ -96,6 +97,7 @@ def test_lightning(compare, logger):
     assert "half written" in result.err
 
 
+@pytest.mark.slow
 def test_transformers(compare):
     import transformers
 
@@ -125,6 +127,7 @@ def test_transformers(compare):
     assert reasons(compare("runs", *pattern)) == ["stopped at step 2 of 4"]
 
 
+@pytest.mark.slow
 def test_tensorboard_in_several_files_with_hparams_and_pictures(compare):
     from torch.utils.tensorboard import SummaryWriter
 

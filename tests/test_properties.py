@@ -169,6 +169,8 @@ OTHER = {
             "max_eval_batches": 1,
         }.items()
     },
+    **{"trainer.sampler": "balanced", "trainer.ema": 0.9, "trainer.select": "best"},
+    **{"trainer.early_stopping": 2, "task.class_weights": [1, 2], "task.label_smoothing": 0.1},
     "param_groups": {"g": {"match": ["*"]}},
     "callbacks": {"c": {"_target_": "parts.Average"}},
 }
@@ -184,7 +186,11 @@ def identity(*changes):
 def test_the_table_is_tested_for_every_key():
     config = OmegaConf.to_container(OmegaConf.load(PROJECT / "conf/config.yaml"))
     keys = {key for key, _ in flatten(config) if not key.startswith(("hydra", "defaults"))}
-    assert keys <= {*SAME, *OTHER}
+    idle = {"trainer.monitor": "val/acc", "trainer.monitor_mode": "max", "metrics": ["f1"]}
+    assert keys <= {*SAME, *OTHER, *idle}
+    assert identity(idle) == identity()
+    best = {"trainer.select": "best"}
+    assert [identity(best, {k: v}) == identity(best) for k, v in idle.items()] == [0, 0, 1]
     assert [key for key, value in SAME.items() if identity({key: value}) != identity()] == []
     assert [key for key, value in OTHER.items() if identity({key: value}) == identity()] == []
 

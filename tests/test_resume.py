@@ -264,6 +264,7 @@ def waiting(*words):
     return process
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(train):
     process = waiting("trainer.num_workers=1")
     try:
@@ -291,6 +292,7 @@ def test_a_signal_to_every_process_lets_the_update_finish():
     )
 
 
+@pytest.mark.slow
 def test_a_second_interrupt_exits_at_once():
     process = waiting()
     process.send_signal(signal.SIGINT)

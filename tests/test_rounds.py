@@ -52,6 +52,7 @@ def test_workers_stay_from_round_to_round(tmp_path):
     assert not any(Path("/proc", str(process)).exists() for process in processes)
 
 
+@pytest.mark.slow
 def test_it_imports_no_hydra():
     code = f"""
 import sys

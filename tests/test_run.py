@@ -21,6 +21,7 @@ from runner.records.recorder import Recorder
 from support import at, launch, start, toy
 
 
+@pytest.mark.slow
 def test_the_default_run_reaches_92_percent():
     result = launch("scheduler=one_cycle")
     (folder,) = Path("outputs").iterdir()
@@ -70,6 +71,7 @@ def test_mnist1d_is_generated_once_and_again_if_its_cache_is_damaged(monkeypatch
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_for_the_run_and_one_for_the_epoch():
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))

@@ -64,6 +64,7 @@ def test_with_no_swept_key_the_entries_are_four_schedules():
     assert (found["decided"], found["bound"], found["runs"]) == (False, None, 4)
 
 
+@pytest.mark.slow
 def test_an_entry_with_its_own_rates_is_raced_as_it_is(study):
     study(*SMALL, "scheduler=constant,piecewise", "scheduler.spec=0.001")
     entries = {entry["label"]: entry for entry in record("study")["entries"]}
@@ -110,6 +111,7 @@ def test_a_mistake_is_refused_before_any_training(study, words, cause):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_stopped_study_resumes_to_the_same_answer(study, cli, interrupt):
     study(*SMALL, "sweep.stack=true", folder="whole")
     interrupt(3)

@@ -255,6 +255,7 @@ def test_compare_gives_a_studys_own_verdict(cli):
     assert "runner.run_study" in cli("resume", "study").err
 
 
+@pytest.mark.slow
 def test_the_report_in_a_browser():
     from playwright.sync_api import sync_playwright
 

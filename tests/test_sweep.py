@@ -91,6 +91,7 @@ def test_fail_fast_stops_but_still_compares(sweep, launcher):
     assert result.entries["one_cycle"]["n"] == 1
 
 
+@pytest.mark.slow
 def test_each_optimizer_is_tuned_around_its_own_rate(sweep):
     optimizers = "optimizer=torch_adamw,reference_adamw,sgd"
     entries = sweep(*HELD_OUT, optimizers, "lr_scale=0.3,1,3", "seed=0,1,2").entries
@@ -102,6 +103,7 @@ def test_each_optimizer_is_tuned_around_its_own_rate(sweep):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_each_budget_has_its_own_ranking(sweep):
     result = sweep(*HELD_OUT, "scheduler=cosine,wsd", "trainer.max_steps=5,10", "seed=0,1")
     rankings = result.comparison["rankings"]

@@ -82,6 +82,9 @@ SAVED = {
     "percentages": text([[*row[:3], f"{100 * row[3]:.2f}%"] for row in ROWS]),
     "rows of means": text([*ROWS, ["cosine", 0.01, "Mean", 0.3], ["cosine", 0.01, "std", 0.01]]),
     "a try with no score, then its rerun": text([["cosine", 0.01, 0, ""], *ROWS]),
+    "a row of totals": text([*ROWS, ["Total", 0.088, 24, 7.1]]),
+    "full-width forms": text().replace("cos", "\uff43os", 1).replace("0.01", "\uff10.01", 1),
+    "a full stop": text().replace("cosine", "cosine.", 1),
     "a row twice": text([*ROWS, ROWS[5]]),
     "only some were tested": text(
         [[*row, 0.1 if row[1] == 0.001 else ""] for row in ROWS], [*HEADER, "test_loss"]

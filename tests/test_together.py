@@ -212,6 +212,7 @@ def test_cooldowns_share_their_trunk_and_equal_lone_runs_bit_for_bit(sweep):
     assert {tuple(run.checkpoints) for run in shared.runs} == {(100,)}
 
 
+@pytest.mark.slow
 def test_budgets_share_a_trunk_if_the_warmup_is_in_steps(sweep):
     words = (*FORKED, "scheduler=wsd,constant", "trainer.max_steps=15,30,60")
     assert "scheduler.warmup=1 would let them" in sweep(*words).out
@@ -301,9 +302,8 @@ def in_workers(*words, **options):
     return start("-m", *command, process_group=0, **options)
 
 
-@pytest.mark.parametrize(
-    "threads", ["1", pytest.param("4", marks=pytest.mark.slow)], ids=["forked", "spawned"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("threads", ["1", "4"], ids=["forked", "spawned"])
 def test_workers_give_the_runs_of_one_process(sweep, threads):
     words = (*HARD, "seed=0,1,2", "lr_scale=1,2", STACK, "logger=wandb")
     limits = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MKL_DYNAMIC": "false"}

@@ -85,6 +85,7 @@ def against(server, **more):
     return {"WANDB_MODE": None, "WANDB_BASE_URL": address, "HOME": str(Path.cwd()), **more}
 
 
+@pytest.mark.slow
 def test_the_first_run_asks_for_no_key():
     with socket.create_server(("127.0.0.1", 0)) as server:
         environment = against(server, WANDB_API_KEY=None, NETRC=None)

@@ -1,2 +1,4 @@
 _target_: runner.tasks.classification
 ignore_index: -100
+class_weights: null
+label_smoothing: 0

@@ -107,16 +107,16 @@ class Losses:
 
     def seeds_of(self, candidate: Sequence[Rankable]) -> set[int]:
         """But for those that it has from another try."""
-        examples = next((run.job.examples for run in ours(candidate[:1])), None)
-        lost = self._seeds(examples).get(_but_seed(candidate[0]), set())
+        sizes = next(((r.job.examples, r.job.tokens) for r in ours(candidate[:1])), (None, None))
+        lost = self._seeds(*sizes).get(_but_seed(candidate[0]), set())
         return lost - {run.seed for run in candidate}
 
-    def _by_candidate(self, examples: int | None) -> dict[str, set[int]]:
+    def _by_candidate(self, examples: int | None, tokens: int | None) -> dict[str, set[int]]:
         seeds = defaultdict(set)
         for run in self._runs:
             if isinstance(run, Result) and run.job.examples is None:
                 # It failed before its data was counted.
-                job = replace(run.job, examples=examples)
+                job = run.job.sized(examples, tokens)
                 run = replace(run, experiment=experiment_of(job))
             seeds[_but_seed(with_formulas(run, self._keys))].add(run.seed)
         return seeds

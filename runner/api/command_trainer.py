@@ -15,7 +15,6 @@ from runner.base.errors import ConfigError, show
 from runner.base.files import shown
 from runner.config.overrides import filled
 from runner.hydra_app.grammar import as_typed
-from runner.records.cells import Notation
 from runner.records.logs import Logs
 from runner.records.printed import last_printed, tail
 from runner.records.spellings import called
@@ -23,6 +22,7 @@ from runner.records.trail import Trail
 from runner.study.trainer import Ending
 from runner.sweep.journal import Line
 from runner.sweep.shell_free import OUTPUT, Commands, Exit
+from runner.tabular.cells import Notation
 
 # So many equal scores, and no unequal one, show that a key has no effect.
 _RATES_ALIKE, _SEEDS_ALIKE = 5, 3

@@ -112,6 +112,10 @@ def _print_result(folder: Path, summary: Summary) -> None:
     else:
         seconds = summary.timing["seconds"]
         console.say(f"Completed {console.count(summary.steps, 'update')} in {seconds:,.1f} s.")
+        if summary.steps < (summary.planned_steps or 0):
+            console.say(f"Stopped early, before its {summary.planned_steps:,}.")
+        if summary.selected_step:
+            console.say(f"Its best evaluation was after update {summary.selected_step:,}:")
         for split in ("train", "val", "test"):
             names = [name for name in summary.metrics if name.startswith(f"{split}/")]
             names = [n for n in names if "/cur_" not in n and n != "train/grad_norm"]

@@ -5,6 +5,8 @@ import io
 import re
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -27,6 +29,17 @@ def say(text: str) -> None:
 def warn(text: str) -> None:
     if not muted:
         _write(_labelled("warning", text), sys.stderr)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """For work that is done again, and has said what it had to."""
+    global muted
+    before, muted = muted, True
+    try:
+        yield
+    finally:
+        muted = before
 
 
 def report(error: BaseException) -> None:

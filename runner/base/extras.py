@@ -1,17 +1,16 @@
-"""Libraries that only some files need."""
+"""Libraries that only some files and data need."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, first_line
 
 
 class MissingExtra(ConfigError):
     """Never a reason to pass over a file."""
 
 
-def optional_module(name: str, needed_for: Path) -> Any:
+def optional_module(name: str, needed_for: object) -> Any:
     package = name.partition(".")[0]
     try:
         return import_module(name)
@@ -19,4 +18,15 @@ def optional_module(name: str, needed_for: Path) -> Any:
         raise MissingExtra(
             f"Reading {needed_for} needs {package}, which is not installed.",
             f"Install it: python -m pip install {package}",
+        ) from None
+
+
+def pretrained(kind: str, name: str, **keys: Any) -> Any:
+    """From transformers: `kind` is a class such as AutoTokenizer."""
+    maker = getattr(optional_module("transformers", name), kind)
+    try:
+        return maker.from_pretrained(name, **keys)
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"{name} cannot be loaded: {first_line(error)}", "Name a hub's model, or its folder."
         ) from None

@@ -9,10 +9,13 @@ from typing import Any
 _LOWER = {"loss", "err", "error", "mse", "rmse", "mae", "nll", "ppl", "perplexity", "wer", "cer"}
 _LOWER |= {"mape", "fid", "bpb", "bpc", "divergence", "distance"}
 # Higher is better, and they run from 0 to 1.
-_SHARES = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "top1", "top5"}
+_SHARES = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou", "top1"}
 _SHARES |= {"map", "miou", "dice", "jaccard", "specificity", "auprc", "ndcg", "mrr"}
 _HIGHER = _SHARES | {"r2", "psnr", "ssim", "bleu", "rouge", "mcc", "matthews", "kappa", "pearson"}
 _HIGHER |= {"spearman", "corr", "explained"}
+
+# Among the sums: the number of items, where `count` is their weight in the loss.
+ITEMS = "/items"
 
 
 @dataclass
@@ -31,9 +34,13 @@ class Totals:
             self.sums[name] = self.sums.get(name, 0.0) + value
 
     def means(self, prefix: str) -> dict[str, float]:
+        items = self.sums.get(ITEMS, self.count)
         return {
-            prefix + name: value / self.count if self.count else math.nan
+            prefix + name: value / (self.count if name == "loss" else items)
+            if self.count
+            else math.nan
             for name, value in self.sums.items()
+            if name != ITEMS
         }
 
     @property
@@ -68,7 +75,7 @@ def is_share(metric: str) -> bool:
 
 
 def _words(metric: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", metric.lower()))
+    return set(re.split(r"[^a-z0-9]+", re.sub(r"top\d+", "top1", metric.lower())))
 
 
 def is_accuracy(metric: str) -> bool:

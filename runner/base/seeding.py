@@ -28,3 +28,10 @@ def reseed(*place: int | str, device: torch.device | None = None) -> None:
 
 def permutation(size: int, *place: int | str) -> torch.Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(derive(*place)))
+
+
+def draws(weights: torch.Tensor, *place: int | str) -> torch.Tensor:
+    """As many indices as weights, with replacement. torch.multinomial takes at most 2^24."""
+    generator, ends = torch.Generator().manual_seed(derive(*place)), weights.cumsum(0)
+    points = torch.rand(len(ends), generator=generator, dtype=ends.dtype) * ends[-1]
+    return torch.searchsorted(ends, points, right=True).clamp(max=len(ends) - 1)

@@ -1,11 +1,28 @@
 """Words to commands; errors to messages and an exit status."""
 
+import os
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from runner.base import console, ranks, signals
 from runner.base.errors import RunnerError, Stopped
 from runner.base.files import showing_from_here
 from runner.cli.commands import COMMANDS, launch
+
+
+def program() -> None:
+    if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        # Under LC_ALL=C, Python could neither read an accent in a key nor open a path with one.
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    console.outlast_readers()
+    sys.exit(main(sys.argv[1:]))
+
+
+def installed() -> None:
+    """`python -m` finds the user's modules in the working folder, and so must `runner`."""
+    sys.path.insert(0, str(Path.cwd()))
+    program()
 
 
 def main(words: Sequence[str]) -> int:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.base.errors import show
+from runner.config.groups import LAYER_DECAY
 from runner.config.job import Job
 from runner.config.roles import EXAMPLES, LATER, Role, keys_with
 from runner.schedules.phases import Phase
 from runner.schedules.pieces import Piece
-from runner.schedules.units import Duration, Rate
+from runner.schedules.units import Counted, Duration, Rate
 
 _LEFT_OUT = {*keys_with(Role.FREE | Role.ROUNDING)} - {*keys_with(Role.UPDATE_SIZE)}
 
@@ -58,6 +59,10 @@ def experiment_of(job: Job) -> Experiment:
     for name, value in vars(job.trainer).items():
         if f"trainer.{name}" not in _LEFT_OUT:
             values[f"trainer.{name}"] = value
+    if not job.trainer.watches:
+        values |= {key: LATER[key] for key in ("trainer.monitor", "trainer.monitor_mode")}
+    if job.layer_decay:
+        values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
     for key in _idle_rates(job):
         del values[key]
     values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
@@ -129,6 +134,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _spell(value: Any) -> str:
+    if isinstance(value, Counted):
+        return value.text
     if isinstance(value, tuple) and value and isinstance(value[0], Piece):
         return ", ".join(piece.text for piece in value)
     return show(value).removesuffix(".0") if isinstance(value, float) else show(value)

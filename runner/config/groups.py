@@ -8,9 +8,20 @@ from typing import Annotated, Any
 from runner.base.errors import ConfigError, show
 from runner.schedules.scheduling import Scheduling, read_scheduling
 from runner.schedules.units import Rate, rate
-from runner.schema.keys import integer, list_of, non_negative, optional, read_keys, text
+from runner.schema.keys import (
+    integer,
+    list_of,
+    non_negative,
+    number_where,
+    optional,
+    read_keys,
+    text,
+)
 from runner.schema.options import by_name
 from runner.schema.parts import Part, read_part
+
+LAYER_DECAY = "layer_decay"
+_factor = number_where(lambda x: 0 < x <= 1, "is out of range", "more than 0, and at most 1")
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,11 @@ class GroupKeys:
 
 
 @dataclass(frozen=True)
+class LayerDecayKeys:
+    factor: Annotated[float, _factor]
+
+
+@dataclass(frozen=True)
 class ParamGroup:
     path: str
     keys: GroupKeys
@@ -58,6 +74,15 @@ class ParamGroup:
         if self.keys.lr:
             return self.keys.lr.value(main)
         return float(self.optimizer.keys["lr"]) if self.optimizer else main
+
+
+def read_layer_decay(groups: dict[str, Any]) -> float | None:
+    """Takes it out of `groups`. It is no group: it holds for the parameters of all."""
+    values = groups.get(LAYER_DECAY)
+    if not isinstance(values, Mapping) or "match" in values:
+        return None
+    del groups[LAYER_DECAY]
+    return float(read_keys(LayerDecayKeys, values, f"param_groups.{LAYER_DECAY}.")["factor"])
 
 
 def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -> ParamGroup:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.base.errors import ConfigError, UnknownKeyError, show
-from runner.config.groups import ParamGroup, paired, read_group
+from runner.base.metrics import direction
+from runner.config.groups import ParamGroup, paired, read_group, read_layer_decay, traits
+from runner.config.measures import Measures, read_measures
 from runner.config.sections import (
     CompareKeys,
     LimitKeys,
@@ -17,6 +19,7 @@ from runner.config.sections import (
     TopKeys,
     TrainerKeys,
 )
+from runner.config.token_counts import counts_tokens, in_updates
 from runner.schedules.bundle import Schedules
 from runner.schedules.scheduling import Scheduling, read_scheduling
 from runner.schedules.timeline import Timeline
@@ -25,7 +28,7 @@ from runner.schema.parts import Part, read_part
 
 PARTS = ("data", "model", "task", "optimizer", "scheduler")
 _SECTIONS: tuple[str, ...] = (*PARTS, "trainer", "logger", "param_groups", "callbacks")
-_SECTIONS += ("sweep", "compare", "study", "limits")
+_SECTIONS += ("sweep", "compare", "study", "limits", "metrics")
 TOP_LEVEL = {*keys_of(TopKeys), *_SECTIONS}
 
 T = TypeVar("T")
@@ -74,7 +77,9 @@ class Job:
     optimizer: Part
     scheduler: Scheduling
     param_groups: dict[str, ParamGroup]
+    layer_decay: float | None
     callbacks: dict[str, Part]
+    metrics: Measures
     trainer: TrainerKeys
     logger: LoggerKeys
     sweep: SweepKeys
@@ -87,8 +92,11 @@ class Job:
     name: str | None = None
     wandb_group: str | None = None
     # The rest is known once the job has been checked against its data: the training examples,
-    # the steps that it computes (from where it branches, if it does), and its warnings.
+    # which are 0 for a stream, the steps that it computes (from where it branches, if it does),
+    # and its warnings.
     examples: int | None = None
+    # In one example, if a duration is given in tokens.
+    tokens: int | None = None
     data_fingerprint: str | None = None
     steps: range | None = None
     notices: tuple[Notice, ...] = ()
@@ -96,6 +104,18 @@ class Job:
     @property
     def updates(self) -> int:
         return len(self.steps or ())
+
+    @property
+    def streams(self) -> bool:
+        return self.examples == 0
+
+    def sized(self, examples: int | None, tokens: int | None) -> "Job":
+        """As it is for data of so many examples, each of so many tokens."""
+        if tokens in (None, self.tokens) or not counts_tokens(self.config):
+            return replace(self, examples=examples)
+        read = vars(read_job(self.config, self.processes, tokens=tokens))
+        changed = {name: read[name] for name in ("tokens", "trainer", "scheduler", "param_groups")}
+        return replace(self, examples=examples, **changed)
 
     @property
     def lr(self) -> float:
@@ -109,7 +129,7 @@ class Job:
     @property
     def timeline(self) -> Timeline:
         """Until the examples are known, that of a very large data set."""
-        trainer, examples = self.trainer, self.examples or 10**9
+        trainer, examples = self.trainer, self.examples or (10**18 if self.streams else 10**9)
         per_update = trainer.batch_size * trainer.gradient_accumulation_steps * self.processes
         if trainer.drop_last and examples >= per_update:
             examples -= examples % per_update
@@ -156,19 +176,24 @@ class Job:
         return Schedules(main, groups)
 
 
-def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
+def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     """Runs no code that the config names. A key that it lacks takes its default.
 
     `known` are those of the job's fields that are not in its config.
     """
-    _refuse_strays(config)
+    _refuse_strays(given)
+    sizes = read_section(TrainerKeys, in_updates(given, 1), "trainer")
+    examples = sizes.batch_size * sizes.gradient_accumulation_steps * processes
+    config = in_updates(given, examples * (known.get("tokens") or 1))
+    groups = dict(_mapping(config, "param_groups"))
+    layer_decay = read_layer_decay(groups)
     top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
     scheduler = read_scheduling("scheduler", config.get("scheduler"))
     optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
     read_section(StudyKeys, config, "study")
     read_section(LimitKeys, config, "limits")
     job = Job(
-        config=config,
+        config=given,
         processes=processes,
         **top,
         **known,
@@ -179,9 +204,11 @@ def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
         scheduler=scheduler,
         param_groups={
             str(name): read_group(f"param_groups.{name}", values, optimizer, scheduler)
-            for name, values in _mapping(config, "param_groups").items()
+            for name, values in groups.items()
             if values is not None
         },
+        layer_decay=layer_decay,
+        metrics=read_measures(config.get("metrics")),
         callbacks={
             str(name): read_part(f"callbacks.{name}", values)
             for name, values in _mapping(config, "callbacks").items()
@@ -197,8 +224,25 @@ def read_job(config: dict[str, Any], processes: int = 1, **known: Any) -> Job:
             f"optimizer.lr={job.lr:g} times lr_scale={job.lr_scale:g} is not finite.",
             "Lower one of them.",
         )
-    job.scheduler.check_without_data(job.lr, job.trainer.max_steps)
+    _refuse_misfits(job)
+    if job.tokens or config == given:
+        job.scheduler.check_without_data(job.lr, job.trainer.max_steps)
     return job
+
+
+def _refuse_misfits(job: Job) -> None:
+    trainer = job.trainer
+    if trainer.watches and not (trainer.monitor_mode or direction(trainer.monitor)):
+        raise ConfigError(
+            f"trainer.monitor={trainer.monitor} does not say which way is better.",
+            "Check the name, or add trainer.monitor_mode=min or trainer.monitor_mode=max.",
+        )
+    for part in job.optimizers if job.layer_decay else ():
+        if traits(part).one_rate or part.keys.get("relative_step"):
+            raise ConfigError(
+                f"param_groups=layer_decay gives each layer a rate, and {part} chooses its own.",
+                "Use another optimizer, or param_groups=no_decay.",
+            )
 
 
 def read_section(schema: Callable[..., T], config: Mapping[str, Any], name: str) -> T:

@@ -20,11 +20,16 @@ def notices(job: Job, schedules: Schedules, given_splits: Collection[str]) -> li
         "optimizer.lr": job.scheduler.has_own_rates and "the schedule brings its own rates",
         "lr_scale": kind == "adafactor" and "Adafactor chooses the rate",
         "trainer.max_epochs": trainer.max_steps and "trainer.max_steps replaces it",
+        "trainer.monitor": not trainer.watches and "it serves trainer.select and early_stopping",
+        "trainer.shuffle": (job.streams or trainer.sampler) and "the order is not the trainer's",
+        "trainer.num_workers": job.streams and "a stream is read by the process that trains",
         "trainer.eval_every": every > schedule.end and "it is longer than the run",
     }
     for split in given_splits:
         if getattr(trainer, f"{split}_fraction"):
             idle[f"trainer.{split}_fraction"] = f"the data has its own {split} split"
+    for split in {"val", "test"} - {*given_splits} if job.streams else ():
+        idle[f"trainer.{split}_fraction"] = "nothing is held out of a stream"
     typed = {key_of(override): override.lstrip("+") for override in job.origin.overrides}
     found = [Notice(warning) for each in schedules.all for warning in each.span.warnings]
     for key, why in idle.items():

@@ -31,7 +31,15 @@ FINGERPRINT = "data.fingerprint"
 # Keys that the first release lacked. At these values they leave an experiment what it was there.
 LATER = {
     "trainer.drop_last": False,
+    "trainer.sampler": None,
+    "trainer.ema": None,
+    "trainer.monitor": "val/loss",
+    "trainer.monitor_mode": None,
+    "trainer.select": "last",
+    "trainer.early_stopping": None,
     "task.ignore_index": -100,
+    "task.class_weights": None,
+    "task.label_smoothing": 0,
     "model.channel_axis": None,
     "data.pixels": None,
 }
@@ -40,7 +48,7 @@ LATER = {
 _TABLE = {
     Role.FREE: (
         *("logger", "sweep", "compare", "study", "limits", "trainer.checkpoint_every"),
-        *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers"),
+        *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers", "metrics"),
     ),
     Role.ROUNDING: ("trainer.device", "trainer.compile", "trainer.tf32", "trainer.deterministic"),
     Role.ROUNDING | Role.UPDATE_SIZE: ("trainer.batch_size", "trainer.gradient_accumulation_steps"),
@@ -49,7 +57,8 @@ _TABLE = {
     Role.SCHEDULE | Role.BRANCH: ("scheduler", "lr_scale", "trainer.eval_every"),
     Role.BRANCH: (
         *("optimizer", "callbacks", "branch_from", "trainer.max_eval_batches"),
-        *("trainer.clip_grad_norm", "trainer.precision"),
+        *("trainer.clip_grad_norm", "trainer.precision", "trainer.select"),
+        *("trainer.early_stopping", "trainer.monitor", "trainer.monitor_mode"),
     ),
     Role.PROBLEM: (
         *("data", "model", "task", "trainer.val_fraction", "trainer.test_fraction", EXAMPLES),

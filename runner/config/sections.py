@@ -14,6 +14,7 @@ from runner.schema.keys import (
     NonNegative,
     OptionalText,
     Parser,
+    below_one,
     choice,
     flag,
     integer,
@@ -58,6 +59,12 @@ def tuning_metric(value: Any) -> str:
     return str(value)
 
 
+def _monitor(value: Any) -> str:
+    if (name := text(value)).startswith("test/"):
+        raise Invalid("is measured only at the end", f"Use val/{name[5:]}.")
+    return name
+
+
 def _margin(value: Any) -> Rate:
     fix = "Write a difference in the metric's units (0.01), or a share of the best score (1%)."
     try:
@@ -92,6 +99,12 @@ class TrainerKeys:
     clip_grad_norm: Annotated[float | None, optional(positive)] = None
     shuffle: Flag = True
     drop_last: Flag = False
+    sampler: Annotated[str | None, optional(choice("balanced", "weights"))] = None
+    ema: Annotated[float | None, optional(below_one)] = None
+    monitor: Annotated[str, _monitor] = "val/loss"
+    monitor_mode: Annotated[str | None, optional(choice("min", "max"))] = None
+    select: Annotated[str, choice("last", "best")] = "last"
+    early_stopping: Annotated[int | None, optional(integer(1))] = None
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
     eval_every: OptionalDurationKey = None
@@ -105,6 +118,10 @@ class TrainerKeys:
     tf32: Flag = False
     deterministic: Flag = False
     num_workers: Natural = 0
+
+    @property
+    def watches(self) -> bool:
+        return self.select == "best" or bool(self.early_stopping)
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,38 @@
 """The built-in data sets. Their keys can be checked without importing torch.
 
-`classify` and `ignored` are passed by the runner: whether the task is ours, and needs classes
-numbered from 0, and the label that it leaves out.
+`classify`, `ignored` and `fractions` are passed by the runner: whether the task is ours, and needs
+classes numbered from 0, the label that it leaves out, and the shares to hold out for val and test.
 """
 
 from typing import Annotated, Any
 
-from runner.schema.keys import Count, Flag, Natural, OptionalText, Text, choice, flag, optional
+from runner.schema.keys import (
+    Count,
+    Flag,
+    Natural,
+    OptionalText,
+    Text,
+    choice,
+    flag,
+    list_of,
+    optional,
+)
+from runner.schema.keys import text as word
 
-__all__ = ["arrays", "fashion_mnist", "image_folder", "mnist", "mnist1d", "text"]
+__all__ = [
+    "arrays",
+    "dataset_dict",
+    "fashion_mnist",
+    "image_folder",
+    "mnist",
+    "mnist1d",
+    "table",
+    "text",
+    "text_stream",
+]
 
 _Maybe = Annotated[bool | None, optional(flag)]
+_Columns = Annotated[tuple[str, ...], list_of(word)]
 
 
 def mnist1d() -> dict[str, Any]:
@@ -62,3 +84,35 @@ def text(
     from runner.data.tokens import load
 
     return load(path, context, dtype)
+
+
+def text_stream(path: Text, context: Count = 64) -> dict[str, Any]:
+    from runner.data.text_streams import load
+
+    return load(path, context)
+
+
+def table(
+    path: Text,
+    target: _Columns,
+    drop: _Columns = (),
+    decimal: Annotated[str | None, optional(choice(".", ","))] = None,
+    classify: bool = True,
+    fractions: tuple[float, float] = (0.1, 0.1),
+    ignored: int = -100,
+) -> dict[str, Any]:
+    from runner.data.tabulated import load
+
+    return load(path, target, drop, decimal, classify, fractions, ignored)
+
+
+def dataset_dict(
+    path: Text,
+    tokenizer: Text,
+    columns: _Columns = ("text",),
+    target: Text = "label",
+    max_length: Count = 128,
+) -> dict[str, Any]:
+    from runner.data.labelled_texts import load
+
+    return load(path, tokenizer, columns, target, max_length)

@@ -1,16 +1,17 @@
 """The batches of each update and each evaluation, as a function of the seed and the step."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from runner.base.seeding import permutation
+from runner.base.seeding import draws, permutation
 from runner.base.signals import PREEMPTION, SIGNALS, serve_parent
 from runner.config.job import Job
 from runner.data.splits import Data, Split
+from runner.data.streams import Reader
 
 
 class Feed:
@@ -19,10 +20,23 @@ class Feed:
         self._job, self._trainer, self._rank = job, job.trainer, rank
         self.data, self.timeline, self._pinned = data, job.timeline, device.type == "cuda"
         self._order: tuple[int, torch.Tensor] | None = None
+        self._chances = _chances(job, data)
+        per_update = self.timeline.examples_per_update
+        self._reader = Reader(data.stream, job.seed, per_update) if data.stream else None
 
     def updates(self, steps: range) -> Generator[list[Any]]:
         """The batches of each of these steps."""
+        if self._reader:
+            return (self._streamed(self._reader.items(step), step) for step in steps)
         return self._load(self._update, steps, self.data.train)
+
+    def bookmark(self, step: int) -> dict[str, Any]:
+        """What a checkpoint must hold of it. Only a stream has a place."""
+        return {"stream": self._reader.bookmark(step)} if self._reader else {}
+
+    def go_to(self, checkpoint: Mapping[str, Any]) -> None:
+        if self._reader:
+            self._reader.go_to(checkpoint["stream"])
 
     def held_out(self, split: Split, capped: bool = False) -> Generator[Any]:
         """`capped` obeys trainer.max_eval_batches, with the same examples every time."""
@@ -36,15 +50,29 @@ class Feed:
     def _update(self, step: int) -> list[Any]:
         epoch, train = self.timeline.epoch(step), self.data.train
         if self._order is None or self._order[0] != epoch:
-            rows = train.rows
-            if self._trainer.shuffle:
-                order = permutation(len(rows), "order", self._job.seed, epoch)
+            rows, order = train.rows, self._order_of(epoch)
+            if order is not None:
                 rows = rows[
                     order if rows.is_cpu else order.pin_memory().to(rows.device, non_blocking=True)
                 ]
             self._order = epoch, rows
         batches = self._batches(self._order[1][self.timeline.window(step)])
-        return [train.batch(rows, "augment", self._job.seed, epoch) for rows in batches]
+        # A sampler draws an example several times an epoch, and each should look different.
+        place = (epoch, step) if self._trainer.sampler else (epoch,)
+        return [train.batch(rows, "augment", self._job.seed, *place) for rows in batches]
+
+    def _order_of(self, epoch: int) -> torch.Tensor | None:
+        place = ("order", self._job.seed, epoch)
+        if self._chances is not None:
+            return draws(self._chances, *place)
+        return permutation(len(self.data.train), *place) if self._trainer.shuffle else None
+
+    def _streamed(self, items: list[Any], step: int) -> list[Any]:
+        """Every process reads the whole update, and keeps its share."""
+        split = Split(items, torch.arange(len(items)), self.data.train.collate)
+        return [
+            split.batch(rows, "collate", self._job.seed, step) for rows in self._batches(split.rows)
+        ]
 
     def _batches(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         processes = self._job.processes
@@ -67,6 +95,13 @@ class Feed:
             pin_memory=self._pinned,
             worker_init_fn=_leave_signals_to_parent,
         )
+
+
+def _chances(job: Job, data: Data) -> torch.Tensor | None:
+    if job.trainer.sampler != "balanced":
+        return data.weights if job.trainer.sampler else None
+    _, classes, counts = data.train.targets.unique(return_inverse=True, return_counts=True)
+    return (data.train.targets != job.ignored_target).double() / counts[classes]  # type: ignore[no-any-return]
 
 
 def _held_out_batch(split: Split, rows: torch.Tensor) -> Any:

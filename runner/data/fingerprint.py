@@ -33,6 +33,8 @@ def fingerprint(data: Data) -> str | None:
         if generators_of(owners) != before:
             return None
         digest.update(repr((len(split), readings)).encode())
+    if data.weights is not None:
+        digest.update(b"".join(contents(data.weights)))
     return digest.hexdigest()
 
 

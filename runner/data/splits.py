@@ -1,24 +1,25 @@
 """From what a data target returns to the train, val and test splits."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
-from runner.base.errors import ConfigError, closest
+from runner.base import console
+from runner.base.errors import ConfigError
 from runner.base.seeding import permutation, reseed
 from runner.data.items import contents, identities
-from runner.data.npy import in_chunks
-from runner.data.pairs import Batched, Mapped, Tensors
+from runner.data.labels import labels_in, targets_in, tensor_in
+from runner.data.pairs import Batched, Tensors
+from runner.data.returned import checked
+from runner.data.streams import beginning
 from runner.data.tokens import Windows
 
-_KEYS = ("train", "val", "test", "collate_fn", "train_eval")
 _COMPARED_ROWS = 500_000
 
 
@@ -32,6 +33,11 @@ class Split:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @cached_property
+    def targets(self) -> torch.Tensor:
+        reseed("inspect")
+        return targets_in(self.dataset, self.rows)
 
     def batch(self, rows: torch.Tensor, *stream: int | str) -> Any:
         """The dataset's items at `rows`. Each one's randomness comes from `stream` and its row."""
@@ -61,10 +67,14 @@ class Data:
     given: frozenset[str]
     warnings: list[str]
     fingerprint: str | None = None
+    # For trainer.sampler=weights: one for each row of `train`.
+    weights: torch.Tensor | None = None
+    # Makes the stream anew, if the training data is one. `train` is then only its beginning.
+    stream: Callable[[], Any] | None = None
 
     def example(self, position: int, key: str) -> torch.Tensor:
         """The first item's input (0) or target (1). `key` is what it is needed for."""
-        return _tensor_in(self._first, position, key)
+        return tensor_in(self._first, position, key)
 
     @cached_property
     def _first(self) -> Any:
@@ -74,9 +84,14 @@ class Data:
     @cached_property
     def labels(self) -> set[Any]:
         """The targets in all splits."""
+        if self.stream and not hasattr(self.train.dataset, "classes"):
+            raise ConfigError(
+                "The data is a stream, so its classes cannot be counted.",
+                "Add model.num_classes=..., or give the dataset a list named classes.",
+            )
         reseed("inspect")
         splits = [split for split in (self.train, self.val, self.test) if split]
-        return set().union(*map(_labels, splits))
+        return set().union(*(labels_in(split.dataset, split.rows) for split in splits))
 
     @property
     def label_names(self) -> set[Any]:
@@ -104,9 +119,22 @@ class Data:
         return replace(self, **changes)
 
 
-def make_splits(returned: Any, target: str, val_fraction: float, test_fraction: float) -> Data:
-    """Hold val and test out of train where they are missing, the same way for every seed."""
-    parts = _checked(returned, f"data._target_={target}")
+def make_splits(
+    returned: Any,
+    target: str,
+    val_fraction: float,
+    test_fraction: float,
+    call: Callable[[], Any] = dict,
+) -> Data:
+    """Hold val and test out of train where they are missing, the same way for every seed.
+
+    `call` returns the same again, which a stream needs for each pass.
+    """
+    source_name = f"data._target_={target}"
+    parts, stream = checked(returned, source_name), None
+    if isinstance(parts["train"], IterableDataset):
+        stream, val_fraction, test_fraction = partial(_train_of, call, source_name), 0, 0
+    parts |= {k: beginning(v, k) for k, v in parts.items() if isinstance(v, IterableDataset)}
     collate = parts.get("collate_fn")
     wrapped: dict[int, Tensors] = {}
 
@@ -147,7 +175,15 @@ def make_splits(returned: Any, target: str, val_fraction: float, test_fraction: 
     train = split(parts["train"], left)
     source = split(parts["train_eval"], left) if "train_eval" in parts else train
     warnings += _repeats(train, held, source) if held else []
-    return Data(train, held.get("val"), held.get("test"), given, warnings)
+    if stream and "val" not in held:
+        warnings.append("Nothing is held out of a stream. To validate, return a 'val' beside it.")
+    weights = parts["weights"][left.sort().values] if "weights" in parts else None
+    return Data(train, held.get("val"), held.get("test"), given, warnings, None, weights, stream)
+
+
+def _train_of(call: Callable[[], Any], source: str) -> Any:
+    with console.hushed():
+        return checked(call(), source)["train"]
 
 
 def _is_random(split: Split) -> bool:
@@ -181,71 +217,3 @@ def _repeats(train: Split, held: Mapping[str, Split], source: Split) -> Iterator
                 f"{name}/ flatters a model that memorises.\nIf they were repeated on purpose, "
                 f"return a '{name}' that was split off before that."
             )
-
-
-def _checked(returned: Any, source: str) -> dict[str, Any]:
-    fix = "Return {'train': dataset}, and perhaps " + ", ".join(_KEYS[1:]) + "."
-    if not isinstance(returned, Mapping):
-        raise ConfigError(f"{source} returned a {type(returned).__name__}, not a mapping.", fix)
-    parts = {name: part for name, part in returned.items() if part is not None}
-    for name, part in parts.items():
-        if name not in _KEYS:
-            guess = "val" if str(name).startswith("val") else closest(str(name), _KEYS)
-            hint = f"Did you mean '{guess}'? " if guess else ""
-            raise ConfigError(f"{source} returned the unknown key '{name}'.", hint + fix)
-        if name == "collate_fn":
-            continue
-        indexed = isinstance(part, Sized) and hasattr(part, "__getitem__")
-        if not indexed or isinstance(part, IterableDataset):
-            raise ConfigError(
-                f"{source} returned a {type(part).__name__} as '{name}'.",
-                "Return a map-style dataset, with __len__ and __getitem__; the runner batches it.",
-            )
-        if isinstance(part, tuple) and len(part) == 2 and all(hasattr(p, "shape") for p in part):
-            raise ConfigError(
-                f"{source} returned two arrays as '{name}'.", "Return TensorDataset(x, y)."
-            )
-        if not len(part):
-            raise ConfigError(f"{source} returned an empty '{name}'.", "Give it examples.")
-    if "train" not in parts:
-        raise ConfigError(f"{source} returned no 'train'.", fix)
-    if len(parts.get("train_eval", parts["train"])) != len(parts["train"]):
-        raise ConfigError(
-            f"{source} returned {len(parts['train']):,} examples in 'train' and "
-            f"{len(parts['train_eval']):,} in 'train_eval'.",
-            "'train_eval' is the same examples in the same order, without augmentation.",
-        )
-    return parts
-
-
-def _labels(split: Split) -> set[Any]:
-    dataset = split.dataset
-    # Image datasets list their classes, which saves decoding every file.
-    if isinstance(getattr(dataset, "classes", None), Sized):
-        return set(range(len(dataset.classes)))
-    found: set[Any] = set()
-    if isinstance(dataset, Tensors | Mapped):
-        inputs, targets = dataset.tensors[:2]
-        array: Any = targets.numpy(force=True) if isinstance(targets, torch.Tensor) else targets
-        for _, chunk in in_chunks(array):
-            found.update(np.unique(chunk).tolist())
-        # A language model embeds its inputs in the vocabulary that it predicts.
-        tokens = inputs.ndim == 2 and inputs.shape == targets.shape and "int" in str(inputs.dtype)
-        return found | set(range(int(inputs.max()) + 1)) if tokens else found
-    for item in map(dataset.__getitem__, split.rows.tolist()):
-        named = isinstance(item[1], str)
-        found.update([item[1]] if named else _tensor_in(item, 1, "num_classes").flatten().tolist())
-    return found
-
-
-def _tensor_in(item: Any, position: int, key: str) -> torch.Tensor:
-    try:
-        if not isinstance(item, list | tuple):
-            raise TypeError
-        return torch.as_tensor(item[position])
-    except (TypeError, ValueError, IndexError, RuntimeError):
-        raise ConfigError(
-            f"The model takes {key}, but the data's items are not (input, target) pairs of "
-            "numbers to read it from.",
-            f"Give it in the config (model.{key}=...), or return such pairs.",
-        ) from None

@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -54,11 +54,11 @@ class Windows(Batched):
 
 
 def load(given: str, context: int, dtype: str) -> dict[str, Any]:
-    sources = {split: unique(files) for split, files in _splits(existing(given)).items()}
+    sources = {split: unique(files) for split, files in files_by_split(existing(given)).items()}
     ids = [f for files in sources.values() for f in files if f.suffix.lower() in _TOKEN_SUFFIXES]
     parts, vocabulary = {}, 0 if ids else 256
     for split, files in sources.items():
-        usable = [file for file in files if (file in ids if ids else _is_text(file))]
+        usable = [file for file in files if (file in ids if ids else is_text(file))]
         warn_left_out([f for f in files if f not in usable], "not token ids" if ids else "not text")
         found = [_token_ids(file, dtype) for file in usable] if ids else [_text(usable)]
         if sum(map(len, found)) < 2:
@@ -72,7 +72,7 @@ def load(given: str, context: int, dtype: str) -> dict[str, Any]:
     return {split: Windows(found, context, vocabulary) for split, found in parts.items()}
 
 
-def _splits(path: Path) -> dict[str, list[Path]]:
+def files_by_split(path: Path) -> dict[str, list[Path]]:
     """train.txt beside val.txt, or train/ beside val/, are splits. Anything else is one text."""
     names = splits_among(visible(path) if path.is_dir() else [])
     if "train" not in names.values():
@@ -101,8 +101,15 @@ def _marked_as(path: Path) -> str | None:
     return next((match.encoding for match in matches if match.bom), None)
 
 
-def _is_text(path: Path) -> bool:
+def is_text(path: Path) -> bool:
     return bool(_marked_as(path)) or b"\0" not in next(_chunks(path), b"")
+
+
+def open_text(path: Path) -> IO[str]:
+    """Encoded as UTF-8 with `surrogateescape`, what is not text comes out as it went in."""
+    wide = {"utf_16", "utf_32"} & {_marked_as(path)}
+    errors = "replace" if wide else "surrogateescape"
+    return path.open(encoding=next(iter(wide), "utf-8-sig"), errors=errors)
 
 
 def _text(files: Sequence[Path]) -> NDArray[np.uint8]:
@@ -114,9 +121,7 @@ def _text(files: Sequence[Path]) -> NDArray[np.uint8]:
         return np.memmap(files[0], np.uint8, "r")
     with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as joined:
         for path in files:
-            wide = {"utf_16", "utf_32"} & {_marked_as(path)}
-            errors = "replace" if wide else "surrogateescape"
-            with path.open(encoding=next(iter(wide), "utf-8-sig"), errors=errors) as file:
+            with open_text(path) as file:
                 while text := file.read(_CHUNK):
                     joined.write(text.encode("utf-8", "surrogateescape"))
         joined.flush()

@@ -69,9 +69,10 @@ class Composer(Host):
         folder = folder_at(config, "hydra.sweep.dir", "hydra.sweep.subdir")
         if not job.origin.uses_own_folder:
             return moved(job, folder)
-        kept = ("name", "examples", "data_fingerprint", "steps", "notices")
+        kept = ("name", "data_fingerprint", "steps", "notices")
         known = {name: getattr(job, name) for name in kept}
-        return replace(make_job(config, flags_of(self._context), folder), **known)
+        placed = make_job(config, flags_of(self._context), folder)
+        return replace(placed.sized(job.examples, job.tokens), **known)
 
     def wrapper(self, job: Job) -> Wrapper:
         config = self._configs[tuple(job.origin.overrides)]

@@ -3,12 +3,13 @@
 import math
 from typing import TYPE_CHECKING, Annotated
 
-from runner.schema.keys import BelowOne, Count, choice, optional
+from runner.base import extras
+from runner.schema.keys import BelowOne, Count, Text, choice, optional
 
 if TYPE_CHECKING:
     from torch import nn
 
-__all__ = ["cnn", "gpt", "gru", "linear", "mlp", "resnet"]
+__all__ = ["cnn", "gpt", "gru", "linear", "mlp", "pretrained", "resnet"]
 
 Axis = Annotated[str | None, optional(choice("first", "last"))]
 
@@ -73,3 +74,12 @@ def gpt(
     from runner.models.transformer import GPT
 
     return GPT(input_shape[-1], num_classes, width, layers, heads, dropout)
+
+
+def pretrained(
+    num_classes: int, name: Text = "sentence-transformers/all-MiniLM-L6-v2"
+) -> "nn.Module":
+    """A transformers model under a new head for classes, or for one number."""
+    keys = {"num_labels": num_classes, "ignore_mismatched_sizes": True, "dtype": "float32"}
+    model: nn.Module = extras.pretrained("AutoModelForSequenceClassification", name, **keys)
+    return model

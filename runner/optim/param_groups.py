@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from runner.base.errors import ConfigError
 from runner.config.groups import ParamGroup, traits
 from runner.config.job import Job
+from runner.optim.layers import by_layer
 from runner.optim.together import TAG, Member, Optimizers
 from runner.schedules.bundle import MAIN
 from runner.schema import targets
@@ -32,12 +33,17 @@ def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
         if group.keys.weight_decay is not None:
             keys["weight_decay"] = group.keys.weight_decay
         if group.optimizer:
-            members.append(_member(name, group.optimizer, [keys], model))
+            members.append(_member(name, group.optimizer, [keys], model, job))
         else:
             shared.append(keys)
     if shared:
-        members.insert(0, _member(MAIN, job.optimizer, shared, model))
-    return Optimizers(members, trainable)
+        members.insert(0, _member(MAIN, job.optimizer, shared, model, job))
+    if job.trainer.ema is not None and any(member.has_modes for member in members):
+        raise ConfigError(
+            f"trainer.ema={job.trainer.ema:g}, but the optimizer averages the weights itself.",
+            "Leave that key out, or use another optimizer.",
+        )
+    return Optimizers(members, trainable, job.trainer.ema)
 
 
 def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
@@ -51,11 +57,14 @@ def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
         )
 
 
-def _member(name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module) -> Member:
+def _member(
+    name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module, job: Job
+) -> Member:
+    if job.layer_decay:
+        groups = by_layer(groups, model, job.layer_decay, part.keys["lr"])
     # A plain list where that says it all, since a user's target may make groups of its own.
-    plain = (
-        len(groups) == 1 and "weight_decay" not in groups[0] and groups[0].get(TAG, MAIN) == name
-    )
+    plain = len(groups) == 1 and not groups[0].keys() & {"weight_decay", "lr"}
+    plain = plain and groups[0].get(TAG, MAIN) == name
     supplied = {"model": model} if traits(part).takes_model else {}
     optimizer = targets.bind(part, **supplied)(groups[0]["params"] if plain else groups)
     if not isinstance(optimizer, torch.optim.Optimizer):

@@ -95,11 +95,15 @@ class Member:
 
 
 class Optimizers:
-    def __init__(self, members: list[Member], parameters: list[torch.nn.Parameter]) -> None:
+    def __init__(
+        self, members: list[Member], parameters: list[torch.nn.Parameter], ema: float | None
+    ) -> None:
         self._members, self.parameters = members, parameters
+        self._ema, self._average = ema, list[torch.Tensor]()
         # The face that torch's loss scaler needs.
         self.param_groups = [{"params": parameters}]
-        self.has_modes = any(member.has_modes for member in members)
+        # Whether the weights that are judged are other than those that train.
+        self.has_modes = ema is not None or any(member.has_modes for member in members)
         self.fused = all(g.get("fused") for m in members for g in m.optimizer.param_groups)
 
     def prepare(self, rates: Rates) -> dict[str, float | None]:
@@ -120,6 +124,17 @@ class Optimizers:
         for member in self._members:
             member.step(unless)
 
+    def update_average(self) -> None:
+        """As torch.optim.swa_utils: it starts from the weights after the first update."""
+        if self._ema is None:
+            return
+        if self._average:
+            torch._foreach_lerp_(
+                self._average, [p.detach() for p in self.parameters], 1 - self._ema
+            )
+        else:
+            self._average = self.training_weights()
+
     def chosen_rates(self) -> dict[str, float]:
         """What Adafactor used for the first parameter of each group that has been updated."""
         rates: dict[str, float] = {}
@@ -136,6 +151,7 @@ class Optimizers:
         """The weights to be judged and saved. Switching back rounds, so the old ones are kept."""
         switching = [member for member in self._members if member.has_modes]
         before = self.training_weights()
+        self._restore(self._average)
         for member in switching:
             member.switch("eval")
         try:
@@ -143,12 +159,21 @@ class Optimizers:
         finally:
             for member in switching:
                 member.switch("train")
-            self.restore(before)
+            self._restore(before)
 
     def training_weights(self) -> list[torch.Tensor]:
         return [p.detach().clone() for p in self.parameters] if self.has_modes else []
 
-    def restore(self, weights: list[torch.Tensor]) -> None:
+    def resume(self, training_weights: list[torch.Tensor]) -> None:
+        """The model holds the weights that were judged."""
+        self._average = self.training_weights() if self._ema is not None else []
+        self._restore(training_weights)
+
+    def retire(self) -> None:
+        """From now on the model is judged as it is."""
+        self._members, self._average, self.has_modes = [], [], False
+
+    def _restore(self, weights: list[torch.Tensor]) -> None:
         for parameter, saved in zip(self.parameters, weights, strict=False):
             parameter.detach().copy_(saved)
 

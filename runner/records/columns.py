@@ -13,8 +13,8 @@ from runner.base import console
 from runner.base.errors import ConfigError, show
 from runner.base.metrics import direction
 from runner.records import spellings
-from runner.records.cells import Notation, is_missing
 from runner.records.spellings import called, plain_metric, spelt_like
+from runner.tabular.cells import Notation, is_missing
 
 _DIGIT = re.compile(r"\d")
 
@@ -68,7 +68,7 @@ class Ledger:
             return ""
         number = self.notation.number(cell)
         if number is None or (cell.isdigit() and len(cell) > 7):
-            return " ".join(cell.split()).casefold()
+            return " ".join(cell.split()).casefold().removesuffix(".")
         return f"{number:.7g}" if number % 1 else f"{number:.15g}"
 
     def varies(self, name: str) -> bool:

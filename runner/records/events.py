@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.extras import optional_module
-from runner.records.sheets import note_torn
 from runner.records.trail import Trail
+from runner.tabular.sheets import note_torn
 
 # wandb's file is LevelDB's log: blocks of records, of which a long one is cut into parts.
 _BLOCK, _HEADER, _LAST_PARTS = 32768, 7, (1, 4)

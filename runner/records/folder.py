@@ -3,14 +3,13 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 from filelock import FileLock, Timeout
 
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, show
 from runner.base.files import shown, write_text, writing_to
 from runner.base.text import read_text
 from runner.config.experiment import experiment_of, list_changes
@@ -62,8 +61,9 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 def stored_job(folder: Path, summary: Summary) -> Job:
     config, known = read_config(folder), {"origin": summary.origin, "folder": folder}
+    sizes = {"examples": summary.train_examples, "tokens": summary.tokens_per_example}
     try:
-        return read_job(config, summary.processes, examples=summary.train_examples, **known)
+        return read_job(config, summary.processes, **sizes, **known)
     except ConfigError as error:
         raise ConfigError(f"{folder / CONFIG} is not a run's config: {error}") from None
 
@@ -101,8 +101,15 @@ def previous_run(job: Job) -> Summary | None:
     if previous.status == "failed" and not previous.steps:
         # It has nothing to lose, and the fix may well be a change of config.
         return None
-    asked = replace(job, examples=job.examples or previous.train_examples)
-    if changes := experiment_of(stored_job(folder, previous)).changes(experiment_of(asked)):
+    asked = job
+    if job.examples is None:
+        asked = job.sized(previous.train_examples, previous.tokens_per_example)
+    stored = stored_job(folder, previous)
+    changes = experiment_of(stored).changes(experiment_of(asked))
+    # They change no result, but the run could not go back and measure new ones.
+    if stored.metrics.keys() != job.metrics.keys():
+        changes["metrics"] = f"{show(list(stored.metrics))} -> {show(list(job.metrics))}"
+    if changes:
         raise ConfigError(
             f"{shown(folder)} holds another experiment. These differ:\n{list_changes(changes)}",
             "Keep trainer.batch_size × trainer.gradient_accumulation_steps × processes at "

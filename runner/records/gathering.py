@@ -6,12 +6,12 @@ from pathlib import Path
 from runner.base.errors import ConfigError, show
 from runner.base.files import shown
 from runner.records import spellings
-from runner.records.cells import Notation
 from runner.records.columns import Hints, Ledger, pattern_of
 from runner.records.logs import Logs, is_log
 from runner.records.results import Excluded, Found
-from runner.records.sheets import read_sheet
 from runner.records.spellings import spelt_like
+from runner.tabular.cells import Notation
+from runner.tabular.sheets import Expected, read_sheet
 
 _ENDINGS = dict.fromkeys(("failed", "fail", "crashed", "error"), "failed") | {
     "diverged": "diverged"
@@ -56,7 +56,7 @@ def _forget(found: Found, places: Sequence[Path]) -> None:
 
 
 def _table(path: Path, hints: Hints) -> Ledger:
-    numbered = read_sheet(path)
+    numbered = read_sheet(path, Expected())
     rows = list(numbered.values())
     notation = Notation(frozenset(hints.decimal or ()))
     if not hints.decimal:

@@ -16,10 +16,10 @@ from runner.base.text import read_text
 from runner.config.sections import LimitKeys
 from runner.records.events import read_events, read_wandb
 from runner.records.folder import MANIFEST, has_our_config
-from runner.records.sheets import note_torn
 from runner.records.spellings import ENTRY, SEED, SPLITS, spelt_like
 from runner.records.trail import Trail
 from runner.schema.yaml_limits import require_within_limits
+from runner.tabular.sheets import note_torn
 
 _DEEPEST = 8
 _STATE, _EVENTS, _WANDB = "trainer_state.json", "*tfevents*", "run-*.wandb"

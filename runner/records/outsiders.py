@@ -13,11 +13,11 @@ from runner.base.files import shown
 from runner.base.metrics import is_share
 from runner.config.experiment import Experiment
 from runner.records import spellings
-from runner.records.cells import Notation, is_missing, looks_numeric
 from runner.records.columns import Columns, Hints, Ledger, choose
 from runner.records.gathering import gather
 from runner.records.results import Excluded, Found, Rankable
 from runner.records.spellings import called, plain_metric, spelt_like
+from runner.tabular.cells import Notation, is_missing, looks_numeric
 
 MOST_ENTRIES = 200
 # A run that got less far than this share of the longest has stopped short.

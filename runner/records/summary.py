@@ -28,7 +28,9 @@ class Summary:
     status: Status = "running"
     steps: int = 0
     planned_steps: int | None = None
+    selected_step: int | None = None
     examples_per_update: int | None = None
+    tokens_per_example: int | None = None
     seed: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
     error: str | None = None
@@ -65,6 +67,7 @@ def read_summary(folder: Path) -> Summary:
         summary = Summary(**known_fields(Summary, record))
         summary.origin = Origin(**known_fields(Origin, record.get("origin", {})))
         counts = [summary.planned_steps, summary.train_examples, summary.planned_examples]
+        counts.append(summary.tokens_per_example)
         whole = (
             record["status"] in get_args(Status)
             and isinstance(record["steps"], int)

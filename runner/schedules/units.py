@@ -43,7 +43,21 @@ class Rate:
         return self.text
 
 
+class Counted(int):
+    """A number of updates that was given in tokens."""
+
+    text: str
+
+    @classmethod
+    def of(cls, updates: int, text: str) -> "Counted":
+        counted = cls(updates)
+        counted.text = text
+        return counted
+
+
 def duration(value: Any) -> Duration:
+    if isinstance(value, Counted):
+        return Duration(Fraction(value), "step", value.text)
     if isinstance(value, Duration):
         return value
     text = show(value).strip()

@@ -16,6 +16,7 @@ from runner.data.splits import Data
 from runner.stacking.stacked import StackedEngine, Unstackable
 from runner.training.assembly import build_model, build_task
 from runner.training.devices import Placement
+from runner.training.scoring import sums_of
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
@@ -36,7 +37,7 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         Feed(job, placement.data(data), 0, placement.device).updates(range(1, 2))
     ) as updates:
         batch = next(updates)[0]
-    model, task = placement.module(build_model(job, data)), build_task(job, placement)
+    model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
     kept: dict[int, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,7 +56,7 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         return Probe(size)
     if generators != list(map(generators_of, owners)):
         return Probe(size, "it or its task draws from a generator of its own")
-    (result.loss_sum / result.count).backward()
+    (result.loss_sum / sums_of(result)[0]).backward()
     try:
         with warnings.catch_warnings(action="ignore"):
             engine = StackedEngine([job] * 2, data, placement)

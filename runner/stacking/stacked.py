@@ -21,7 +21,9 @@ from runner.stacking.rows import RowOptimizer
 from runner.training.assembly import build_model, build_task
 from runner.training.devices import Placement
 from runner.training.engine import Outcome, Step
+from runner.training.processes import Processes
 from runner.training.scoring import evaluating, sums_of
+from runner.training.tally import Tally
 from runner.training.weights import Weights
 
 
@@ -38,10 +40,10 @@ class StackedEngine:
         first, width = members[0], len(members)
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self._seed, self._placement = first.seed, placement
+        self._job, self._placement = first, placement
         # It lends its code to the stack, and its state_dict to one slot at a time.
         self.model = model = placement.module(build_model(first, data))
-        self.task = build_task(first, placement)
+        self.task = build_task(first, data, placement)
         self._weights = Weights(model, first.trainer.save == "trainable")
         if placement.device.type == "cpu":
             use_matrix_products(model)
@@ -86,7 +88,7 @@ class StackedEngine:
         totals = [Totals() for _ in self._rows]
         gradient = None
         for index, batch in enumerate(batches):
-            reseed("dropout", self._seed, step, index, 0, device=self._placement.device)
+            reseed("dropout", self._job.seed, step, index, 0, device=self._placement.device)
             before = totals[0].count
             loss = self._score(batch, totals)
             if loss is None:
@@ -102,11 +104,15 @@ class StackedEngine:
             gradient = new if gradient is None else new.add_(gradient, alpha=before / count)
         return totals, gradient
 
-    def _score(self, batch: Any, totals: list[Totals]) -> Tensor | None:
+    def _score(
+        self, batch: Any, totals: list[Totals], tallies: Sequence[Tally] = ()
+    ) -> Tensor | None:
         """Add a batch to each row's totals. Returns the rows' losses, if it counted anything."""
-        call = partial(self._one_row, self._placement.batch(batch))
+        call = partial(self._one_row, self._placement.batch(batch), bool(tallies))
         with self._placement.autocast():
-            count, sums = torch.vmap(call, randomness="same")(*self._stacked)
+            count, sums, offered = torch.vmap(call, randomness="same")(*self._stacked)
+        for slot, tally in enumerate(tallies):
+            tally.add(*[rows[slot] for rows in offered] or (None, None))
         counts = count.tolist()
         if len(set(counts)) > 1:
             raise Unstackable("the task's count depends on the weights")
@@ -117,7 +123,7 @@ class StackedEngine:
             row.count += counts[0]
         return sums["loss"] if counts[0] else None
 
-    def _one_row(self, batch: Any, *tensors: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def _one_row(self, batch: Any, predict: bool, *tensors: Tensor) -> tuple[Any, ...]:
         # What torch.func.functional_call does, without walking the model on every call.
         try:
             for table, name, index in self._places:
@@ -128,19 +134,21 @@ class StackedEngine:
         finally:
             for table, name, index in self._places:
                 table[name] = self._own[index]
-        sums = sums_of(result)
-        return _scalar(result.count), {name: _scalar(value) for name, value in sums.items()}
+        count, sums = sums_of(result)
+        offered = [result.predictions, result.targets]
+        offered *= predict and all(isinstance(each, Tensor) for each in offered)
+        return _scalar(count), {name: _scalar(value) for name, value in sums.items()}, offered
 
     def end_epoch(self, row: Row) -> Mapping[str, float]:
         return {}
 
     def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
-        totals = [Totals() for _ in self._rows]
+        totals, tallies = [Totals() for _ in self._rows], [Tally(self._job) for _ in self._rows]
         with evaluating(self.model):
             for index, batch in enumerate(batches):
                 reseed("evaluation", index, 0, device=self._placement.device)
-                self._score(batch, totals)
-        return totals
+                self._score(batch, totals, tallies if self._job.metrics else ())
+        return [tally.beside(own, Processes()) for tally, own in zip(tallies, totals, strict=True)]
 
     def weights(self, slot: int) -> dict[str, Any]:
         for own, stacked in zip(self._own, self._stacked, strict=True):
@@ -156,10 +164,13 @@ class StackedEngine:
             "callbacks": {},
         }
 
-    def load(self, slot: int, state: Mapping[str, Any]) -> None:
-        self._weights.load(state["model"])
+    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        self._weights.load(weights)
         for own, stacked in zip(self._own, self._stacked, strict=True):
             stacked.detach()[slot].copy_(own.detach())
+
+    def load(self, slot: int, state: Mapping[str, Any]) -> None:
+        self.adopt(slot, state["model"])
         self._optimizer.load(slot, state["optimizers"][MAIN])
 
 

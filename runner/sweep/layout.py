@@ -25,8 +25,8 @@ def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) ->
     earlier = manifest.jobs(host.folder, manifest.processes)
     # The earlier jobs are measured against today's data. Each run's own folder checks that too.
     numbers = {
-        experiment_of(replace(job, examples=examples)).identity: number
-        for examples in {job.examples for job in jobs}
+        experiment_of(job.sized(*sizes)).identity: number
+        for sizes in {(job.examples, job.tokens) for job in jobs}
         for number, job in enumerate(earlier)
     }
     placed: dict[int, Job] = {}
@@ -38,7 +38,7 @@ def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) ->
     for number, lost in enumerate(earlier if whole else []):
         if number not in placed:
             new = [job for n, job in placed.items() if n >= len(earlier)] or placed.values()
-            pairs = [(replace(lost, examples=job.examples), job) for job in new]
+            pairs = [(lost.sized(job.examples, job.tokens), job) for job in new]
             changes = min((experiment_of(a).changes(experiment_of(b)) for a, b in pairs), key=len)
             raise ConfigError(
                 f"{shown(host.folder)} holds another sweep. This one lacks its run "

@@ -159,7 +159,8 @@ class Packer:
         trainer, optimizer = job.trainer, job.optimizer
         obstacles = {
             "runs with callbacks train alone": job.callbacks,
-            "runs with param_groups train alone": job.param_groups,
+            "runs with param_groups train alone": job.param_groups or job.layer_decay,
+            "runs with trainer.ema train alone": trainer.ema is not None,
             f"{optimizer} has no stacked form": not traits(optimizer).per_row,
             "each fp16 run has its own loss scale": trainer.precision == "fp16",
             "trainer.compile is on": trainer.compile,
@@ -211,6 +212,7 @@ class Packer:
             names = free(job)
             fixed = {k: v for k, v in self._resolved[number].items() if not within(k, names)}
             how = attrgetter(*keys_with(Role.ROUNDING), "trainer.save", "trainer.num_workers")(job)
+            how += (job.config.get("metrics"),)
             length = by_length and self._length([number])
             families[json.dumps([fixed, how, length], sort_keys=True)].append(number)
         return list(families.values())

@@ -21,7 +21,9 @@ def require_comparable(jobs: Sequence[Job]) -> None:
     sign_of(keys)
     require_known_keys(keys, {key for job in jobs for key in experiment_of(job).resolved})
     if all(job.task.built_in and not job.callbacks for job in jobs):
-        require_metric_among(keys, {name for job in jobs for name in logged_by(job.task.name)})
+        require_metric_among(
+            keys, {name for job in jobs for name in logged_by(job.task.name, job.metrics)}
+        )
 
 
 def vet(job: Job, services: "Services", strict: bool = False, here: bool = True) -> Job:

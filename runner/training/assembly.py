@@ -1,6 +1,7 @@
 """Building a run's model, task, optimizers and callbacks from their targets."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from runner.config.job import Job
 from runner.data.splits import Data
 from runner.optim.param_groups import build_optimizers
 from runner.schema import targets
-from runner.tasks import Task, regression
+from runner.tasks import Task, multilabel, regression
 from runner.training.callbacks import Callbacks
 from runner.training.devices import Placement
 from runner.training.processes import Processes
@@ -29,7 +30,7 @@ class Learner:
     def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
         self.job, self.placement, self.processes = job, placement, processes
         self.model = model = placement.module(build_model(job, data))
-        self.task = build_task(job, placement)
+        self.task = build_task(job, data, placement)
         if processes.size > 1:
             _give_shapes(self, data)
         self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
@@ -62,12 +63,33 @@ def _give_shapes(learner: Learner, data: Data) -> None:
             learner.task(model, batch)
 
 
-def build_task(job: Job, placement: Placement) -> Task:
+def build_task(job: Job, data: Data, placement: Placement) -> Task:
+    part = job.task
+    if part.built_in and part.keys.get("class_weights") == "balanced":
+        counts = class_counts(job, data, "task.class_weights")
+        weights = tuple(sum(counts) / (len(counts) * (count or sum(counts))) for count in counts)
+        part = replace(part, keys=part.keys | {"class_weights": weights})
     reseed("parts", job.seed, device=placement.device)
-    task: Task = targets.function(job.task, arguments=2)
+    task: Task = targets.function(part, arguments=2)
     if isinstance(task, torch.nn.Module):
         placement.module(task)
     return task
+
+
+def class_counts(job: Job, data: Data, key: str) -> list[int]:
+    """Of the training targets. `key` is the one that is set to `balanced`."""
+    targets = data.train.targets.flatten()
+    if targets.is_floating_point():
+        raise ConfigError(f"{key}=balanced needs classes as targets.", "Leave it out.")
+    classes = job.model.keys.get("num_classes") or _fact("num_classes", job, data)
+    counted = targets[(targets != job.ignored_target) & (targets >= 0)]
+    counts: list[int] = counted.long().bincount(minlength=classes).tolist()
+    if empty := [n for n, count in enumerate(counts) if not count and n != job.ignored_target]:
+        raise ConfigError(
+            f"{key}=balanced, but the class {empty[0]} has no training example.",
+            "Add some, or number the classes from 0 with no gap.",
+        )
+    return counts
 
 
 def build_model(job: Job, data: Data) -> torch.nn.Module:
@@ -92,7 +114,7 @@ def _fact(key: str, job: Job, data: Data) -> Any:
     if names := data.label_names:
         return len(names)
     target = data.example(1, key)
-    if job.task.built_in is regression or target.is_floating_point():
+    if job.task.built_in in (regression, multilabel) or target.is_floating_point():
         return math.prod(target.shape)
     # An ignored token is still embedded.
     inputs = data.example(0, key) if target.ndim == 1 and job.ignored_target >= 0 else None

@@ -7,12 +7,15 @@ from runner.base.errors import ConfigError
 from runner.config.groups import traits
 from runner.config.job import Job, Notice
 from runner.config.notices import notices
+from runner.config.token_counts import counts_tokens
 from runner.data.splits import Data
 from runner.schedules.bundle import Schedules
 from runner.schema import targets
-from runner.tasks import classification, logged_by, regression, text_labels, void_label
+from runner.tasks import classification, logged_by, text_labels, void_label
 from runner.training.assembly import FROM_DATA
+from runner.training.recipes import check_recipe, tokens_in
 from runner.training.services import Services
+from runner.training.watch import require_monitor_among
 
 
 def check_job(job: Job, services: Services) -> Job:
@@ -20,8 +23,13 @@ def check_job(job: Job, services: Services) -> Job:
     _check_targets(job)
     data = services.data(job)
     _check_fit(job, data)
-    job = replace(job, examples=len(data.train), data_fingerprint=data.fingerprint)
-    if job.trainer.drop_last and len(data.train) < job.timeline.examples_per_update:
+    job = replace(sized(job, data), data_fingerprint=data.fingerprint)
+    check_recipe(job, data)
+    if (
+        job.trainer.drop_last
+        and not job.streams
+        and len(data.train) < job.timeline.examples_per_update
+    ):
         raise ConfigError(
             f"trainer.drop_last=true leaves no update: one takes "
             f"{job.timeline.examples_per_update:,} examples, and there are {len(data.train):,}.",
@@ -34,11 +42,22 @@ def check_job(job: Job, services: Services) -> Job:
     return replace(job, steps=range(1, schedules.main.end + 1), notices=found)
 
 
+def sized(job: Job, data: Data) -> Job:
+    tokens = job.tokens or (tokens_in(data.train) if counts_tokens(job.config) else None)
+    return job.sized(0 if data.stream else len(data.train), tokens)
+
+
 def _check_targets(job: Job) -> None:
     """Find what can be found without calling any of them."""
     targets.check(job.data)
     targets.check(job.model, supplied=FROM_DATA)
     targets.lacking(job.task)
+    for part in filter(None, job.metrics.values()):
+        if "y_true" in targets.lacking(part):
+            raise ConfigError(
+                f"metrics holds {part.target}, which takes the truth first.",
+                "Use one of our names, torchmetrics', or a function of (predictions, targets).",
+            )
     for part in job.callbacks.values():
         targets.check(part)
     for part in job.optimizers:
@@ -53,7 +72,11 @@ def _check_targets(job: Job) -> None:
 def _check_fit(job: Job, data: Data) -> None:
     """Whether a built-in model fits the data."""
     model = job.model
-    if not (model.built_in and job.task.built_in) or data.train.collate:
+    if (
+        not (model.built_in and job.task.built_in)
+        or data.train.collate
+        or model.name == "pretrained"
+    ):
         return
     if data.label_names:
         raise text_labels(job.task.name)
@@ -68,12 +91,12 @@ def _check_fit(job: Job, data: Data) -> None:
             f"{model} takes token ids of shape (length,) and targets of that shape, but {has}.",
             "Use data=text, or another model.",
         )
-    if model.name != "gpt" and job.task.built_in is not regression and target.numel() > 1:
+    if model.name != "gpt" and job.task.built_in is classification and target.numel() > 1:
         raise ConfigError(
             f"{model} gives one class for each example, for a target of shape (), but {has}.",
-            "Use model=gpt for text, or task=regression for numbers.",
+            "Use model=gpt for text, task=multilabel for labels, or task=regression for numbers.",
         )
-    if job.task.built_in is not regression and target.is_floating_point():
+    if job.task.built_in is classification and target.is_floating_point():
         raise ConfigError(
             f"{job.task} needs integer targets, but the data's are {target.dtype}.",
             "Make them integers, or use task=regression to predict numbers.",
@@ -118,4 +141,5 @@ def _check_monitors(job: Job, schedules: Schedules, data: Data) -> None:
                 "Hold one out (trainer.val_fraction=0.1), or use scheduler.monitor=train/loss.",
             )
     if job.task.built_in:
-        schedules.require_monitors_among(logged_by(job.task.name))
+        schedules.require_monitors_among(names := logged_by(job.task.name, job.metrics))
+        require_monitor_among(job.trainer, names)

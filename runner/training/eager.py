@@ -16,6 +16,7 @@ from runner.training.callbacks import Context
 from runner.training.devices import map_tensors, tensors_in
 from runner.training.engine import Outcome, Step
 from runner.training.scoring import evaluating, fetched
+from runner.training.tally import Tally
 from runner.training.update import forward, update
 
 _UPDATES_PER_FETCH = 50
@@ -32,7 +33,10 @@ class EagerEngine:
         learner.processes.broadcast(p for p in learner.model.parameters() if not is_lazy(p))
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
-        outcomes = [update(self._learner, step) for step in block]
+        outcomes = []
+        for step in block:
+            outcomes.append(update(self._learner, step))
+            self._learner.optimizers.update_average()
         if self._learner.deferred:
             _to_host(outcomes)
         return {0: outcomes}
@@ -45,20 +49,26 @@ class EagerEngine:
         return context.logged
 
     def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
-        learner, totals = self._learner, Totals()
+        learner, totals, tally = self._learner, Totals(), Tally(self._learner.job)
         placement, processes = learner.placement, learner.processes
         # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
         processes.broadcast(learner.model.buffers())
         with evaluating(learner.model), learner.optimizers.evaluating():
             for index, batch in enumerate(batches):
                 reseed("evaluation", index, processes.rank, device=placement.device)
-                totals.add(forward(learner, batch, placement.runs_ahead)[1])
-        return [fetched(processes.combine(totals, [], placement.device))]
+                result, scores = forward(learner, batch, placement.runs_ahead)
+                totals.add(scores)
+                tally.add(result.predictions, result.targets)
+        return [tally.beside(fetched(processes.combine(totals, [], placement.device)), processes)]
 
     def weights(self, slot: int) -> dict[str, Any]:
         with self._learner.optimizers.evaluating():
             weights = self._learner.weights.export()
             return deepcopy(weights) if self._learner.optimizers.has_modes else weights
+
+    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        self._learner.weights.load(weights)
+        self._learner.optimizers.retire()
 
     def export(self, slot: int) -> dict[str, Any]:
         learner = self._learner
@@ -73,7 +83,7 @@ class EagerEngine:
     def load(self, slot: int, state: Mapping[str, Any]) -> None:
         learner = self._learner
         learner.weights.load(state["model"])
-        learner.optimizers.restore(state["training_weights"])
+        learner.optimizers.resume(state["training_weights"])
         learner.optimizers.load_state_dict(state["optimizers"])
         if learner.scaler and state["scaler"]:
             learner.scaler.load_state_dict(state["scaler"])

@@ -63,6 +63,9 @@ class Engine(Protocol):
     def weights(self, slot: int) -> dict[str, Any]:
         """What goes into model.pt."""
 
+    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        """Evaluate and give these `weights` from now on."""
+
     def export(self, slot: int) -> dict[str, Any]:
         """A slot's state, in the one form that every engine loads."""
 

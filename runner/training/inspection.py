@@ -1,8 +1,9 @@
 """A job's mistakes that show only once its model is built, found before its first update."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from fnmatch import filter as matching
+from itertools import islice
 
 import torch
 from torch import nn
@@ -11,10 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
 from runner.config.job import Job
+from runner.data.feed import Feed
 from runner.data.splits import Data
 from runner.tasks import Task
 from runner.training.devices import Placement
+from runner.training.engine import Engine
 from runner.training.scoring import evaluating
+from runner.training.watch import require_monitor_among
 
 
 def cautions(job: Job, model: nn.Module, task: Task) -> Iterator[str]:
@@ -62,3 +66,16 @@ def require_batches_to_normalise(
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(check))
         task(model, batch)
+
+
+def rehearse_evaluation(job: Job, engine: Engine, feed: Feed) -> None:
+    """On a few batches, so that a metric or a monitor that cannot work is refused at once."""
+    split = feed.data.val or feed.data.test
+    needed = job.metrics or job.trainer.watches
+    if not (split and needed) or any(map(is_lazy, engine.model.parameters())):
+        return
+    with closing(feed.held_out(split)) as batches:
+        totals = engine.evaluate(islice(batches, 2))[0]
+    # A callback may log anything, and a task other things while it trains.
+    if not job.callbacks and not job.trainer.monitor.startswith("train/"):
+        require_monitor_among(job.trainer, totals.means("val/"))

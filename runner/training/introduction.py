@@ -15,9 +15,13 @@ def introduce(job: Job, schedules: Schedules, data: Data, placement: Placement) 
     splits = {"train": data.train, "val": data.val, "test": data.test}
     parts = (job.model, job.data, job.scheduler.part, job.optimizer)
     ending = f"; scheduler.spec ends the run there, before its {timeline.total_steps:,}"
+    sizes = {name: f"{len(split):,} {name}" for name, split in splits.items() if split}
+    pace = f"{timeline.steps_per_epoch:,} an epoch, " * (not job.streams)
+    if job.tokens:
+        pace += f"{job.tokens * timeline.examples_per_update:,} tokens in "
     rows = {
-        "examples": ", ".join(f"{len(s):,} {name}" for name, s in splits.items() if s),
-        "updates": f"{end:,} ({timeline.steps_per_epoch:,} an epoch, "
+        "examples": ", ".join((sizes | ({"train": "a stream"} if job.streams else {})).values()),
+        "updates": f"{end:,} ({pace}"
         f"{console.count(timeline.examples_per_update, 'example')} each)"
         + ending
         * (end < timeline.total_steps),
@@ -60,4 +64,5 @@ def durations(job: Job, schedule: Schedule, data: Data) -> str:
 
 
 def _in_steps(key: str, given: Duration | None, steps: int) -> str:
-    return f"{key} {given} = {steps:,}" if given and given.unit != "step" else f"{key} {steps:,}"
+    converted = given and (given.unit != "step" or "tok" in given.text.lower())
+    return f"{key} {given} = {steps:,}" if converted else f"{key} {steps:,}"

@@ -73,18 +73,25 @@ def by_data(items: Iterable[T], job_of: Callable[[T], Job]) -> list[T]:
 
 
 def _call_target(job: Job) -> Data:
-    # Not from the run's seed: data that is generated must be the same for every run.
-    reseed("data")
-    returned = targets.bind(job.data, **_supplied(job))()
+    def call() -> Any:
+        # Not from the run's seed: data that is generated must be the same for every run.
+        reseed("data")
+        return targets.bind(job.data, **_supplied(job))()
+
     fractions = job.trainer.val_fraction, job.trainer.test_fraction
-    return make_splits(returned, job.data.target, *fractions)
+    data = make_splits(call(), job.data.target, *fractions, call)
+    return replace(data, given=frozenset()) if "fractions" in _supplied(job) else data
 
 
 def _supplied(job: Job) -> dict[str, Any]:
-    """Built-in data numbers its classes only for a task that has classes."""
-    if not (job.data.built_in and "classify" in (targets.parameters(job.data) or {})):
-        return {}
-    return {"classify": job.task.built_in is classification, "ignored": job.ignored_target}
+    """What built-in data may ask for. It numbers its classes only for a task that has classes."""
+    offered = {
+        "classify": job.task.built_in is classification,
+        "ignored": job.ignored_target,
+        "fractions": (job.trainer.val_fraction, job.trainer.test_fraction),
+    }
+    named = targets.parameters(job.data) if job.data.built_in else None
+    return {name: value for name, value in offered.items() if name in (named or {})}
 
 
 def _key(job: Job) -> str:

@@ -20,8 +20,8 @@ def advance(
 ) -> None:
     """Take runs that stand at one step and share their batches to step `until`.
 
-    A run that diverges drops out, and the others go on. Runs whose updates are identical
-    may share a slot.
+    A run that diverges drops out, and the others go on. When one stops early, all pause, so that
+    it can be concluded. Runs whose updates are identical may share a slot.
     """
 
     def block(updates: Iterator[list[Any]]) -> Iterator[Step]:
@@ -35,7 +35,7 @@ def advance(
                 return
 
     with closing(feed.updates(range(runs[0].step + 1, until + 1))) as updates:
-        while runs and runs[0].step < until and not should_stop():
+        while runs and runs[0].step < min(until, *(run.end for run in runs)) and not should_stop():
             # Update.
             outcomes = engine.advance(block(updates))
             for run in runs:
@@ -55,10 +55,11 @@ def advance(
             # Log.
             for run in runs:
                 run.end_row()
+                run.watch(engine)
             show(runs[0].row)
 
             # Save: all or none, so that runs that train together can continue together.
             if any(run.checkpoint_due() for run in runs):
                 for run in runs:
-                    run.save(engine)
+                    run.save(engine, feed)
             runs = [run for run in runs if not run.divergence]

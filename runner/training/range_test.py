@@ -17,7 +17,7 @@ from runner.schedules.scheduling import read_scheduling
 from runner.training import checkpoints
 from runner.training.assembly import Learner
 from runner.training.branch import find_parent
-from runner.training.checking import check_job
+from runner.training.checking import check_job, sized
 from runner.training.devices import place
 from runner.training.eager import EagerEngine
 from runner.training.loop import advance
@@ -29,14 +29,15 @@ from runner.training.services import Services
 def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[float], list[float]]:
     """Each update's rate and loss, until the loss blows up."""
     constant = read_scheduling("scheduler", {"_target_": "runner.schedules.constant"})
+    services = Services()
+    job = sized(job, services.data(job))
     job = replace(
         job,
         scheduler=constant,
         lr_scale=1,
         param_groups={n: replace(g, scheduler=None) for n, g in job.param_groups.items()},
-        trainer=replace(job.trainer, max_steps=steps),
+        trainer=replace(job.trainer, max_steps=steps, select="last", early_stopping=None, ema=None),
     )
-    services = Services()
     placement, processes = place(job.trainer, services.gpu), services.processes
     job = check_job(job, services)
     rising = Schedule(

@@ -8,6 +8,7 @@ from typing import Any
 from runner.base import console
 from runner.base.metrics import Totals
 from runner.config.job import Job
+from runner.data.feed import Feed
 from runner.records.history import Row
 from runner.records.recorder import Recorder
 from runner.schedules.bundle import Rates, Schedules
@@ -16,6 +17,7 @@ from runner.training.branch import Parent
 from runner.training.callbacks import name_clash
 from runner.training.engine import Engine, Outcome
 from runner.training.processes import Processes
+from runner.training.watch import Watch
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 
@@ -36,6 +38,7 @@ class Run:
         self.divergence: str | None = None
         self._epoch, self._skipped = Totals(), 0
         self._latest: Row = {}
+        self._watch = Watch()
 
         trainer, timeline = job.trainer, self._timeline
         self.end = schedules.main.end
@@ -71,7 +74,8 @@ class Run:
 
     def _begin_row(self, outcome: Outcome) -> None:
         timeline = self._timeline
-        if timeline.ends_epoch(self.step):
+        # A stream has no epochs, so its running means start again after each evaluation.
+        if timeline.ends_epoch(self.step) or (self.job.streams and self.evaluates_after(self.step)):
             self._epoch = Totals()
         self.step += 1
         self._epoch.add(outcome.totals)
@@ -112,6 +116,26 @@ class Run:
             self.note_position()
             self.recorder.close("diverged", self.divergence)
 
+    def watch(self, engine: Engine) -> None:
+        """Note the best evaluation so far, and end the run if it has waited long enough."""
+        keys = self.job.trainer
+        if keys.watches and self.evaluates_after(self.step) and not self.divergence:
+            row = self._processes.lead(lambda: self._latest)
+            self._watch.see(keys, row, lambda: engine.weights(self.slot))
+            self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
+        if self._watch.out_of_patience(self.job.trainer):
+            self.end = self.step
+
+    def select(self, engine: Engine) -> None:
+        """Go back to the best evaluation, if it is to. The slot can train no further."""
+        if self._watch.weights is not None:
+            engine.adopt(self.slot, self._watch.weights)
+            self._latest = dict(self._watch.row)
+            self.recorder.summary.selected_step = self._latest["step"]
+            self.note_position()
+
     def add_test(self, totals: Totals) -> None:
         self._latest.update(totals.means("test/"))
         if not totals.finite:
@@ -124,13 +148,13 @@ class Run:
     def _saves_after(self, step: int) -> bool:
         return step in self._kept or bool(self._save_every and step % self._save_every == 0)
 
-    def save(self, engine: Engine) -> None:
+    def save(self, engine: Engine, feed: Feed) -> None:
         self._saved_at = time.monotonic()
         if self.step == self.saved_step or self.divergence or not self._savable:
             return
         self.recorder.sync()
         try:
-            checkpoints.save(self.job.folder, self._export(engine))
+            checkpoints.save(self.job.folder, self._export(engine) | feed.bookmark(self.step))
         except checkpoints.Unsavable as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
@@ -157,6 +181,8 @@ class Run:
             "latest": self._latest,
             "schedules": self.schedules.seen,
         }
+        if self.job.trainer.watches:
+            run["watch"] = vars(self._watch)
         return {"step": self.step, "run": run, "engine": engine.export(self.slot)}
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -165,6 +191,12 @@ class Run:
         self.step, self._latest = state["step"], dict(run["latest"])
         self._epoch, self._skipped = Totals(**run["epoch"]), run["skipped"]
         self.schedules.replay(run["schedules"])
+        # A branch is judged on its own evaluations.
+        if self.parent:
+            self._latest = {k: v for k, v in self._latest.items() if not k.startswith("val/")}
+        else:
+            self._watch = Watch(**run.get("watch", {}))
+            self._stop_if_due()
 
     def note_position(self) -> None:
         summary, splits = self.recorder.summary, ("train/", "val/", "test/")

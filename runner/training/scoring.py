@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from runner.base.errors import ConfigError
-from runner.base.metrics import Totals
+from runner.base.metrics import ITEMS, Totals
 from runner.tasks import BatchResult
 
 _FIX = "Return runner.BatchResult(loss_sum, count, metrics), each sum a single number."
 
 
-def sums_of(result: Any) -> dict[str, Any]:
-    """The loss and the metrics by name, as the task gave them."""
+def sums_of(result: Any) -> tuple[Any, dict[str, Any]]:
+    """What the loss's mean divides by, and the loss and the metrics as the task gave them."""
     if not isinstance(result, BatchResult):
         raise ConfigError(f"The task returned a {type(result).__name__}.", _FIX)
     if not isinstance(result.loss_sum, torch.Tensor) or not isinstance(result.metrics, Mapping):
@@ -25,17 +25,19 @@ def sums_of(result: Any) -> dict[str, Any]:
             raise ConfigError(
                 f"The task has a metric named {name}, a name that the runner uses.", "Rename it."
             )
-    sums = {"loss": result.loss_sum, **result.metrics}
-    for name, value in (*sums.items(), ("count", result.count)):
+    count, sums = result.count, {"loss": result.loss_sum, **result.metrics}
+    if result.weight is not None:
+        count, sums[ITEMS] = result.weight, result.count
+    for name, value in (*sums.items(), ("count", count)):
         if isinstance(value, torch.Tensor) and value.numel() != 1:
             raise ConfigError(f"The task's {name} has shape {tuple(value.shape)}.", _FIX)
-    return sums
+    return count, sums
 
 
 def totals_of(result: Any, on_device: bool) -> Totals:
     """As floats or, `on_device`, leaving tensors where they are so that nothing waits for them."""
-    sums, convert = sums_of(result), _detached if on_device else number
-    count = convert(result.count)
+    (count, sums), convert = sums_of(result), _detached if on_device else number
+    count = convert(count)
     # A mean over no items is NaN, and so is a sum made from one.
     if isinstance(count, torch.Tensor):
         return Totals(count, {k: torch.where(count > 0, convert(v), 0.0) for k, v in sums.items()})

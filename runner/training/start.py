@@ -6,6 +6,7 @@ from typing import Any
 from runner.base import console
 from runner.base.files import shown, writing_to
 from runner.config.job import Job
+from runner.data.feed import Feed
 from runner.records.folder import write_config
 from runner.records.history import copy_history
 from runner.records.summary import Summary
@@ -42,7 +43,7 @@ def find_starts(
     return starts
 
 
-def take_up(run: Run, engine: Engine, services: Services, fill_slot: bool) -> None:
+def take_up(run: Run, engine: Engine, feed: Feed, services: Services, fill_slot: bool) -> None:
     """Load a state, copy the history and open the records. Nothing is written before all loads."""
     folder, parent = run.job.folder, run.parent
     if run.first_step:
@@ -52,6 +53,7 @@ def take_up(run: Run, engine: Engine, services: Services, fill_slot: bool) -> No
         if fill_slot:
             engine.load(run.slot, state["engine"])
         run.load(state)
+        feed.go_to(state)
         run.saved_step = 0 if parent else run.first_step
     run.note_position()
     if parent and run.recorder.writes:
@@ -65,4 +67,4 @@ def take_up(run: Run, engine: Engine, services: Services, fill_slot: bool) -> No
         console.say(f"Continuing {shown(folder)} after step {run.first_step:,}.")
     run.recorder.open(services.wandb)
     # A branch's first checkpoint frees it from its parent.
-    run.save(engine)
+    run.save(engine, feed)

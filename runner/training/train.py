@@ -25,7 +25,7 @@ from runner.training.checking import check_job
 from runner.training.devices import Placement, map_tensors, place
 from runner.training.eager import EagerEngine
 from runner.training.engine import Engine
-from runner.training.inspection import cautions, require_batches_to_normalise
+from runner.training.inspection import cautions, rehearse_evaluation, require_batches_to_normalise
 from runner.training.introduction import introduce
 from runner.training.loop import advance
 from runner.training.prefixes import alike_through, shared_until
@@ -110,6 +110,7 @@ class _Work:
                 planned_steps=job.updates,
                 examples_per_update=job.timeline.examples_per_update,
                 train_examples=job.examples,
+                tokens_per_example=job.tokens,
                 data_fingerprint=job.data_fingerprint,
                 planned_examples=job.timeline.examples_seen(job.updates),
                 processes=job.processes,
@@ -126,17 +127,22 @@ class _Work:
             if stacker:
                 # With a slot for each finished run too: the stack's width decides its rounding.
                 engine = stacker(self._jobs, data, placement)
-                self._inspect(jobs[0], engine, data, placement)
+                self._inspect(jobs[0], engine, data, feed, placement)
                 with services.stop.deferring():
                     for run in runs:
-                        take_up(run, engine, services, fill_slot=True)
-                    self._advance(runs, engine, feed, placement, runs[0].end)
-                    self._conclude(runs, engine, feed)
+                        take_up(run, engine, feed, services, fill_slot=True)
+                    self._stack(runs, engine, feed, placement)
             else:
                 self._fork(runs, data, feed, placement)
         for run in runs:
             if run.recorder.is_open:
                 run.recorder.close("interrupted")
+
+    def _stack(self, runs: list[Run], engine: Engine, feed: Feed, placement: Placement) -> None:
+        while runs:
+            self._advance(runs, engine, feed, placement, max(run.end for run in runs))
+            self._conclude(runs, engine, feed)
+            runs = [run for run in runs if run.goes_on and not self._services.stopping()]
 
     def _fork(self, runs: list[Run], data: Data, feed: Feed, placement: Placement) -> None:
         """Runs whose updates are identical share a slot, and part ways from a checkpoint."""
@@ -145,15 +151,16 @@ class _Work:
             group = pending.pop(0)
             learner = Learner(group[0].job, data, placement, services.processes)
             engine = EagerEngine(learner)
-            self._inspect(max(group, key=lambda run: run.end).job, engine, data, placement)
+            self._inspect(max(group, key=lambda run: run.end).job, engine, data, feed, placement)
             with services.stop.deferring():
                 if group[0].recorder.is_open:
                     path = checkpoints.path_of(group[0].job.folder, group[0].step)
                     state = services.processes.lead(partial(checkpoints.read, path))
                     engine.load(0, state.pop("engine"))
+                    feed.go_to(state)
                 else:
                     for run in group:
-                        take_up(run, engine, services, run is group[0])
+                        take_up(run, engine, feed, services, run is group[0])
                 unsaved = learner.unsaved_state() if len(group) > 1 else None
                 step = group[0].step
                 limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
@@ -168,12 +175,15 @@ class _Work:
             pending[:0] = self._alike([run for run in group if run.goes_on])
             del learner, engine
 
-    def _inspect(self, job: Job, engine: Engine, data: Data, placement: Placement) -> None:
+    def _inspect(
+        self, job: Job, engine: Engine, data: Data, feed: Feed, placement: Placement
+    ) -> None:
         for text in cautions(job, engine.model, engine.task):
             if text not in self._services.warned:
                 self._services.warned.add(text)
                 console.warn(text)
         require_batches_to_normalise(job, engine.model, engine.task, data, placement)
+        rehearse_evaluation(job, engine, feed)
 
     def _alike(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
         """The groups whose next update is the same and, `from_origin`, all before it too."""
@@ -197,25 +207,33 @@ class _Work:
             run.recorder.note_pace(seen(run.step) - seen(first), seconds)
             run.recorder.summary.peak_memory_bytes = placement.peak_memory()
             run.note_position()
-            run.save(engine)
+            run.save(engine, feed)
 
     def _conclude(self, runs: Sequence[Run], engine: Engine, feed: Feed) -> None:
         """Test and close those that have ended."""
         ended = [run for run in runs if run.step == run.end and not run.divergence]
-        if ended and feed.data.test:
-            totals = engine.evaluate(feed.held_out(feed.data.test))
-            for run in ended:
-                run.add_test(totals[run.slot])
-                run.note_position()
+        # Runs that share a slot may go back to different weights.
+        apart = runs[0].job.trainer.select == "best" and len({r.slot for r in ended}) < len(ended)
+        for group in [[run] for run in ended] if apart else [ended]:
+            self._complete(group, engine, feed)
         for run in runs:
             if run.divergence:
                 run.recorder.close("diverged", run.divergence)
-            elif not run.goes_on:
-                if run.recorder.writes:
-                    weights = map_tensors(lambda t: t.to("cpu"), engine.weights(run.slot))
-                    checkpoints.write_tensors(run.job.folder / run_folder.MODEL, weights)
-                run.prune()
-                run.recorder.close("completed")
+
+    def _complete(self, runs: Sequence[Run], engine: Engine, feed: Feed) -> None:
+        for run in runs:
+            run.select(engine)
+        if runs and feed.data.test:
+            totals = engine.evaluate(feed.held_out(feed.data.test))
+            for run in runs:
+                run.add_test(totals[run.slot])
+                run.note_position()
+        for run in (run for run in runs if not run.divergence):
+            if run.recorder.writes:
+                weights = map_tensors(lambda t: t.to("cpu"), engine.weights(run.slot))
+                checkpoints.write_tensors(run.job.folder / run_folder.MODEL, weights)
+            run.prune()
+            run.recorder.close("completed")
 
     def fail(self, error: Exception) -> None:
         """Leave a run that this command never touched as it was, and nothing after a bad config."""

@@ -7,6 +7,7 @@ import torch
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
+from runner.tasks import BatchResult
 from runner.training.assembly import Learner
 from runner.training.callbacks import Context
 from runner.training.engine import Outcome, Step
@@ -26,11 +27,11 @@ def update(learner: Learner, step: Step) -> Outcome:
     totals = Totals()
     for index, batch in enumerate(step.batches):
         reseed("dropout", job.seed, step.number, index, learner.processes.rank, device=device)
-        loss_sum, scores = forward(learner, batch, on_device=deferred)
+        result, scores = forward(learner, batch, on_device=deferred)
         counted_before = totals.count
         totals.add(scores)
         if isinstance(totals.count, torch.Tensor) or scores.count:
-            _backward(learner, loss_sum, counted_before, totals.count)
+            _backward(learner, result.loss_sum, counted_before, totals.count)
     totals = learner.processes.combine(totals, optimizers.parameters, device)
     outcome = Outcome(rates, totals if deferred else fetched(totals))
     gradients = _gradients(learner)
@@ -65,13 +66,12 @@ def update(learner: Learner, step: Step) -> Outcome:
     return outcome
 
 
-def forward(learner: Learner, batch: Any, on_device: bool) -> tuple[torch.Tensor, Totals]:
-    """A batch's summed loss, and its totals."""
+def forward(learner: Learner, batch: Any, on_device: bool) -> tuple[BatchResult, Totals]:
+    """What the task makes of a batch, and its totals."""
     batch = learner.placement.batch(batch)
     with learner.placement.autocast():
         result = learner.task(learner.forward, batch)
-    totals = totals_of(result, on_device)
-    return result.loss_sum, totals
+    return result, totals_of(result, on_device)
 
 
 def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any) -> None:

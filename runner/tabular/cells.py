@@ -53,7 +53,8 @@ class Notation:
             if grouped[1] == "," and not self.marks:
                 raise ConfigError(
                     f"{cell} may have a decimal comma, or a comma after its thousands.",
-                    "Say which mark begins the decimals: --decimal , or --decimal .",
+                    "Say which mark begins the decimals, with compare's --decimal or with "
+                    "data.decimal.",
                 )
             marks = marks if grouped[1] in (self.marks or ".") else []
         point = marks[-1] if marks and marks.count(marks[-1]) == 1 else None

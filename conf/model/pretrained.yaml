@@ -1,0 +1,2 @@
+_target_: runner.models.pretrained
+name: sentence-transformers/all-MiniLM-L6-v2

@@ -1,0 +1,101 @@
+"""`data=dataset_dict`: labelled texts from the datasets library, tokenized a batch at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.base import console
+from runner.base.errors import ConfigError, first_line, suggest
+from runner.base.extras import optional_module, pretrained
+from runner.data.labels import class_order
+from runner.data.locations import split_named
+from runner.data.returned import is_unlabelled
+
+
+@dataclass
+class Texts:
+    rows: Any
+    columns: Sequence[str]
+    labels: torch.Tensor
+    # None where the targets are numbers to predict.
+    classes: Sequence[Any] | None
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self.rows[index]
+        return {"texts": [row[name] or "" for name in self.columns], "labels": self.labels[index]}
+
+
+def load(
+    given: str, tokenizer: str, columns: Sequence[str], target: str, max_length: int
+) -> dict[str, Any]:
+    splits = {split_named(name): rows for name, rows in _read(given).items()}
+    if splits.pop(None, None):
+        console.warn(f"Only the train, validation and test splits of {given} are used.")
+    if "test" in splits and is_unlabelled(splits["test"], (target,)):
+        del splits["test"]
+    if "train" not in splits or not 0 < len(columns) < 3:
+        raise ConfigError(
+            f"data.path={given} needs a train split, and data.columns one text or a pair.",
+            "Name a DatasetDict that has one.",
+        )
+    for rows in splits.values():
+        for key, name in (("target", target), *(("columns", name) for name in columns)):
+            if name not in rows.column_names:
+                raise ConfigError(
+                    f"data.{key} names {name}, which is not a column of {given}.",
+                    f"{suggest(name, rows.column_names)}It has: {', '.join(rows.column_names)}.",
+                )
+    values = {split: list(rows[target]) for split, rows in splits.items()}
+    # Beside a class 0, -1 marks a row that has no label.
+    for split, own in values.items() if 0 in values["train"] else ():
+        if hidden := sum(label == -1 and isinstance(label, int) for label in own):
+            console.warn(f"Left out {console.count(hidden, f'{split} row')} whose {target} is -1.")
+            splits[split] = splits[split].select([n for n, label in enumerate(own) if label != -1])
+            values[split] = [label for label in own if label != -1]
+    classes = _classes(values, target)
+    numbers = {value: number for number, value in enumerate(classes or ())}
+    parts: dict[Any, Any] = {
+        split: Texts(
+            splits[split], columns, torch.tensor([numbers.get(v, v) for v in own]), classes
+        )
+        for split, own in values.items()
+    }
+    return parts | {
+        "collate_fn": partial(_collate, pretrained("AutoTokenizer", tokenizer), max_length)
+    }
+
+
+def _read(given: str) -> Any:
+    datasets, path = optional_module("datasets", "data=dataset_dict"), Path(given).expanduser()
+    try:
+        if (path / "dataset_dict.json").exists():
+            return datasets.load_from_disk(str(path))
+        return datasets.load_dataset(str(path) if path.exists() else given)
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"data.path={given} cannot be loaded: {first_line(error)}",
+            "Name a folder that save_to_disk wrote, one with train.csv and others, or a hub's set.",
+        ) from None
+
+
+def _classes(values: dict[Any, list[Any]], target: str) -> list[Any] | None:
+    if not all(isinstance(value, int | float | str) for own in values.values() for value in own):
+        raise ConfigError(f"Not every row has one {target}.", "Fill it in, or remove the row.")
+    if any(isinstance(value, float) for value in values["train"]):
+        return None
+    return class_order(values)
+
+
+def _collate(tokenizer: Any, max_length: int, items: list[dict[str, Any]]) -> dict[str, Any]:
+    texts = map(list, zip(*(item["texts"] for item in items), strict=True))
+    batch = tokenizer(
+        *texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt"
+    )
+    return {**batch, "labels": torch.stack([item["labels"] for item in items])}

@@ -1,0 +1,140 @@
+"""An IterableDataset as training data: read in order, with a bookmark for each checkpoint."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from copy import deepcopy
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from runner.base import console
+from runner.base.errors import ConfigError
+from runner.base.extras import optional_module
+from runner.base.seeding import reseed
+from runner.data.items import contents
+
+# Of a training stream, enough to check a job. A held-out one is kept, and may have no end.
+_SAMPLED, _HELD_OUT = 64, 10_000
+_END = object()
+
+
+class Items(list[Any]):
+    """A list that can carry its stream's `classes`."""
+
+
+def beginning(stream: Any, split: str) -> Items:
+    _loader_of(stream)
+    most = _SAMPLED if split == "train" else _HELD_OUT
+    reseed("beginning", split)
+    items = Items(map(_own, islice(stream, most + 1)))
+    if not items:
+        raise ConfigError(f"The data's '{split}' is an empty stream.", "Give it examples.")
+    if items[most:] and split != "train":
+        console.warn(f"Only the first {most:,} examples of the '{split}' stream are used.")
+    del items[most:]
+    if hasattr(stream, "classes"):
+        vars(items)["classes"] = stream.classes
+    return items
+
+
+def _own(item: Any) -> Any:
+    """A copy of its arrays, since a stream may fill one buffer again and again."""
+    if type(item) in (list, tuple):
+        return type(item)(map(_own, item))
+    if type(item) is dict:
+        return {key: _own(value) for key, value in item.items()}
+    if isinstance(item, torch.Tensor):
+        return item.clone()
+    return item.copy() if isinstance(item, np.ndarray) else item
+
+
+def _loader_of(stream: Any) -> Any:
+    loaders = optional_module("torchdata.stateful_dataloader", "a stream")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "'set_vital' is deprecated")
+        return loaders.StatefulDataLoader(stream, batch_size=None, collate_fn=_own)
+
+
+class Reader:
+    """At its end a stream is made anew. Each item's randomness comes from its place."""
+
+    def __init__(self, make: Callable[[], Any], seed: int, per_update: int) -> None:
+        self._make, self._seed, self._size = make, seed, per_update
+        # The last update that it has given, and the next one's items if it has looked at them.
+        self._step, self._ahead = -1, list[Any]()
+        self._mark: dict[str, Any] = {"step": -1}
+
+    def items(self, step: int) -> list[Any]:
+        self._seek(step - 1)
+        items, self._ahead, self._step = self._ahead or self._update(), [], step
+        return items
+
+    def bookmark(self, step: int) -> dict[str, Any]:
+        if self._mark["step"] != step:
+            self._seek(step)
+            state = deepcopy(self._loader.state_dict())
+            own = state["dataset_state"], state["fetcher_state"]["dataset_iter_state"]
+            mark = {"step": step, "pass": self._pass, "place": self._place}
+            mark["loader"] = state if own != (None, None) else None
+            self._ahead = self._update()
+            self._mark = mark | {"next": _digest(self._ahead)}
+        return self._mark
+
+    def go_to(self, mark: dict[str, Any]) -> None:
+        self._mark, self._step = mark, -1
+
+    def _seek(self, step: int) -> None:
+        if step == self._step:
+            return
+        self._step, self._ahead, mark = step, [], self._mark
+        if mark["step"] != step:
+            self._open(0)
+            for _ in range(step):
+                self._update()
+        # A stream's own state may lack its shuffle buffer, and then gives other items.
+        elif not (mark["loader"] and self._reopen(mark, mark["loader"])):
+            console.say(f"Reading the stream's first {mark['place']:,} examples again.")
+            if not self._reopen(mark, None):
+                console.warn("The stream has other examples than before, so this is not exact.")
+
+    def _reopen(self, mark: dict[str, Any], state: Any) -> bool:
+        self._open(mark["pass"], state)
+        if state:
+            self._place = mark["place"]
+        for _ in range(mark["place"] - self._place):
+            self._next()
+        self._ahead = self._update()
+        return bool(_digest(self._ahead) == mark["next"])
+
+    def _open(self, number: int, state: Any = None) -> None:
+        self._pass, self._place, stream = number, 0, self._make()
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(number)
+        self._loader = _loader_of(stream)
+        if state:
+            self._loader.load_state_dict(deepcopy(state))
+        reseed("stream", self._seed, number)
+        self._iterator = iter(self._loader)
+
+    def _update(self) -> list[Any]:
+        return [self._next() for _ in range(self._size)]
+
+    def _next(self) -> Any:
+        reseed("stream", self._seed, self._pass, self._place)
+        if (item := next(self._iterator, _END)) is not _END:
+            self._place += 1
+            return item
+        if not self._place:
+            raise ConfigError(
+                "The stream gave nothing when it was made anew.",
+                "Make it inside the data's target, and have it open its source in __iter__.",
+            )
+        self._open(self._pass + 1)
+        return self._next()
+
+
+def _digest(items: list[Any]) -> str:
+    return hashlib.sha256(b"".join(contents(items))).hexdigest()

@@ -1,0 +1,1 @@
+"""Tables as people save them, for `compare` and for `data=table`."""
