@@ -107,16 +107,9 @@ def multilabel() -> Task:
     import torch
 
     def score(model: "nn.Module", batch: Any) -> BatchResult:
-        inputs, targets = _pair(batch, "multilabel")
-        logits, count = _outputs(model, inputs, "multilabel"), len(targets)
-        if not _line_up(logits.shape, targets.shape):
-            raise ConfigError(
-                f"task=multilabel got logits of shape {tuple(logits.shape)} "
-                f"and targets of shape {tuple(targets.shape)}.",
-                "It needs one logit for each label, and a 0 or a 1 for each in the target.",
-            )
-        logits = (logits.float() if logits.element_size() < 4 else logits).reshape(count, -1)
-        targets = targets.reshape(count, -1).to(logits.dtype)
+        need = "one logit for each label, and a 0 or a 1 for each in the target"
+        logits, targets = _side_by_side(model, batch, "multilabel", "logits", need)
+        targets, count = targets.to(logits.dtype), len(targets)
         losses = torch.nn.functional.binary_cross_entropy_with_logits(
             logits, targets, reduction="none"
         )
@@ -171,23 +164,29 @@ def regression() -> Task:
     """Squared error, averaged over each example's outputs. Also logs the absolute error, `mae`."""
 
     def score(model: "nn.Module", batch: Any) -> BatchResult:
-        inputs, targets = _pair(batch, "regression")
-        outputs, count = _outputs(model, inputs, "regression"), len(targets)
-        # Not left to broadcasting, which would compare (n, 1) with (n,) as n by n.
-        if not _line_up(outputs.shape, targets.shape):
-            raise ConfigError(
-                f"task=regression got outputs of shape {tuple(outputs.shape)} "
-                f"and targets of shape {tuple(targets.shape)}.",
-                "It needs one output for each number in the target, in the same order.",
-            )
-        # Half precision could not hold a large square.
-        wide = outputs.float() if outputs.element_size() < 4 else outputs
-        wide, targets = wide.reshape(count, -1), targets.reshape(count, -1)
-        errors = wide - targets
+        need = "one output for each number in the target, in the same order"
+        outputs, targets = _side_by_side(model, batch, "regression", "outputs", need)
+        errors, count = outputs - targets, len(targets)
         mae = errors.detach().abs().mean(dim=1).sum()
-        return BatchResult(errors.square().mean(dim=1).sum(), count, {"mae": mae}, wide, targets)
+        return BatchResult(errors.square().mean(dim=1).sum(), count, {"mae": mae}, outputs, targets)
 
     return score
+
+
+def _side_by_side(model: "nn.Module", batch: Any, task: str, what: str, need: str) -> Any:
+    """The outputs and the targets, with a row of each for each example."""
+    inputs, targets = _pair(batch, task)
+    outputs = _outputs(model, inputs, task)
+    # Not left to broadcasting, which would compare (n, 1) with (n,) as n by n.
+    if not _line_up(outputs.shape, targets.shape):
+        raise ConfigError(
+            f"task={task} got {what} of shape {tuple(outputs.shape)} "
+            f"and targets of shape {tuple(targets.shape)}.",
+            f"It needs {need}.",
+        )
+    # Half precision could not hold a large square.
+    wide = outputs.float() if outputs.element_size() < 4 else outputs
+    return wide.reshape(len(targets), -1), targets.reshape(len(targets), -1)
 
 
 def void_label(labels: Collection[int]) -> list[str]:

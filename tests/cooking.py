@@ -1,5 +1,6 @@
 """Users' parts for the recipes: uneven classes, several labels, streams and a small transformer."""
 
+import os
 import random
 from pathlib import Path
 
@@ -177,3 +178,9 @@ class Refills(Stateful):
         buffer = torch.empty(5, dtype=torch.float64)
         for x, y in super().__iter__():
             yield buffer.copy_(x), y
+
+
+class Dies:
+    def on_before_optimize(self, ctx):
+        if str(ctx.step) == os.environ.get("DIE_AT"):
+            os.kill(os.getpid(), 9)

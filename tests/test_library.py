@@ -177,3 +177,8 @@ def test_find_lr_suggests_a_rate_near_the_best_of_the_study(cli):
     assert Path("range/find_lr.png").exists()
     words = shlex.split(result.out.splitlines()[-1])[4:]
     assert "27 runs" in cli("preview", *words).out
+
+
+def test_find_lr_checks_the_datas_target_before_it_calls_it(cli):
+    result = cli("find-lr", "data._target_=parts.table", "logger=none")
+    assert (result.status, "needs a value for train" in result.err) == (2, True)

@@ -14,7 +14,7 @@ from runner.optim.layers import by_layer
 
 from cooking import sample
 from parts import net
-from support import at, largest_gap, toy
+from support import at, largest_gap, launch, toy
 from test_distributed import assert_same, torchrun
 
 UNEVEN = ("data._target_=cooking.uneven", "trainer.precision=fp64")
@@ -174,6 +174,19 @@ def test_with_everything_on_two_processes_equal_one(train, data):
     result = torchrun(*toy(*words, "trainer.batch_size=2", "hydra.run.dir=two"))
     assert result.status == 0, result.err
     assert_same(at("two"), train(*words))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", [DRAWN, ("data._target_=cooking.stream",)])
+def test_with_everything_on_kills_change_nothing(train, data):
+    words = (*OVERFITS, *EVERYTHING, *data, "callbacks.die._target_=cooking.Dies")
+    words += ("trainer.checkpoint_every=3",)
+    whole = train(*words)
+    # Between two checkpoints, just after one, and in the last update.
+    for step in (5, 7, whole.summary["steps"]):
+        killed = launch(*toy(*words, "hydra.run.dir=killed"), env={"DIE_AT": str(step)})
+        assert killed.status == -9
+    assert train(*words, folder="killed").record == whole.record
 
 
 def test_a_branch_of_a_run_that_stopped_early_goes_on(train):

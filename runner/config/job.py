@@ -182,9 +182,10 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     `known` are those of the job's fields that are not in its config.
     """
     _refuse_strays(given)
-    sizes = read_section(TrainerKeys, in_updates(given, 1), "trainer")
-    examples = sizes.batch_size * sizes.gradient_accumulation_steps * processes
-    config = in_updates(given, examples * (known.get("tokens") or 1))
+    if (config := in_updates(given, 1)) != given:
+        sizes = read_section(TrainerKeys, config, "trainer")
+        examples = sizes.batch_size * sizes.gradient_accumulation_steps * processes
+        config = in_updates(given, examples * (known.get("tokens") or 1))
     groups = dict(_mapping(config, "param_groups"))
     layer_decay = read_layer_decay(groups)
     top = read_keys(TopKeys, config, "", also_known=_SECTIONS)

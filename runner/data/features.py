@@ -62,7 +62,9 @@ def encode(column: Column, train: NDArray[Any]) -> NDArray[np.float64]:
     return np.asarray(np.equal.outer(kinds, kept), np.float64)
 
 
-def cautions(column: Column, targets: Sequence[Column], train: NDArray[Any]) -> Iterator[str]:
+def cautions(
+    column: Column, encoded: NDArray[Any], targets: Sequence[Column], train: NDArray[Any]
+) -> Iterator[str]:
     kinds, numbers = column.kinds[train], column.numbers[train]
     distinct, numeric = len(np.unique(kinds)), column.is_numeric(train)
     fix = f"If so, add 'data.drop=[{column.name}]'."
@@ -83,7 +85,7 @@ def cautions(column: Column, targets: Sequence[Column], train: NDArray[Any]) -> 
     if numeric and (odd := column.filled[train] & np.isnan(numbers)).any():
         example = column.texts[kinds[odd][0]]
         yield f"In {column.name}, cells that are no number, like {example}, count as missing."
-    if not numeric and distinct > 2 and 2 * encode(column, train)[train].sum() < len(train):
+    if not numeric and distinct > 2 and 2 * encoded[train].sum() < len(train):
         yield (
             f"The column {column.name} is read as categories, and most of its rows have a rare one."
             "\nIf it holds numbers or dates, write them as plain numbers."

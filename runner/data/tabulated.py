@@ -67,10 +67,12 @@ def load(
         y = _classes(goals[0], splits, ignored)
     else:
         y = np.stack(list(map(_numbers, goals)), axis=1)
-    inputs = [column(name) for name in used if name not in aims]
-    for text in (text for each in inputs for text in cautions(each, goals, train)):
-        console.warn(text)
-    x = np.concatenate([np.empty((len(records), 0)), *(encode(c, train) for c in inputs)], axis=1)
+    parts = [np.empty((len(records), 0))]
+    for each in (column(name) for name in used if name not in aims):
+        parts.append(encode(each, train))
+        for text in cautions(each, parts[-1], goals, train):
+            console.warn(text)
+    x = np.concatenate(parts, axis=1)
     if not x.shape[1]:
         raise ConfigError(f"data.path={given} has no column to learn from.", "Add one.")
     return {split: pairs(x[rows], y[rows]) for split, rows in splits.items()}

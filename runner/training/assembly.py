@@ -78,7 +78,7 @@ def build_task(job: Job, data: Data, placement: Placement) -> Task:
 
 def class_counts(job: Job, data: Data, key: str) -> list[int]:
     """Of the training targets. `key` is the one that is set to `balanced`."""
-    targets = data.train.targets.flatten()
+    targets = data.train.targets
     if targets.is_floating_point():
         raise ConfigError(f"{key}=balanced needs classes as targets.", "Leave it out.")
     classes = job.model.keys.get("num_classes") or _fact("num_classes", job, data)

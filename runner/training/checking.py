@@ -20,10 +20,9 @@ from runner.training.watch import require_monitor_among
 
 def check_job(job: Job, services: Services) -> Job:
     """The job, with its examples, steps and notices."""
-    _check_targets(job)
-    data = services.data(job)
+    job, data = sized(job, services), services.data(job)
     _check_fit(job, data)
-    job = replace(sized(job, data), data_fingerprint=data.fingerprint)
+    job = replace(job, data_fingerprint=data.fingerprint)
     check_recipe(job, data)
     if (
         job.trainer.drop_last
@@ -42,7 +41,10 @@ def check_job(job: Job, services: Services) -> Job:
     return replace(job, steps=range(1, schedules.main.end + 1), notices=found)
 
 
-def sized(job: Job, data: Data) -> Job:
+def sized(job: Job, services: Services) -> Job:
+    """With its examples, and with its durations in tokens as updates."""
+    _check_targets(job)
+    data = services.data(job)
     tokens = job.tokens or (tokens_in(data.train) if counts_tokens(job.config) else None)
     return job.sized(0 if data.stream else len(data.train), tokens)
 

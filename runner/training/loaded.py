@@ -51,10 +51,11 @@ class Loaded:
 
     def _load(self, job: Job, key: str) -> Data:
         if key not in self._wearing:
-            outline = outline_of(data := _call_target(job))
+            data = _call_target(job)
+            # A file that it opens on its first read would be shared by all loader workers.
+            outline = outline_of(data) if job.trainer.num_workers else None
             digest = fingerprint(data)
-            # A file that it opened on its first read would be shared by all loader workers.
-            if digest and not (job.trainer.num_workers and outline_of(data) != outline):
+            if digest and (outline is None or outline_of(data) == outline):
                 return replace(data, fingerprint=digest)
             del data
             if digest:

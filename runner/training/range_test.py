@@ -30,7 +30,7 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
     """Each update's rate and loss, until the loss blows up."""
     constant = read_scheduling("scheduler", {"_target_": "runner.schedules.constant"})
     services = Services()
-    job = sized(job, services.data(job))
+    job = sized(job, services)
     job = replace(
         job,
         scheduler=constant,
