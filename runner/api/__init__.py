@@ -59,8 +59,7 @@ def run_study(
         if "--" in overrides and train is None:
             from runner.api.command_trainer import CommandTrainer
 
-            end = overrides.index("--")
-            trainer = CommandTrainer(overrides[:end], list(overrides[end + 1 :]))
+            trainer = CommandTrainer(overrides)
         elif train is None:
             from runner.api.guest import as_guest
             from runner.hydra_app.request import Request

@@ -30,9 +30,12 @@ _LINES_SHOWN = 12
 
 
 class CommandTrainer(FreeKeys):
-    def __init__(self, overrides: Sequence[str], command: list[str]) -> None:
+    def __init__(self, words: Sequence[str]) -> None:
+        """`words` are the overrides, then `--`, then the command."""
+        end = words.index("--")
+        overrides, command = words[:end], list(words[end + 1 :])
         super().__init__(overrides)
-        self.words, self.command = [*overrides, "--", *command], command
+        self.words, self.command = list(words), command
         example = "python -m runner study scheduler=a,b -- python train.py --lr {lr} --seed {seed}"
         if not command:
             raise ConfigError("There is no command after --.", f"Write it like: {example} ...")

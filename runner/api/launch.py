@@ -39,7 +39,7 @@ def launch_study(words: list[str]) -> int:
     if "--" in words:
         from runner.api.command_trainer import CommandTrainer
 
-        trainer = CommandTrainer(words[: words.index("--")], words[words.index("--") + 1 :])
+        trainer = CommandTrainer(words)
     elif (request := Request(words)).show():
         return 0
     else:

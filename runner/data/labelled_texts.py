@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from runner.base import console
-from runner.base.errors import ConfigError, first_line, suggest
+from runner.base.errors import ConfigError, first_line
 from runner.base.extras import optional_module, pretrained
 from runner.data.labels import class_order
-from runner.data.locations import split_named
+from runner.data.locations import split_named, unknown_column
 from runner.data.returned import is_unlabelled
 
 
@@ -48,10 +48,7 @@ def load(
     for rows in splits.values():
         for key, name in (("target", target), *(("columns", name) for name in columns)):
             if name not in rows.column_names:
-                raise ConfigError(
-                    f"data.{key} names {name}, which is not a column of {given}.",
-                    f"{suggest(name, rows.column_names)}It has: {', '.join(rows.column_names)}.",
-                )
+                raise unknown_column(key, name, rows.column_names, given)
     values = {split: list(rows[target]) for split, rows in splits.items()}
     # Beside a class 0, -1 marks a row that has no label.
     for split, own in values.items() if 0 in values["train"] else ():

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from runner.base import console
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, suggest
 
 _SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 _SPLITS |= dict.fromkeys(("val", "valid", "validation", "dev"), "val")
@@ -25,6 +25,13 @@ def existing(given: str) -> Path:
     if not path.exists():
         raise ConfigError(f"data.path={given} does not exist.", f"It was looked for at {path}.")
     return path
+
+
+def unknown_column(key: str, name: str, known: Sequence[str], where: str) -> ConfigError:
+    return ConfigError(
+        f"data.{key} names {name}, which is not a column of {where}.",
+        f"{suggest(name, known)}It has: {', '.join(known[:40])}" + (", ..." if known[40:] else "."),
+    )
 
 
 def split_named(name: str) -> str | None:

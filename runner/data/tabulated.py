@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runner.base import console
-from runner.base.errors import ConfigError, suggest
+from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
 from runner.data.features import Column, cautions, encode, is_blank
 from runner.data.labels import AFFIRMING, class_order
-from runner.data.locations import existing, splits_among, visible
+from runner.data.locations import existing, splits_among, unknown_column, visible
 from runner.data.pairs import pairs
 from runner.tabular.cells import Notation
 from runner.tabular.sheets import Expected, Sheet, read_sheet
@@ -51,7 +51,7 @@ def load(
     records = [row for rows in labelled.values() for row in rows]
     owners = np.repeat(list(labelled), list(map(len, labelled.values())))
     cells = (cell for row in islice(records, 1000) for cell in row.values())
-    notation = Notation(frozenset(decimal)) if decimal else Notation.of(cells)
+    notation = Notation.of(cells, decimal)
 
     def column(name: str) -> Column:
         return Column(name, [row.get(name) for row in records], notation)
@@ -126,11 +126,7 @@ def _labelled(table: Sheet, split: str, used: list[str], aims: list[str]) -> lis
 
 def _column(key: str, name: str, names: dict[str, str], where: str) -> str:
     if _plain(name) not in names:
-        known = list(names.values())
-        raise ConfigError(
-            f"data.{key} names {name}, which is not a column of {where}.",
-            f"{suggest(name, known)}It has: {', '.join(known[:40])}" + ", ..." * bool(known[40:]),
-        )
+        raise unknown_column(key, name, list(names.values()), where)
     return names[_plain(name)]
 
 

@@ -5,7 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,10 @@ class Ledger:
     @property
     def key_names(self) -> list[str]:
         return _names(self.keys)
+
+    @cached_property
+    def result_names(self) -> list[str]:
+        return _names(self.results)
 
     def _column(self, name: str) -> list[str]:
         """As texts that are equal where the cells mean the same."""
@@ -122,7 +126,7 @@ def _metric(ledger: Ledger, asked: str | None) -> str:
     def values(name: str) -> set[str]:
         return {show(row.get(name)) for row in ledger.results if not is_missing(row.get(name))}
 
-    names = _names(ledger.results)
+    names = ledger.result_names
     if asked:
         return _given("metric", asked, names, ledger)
     scores = [n for n in filter(spellings.is_measured, names) if _DIGIT.search(" ".join(values(n)))]

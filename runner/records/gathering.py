@@ -58,9 +58,7 @@ def _forget(found: Found, places: Sequence[Path]) -> None:
 def _table(path: Path, hints: Hints) -> Ledger:
     numbered = read_sheet(path, Expected())
     rows = list(numbered.values())
-    notation = Notation(frozenset(hints.decimal or ()))
-    if not hints.decimal:
-        notation = Notation.of(cell for row in rows for cell in row.values())
+    notation = Notation.of((cell for row in rows for cell in row.values()), hints.decimal)
     names = list(dict.fromkeys(name for row in rows for name in row))
     counter = next((n for usual in spellings.PROGRESS for n in spelt_like(usual, names)), "")
     state = next(iter(spelt_like(spellings.STATE, names)), "")

@@ -142,8 +142,7 @@ class _Reader:
         # Its twin on the test split, and what the report shows beside it.
         wanted = [f"{split}/{name}" for split in ("val", "test") for name in ("loss", "acc")]
         wanted.append(self.metric.replace("val/", "test/", 1))
-        names = {name for row in ledger.results for name in row if not is_missing(row[name])}
-        found = {name: sorted(called(name, names)) for name in wanted}
+        found = {name: called(name, ledger.result_names) for name in wanted}
         own = {name: spelt[0] for name, spelt in found.items() if len(spelt) == 1}
         self._scores = {}
         for name, spelt in (own | {self.metric: columns.metric}).items():

@@ -36,7 +36,10 @@ class Notation:
     marks: frozenset[str] = frozenset(".")
 
     @classmethod
-    def of(cls, cells: Iterable[Any]) -> "Notation":
+    def of(cls, cells: Iterable[Any], decimal: str | None) -> "Notation":
+        """The user's `decimal`, or else the marks that the cells show."""
+        if decimal:
+            return cls(frozenset(decimal))
         texts = (_bare(cell) for cell in {cell for cell in cells if isinstance(cell, str)})
         found = (_DECIMAL.fullmatch(text) for text in texts if not _GROUPED.fullmatch(text))
         return cls(frozenset(match[1] for match in found if match))
