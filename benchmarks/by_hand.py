@@ -7,7 +7,8 @@ import time
 import torch
 from torch import nn
 
-from benchmarks.work import Pair, Work, accuracy_of, adamw, loss_of, report
+from benchmarks.measure import report
+from benchmarks.work import Pair, Work, accuracy_of, adamw, loss_of
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """The time and memory of one whole command."""
 
+import json
 import os
 import subprocess
 import sys
@@ -50,6 +51,11 @@ def measure(module: str, words: Sequence[str], folder: Path, memory: bool = Fals
     if status:
         raise SystemExit(f"{output[-3000:]}\n{' '.join(command)} exited with {status}.")
     return Measured(seconds, peak / 1e6, output)
+
+
+def report(accuracy: float, seconds: float) -> None:
+    """A run's test accuracy, and the seconds from its first update to its last evaluation."""
+    print(RESULT + json.dumps([accuracy, seconds]), flush=True)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.work import Pair, Shuffled, Work, accuracy_of, adamw, loss_of, report
+from benchmarks.measure import report
+from benchmarks.work import Pair, Shuffled, Work, accuracy_of, adamw, loss_of
 
 
 @dataclass

@@ -9,7 +9,8 @@ from transformers import Trainer, TrainingArguments
 
 from runner.tasks import IGNORED_TARGET
 
-from benchmarks.work import Shuffled, Work, adamw, loss_of, report
+from benchmarks.measure import report
+from benchmarks.work import Shuffled, Work, adamw, loss_of
 
 
 class WithLoss(nn.Module):

@@ -1,6 +1,5 @@
 """The work that every program does: the same weights, batches, schedule and evaluations."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -15,8 +14,6 @@ from runner.base.seeding import permutation, reseed
 from runner.data.splits import make_splits
 from runner.schedules import build
 from runner.tasks import IGNORED_TARGET
-
-from benchmarks.measure import RESULT
 
 Pair = tuple[Tensor, Tensor]
 
@@ -90,8 +87,3 @@ def loss_of(logits: Tensor, targets: Tensor) -> Tensor:
 def accuracy_of(logits: Tensor, targets: Tensor) -> Tensor:
     """A text's last window is padded with targets that do not count."""
     return (logits.argmax(-1) == targets).sum() / (targets != IGNORED_TARGET).sum()
-
-
-def report(accuracy: float, seconds: float) -> None:
-    """A run's test accuracy, and the seconds from its first update to its last evaluation."""
-    print(RESULT + json.dumps([accuracy, seconds]), flush=True)
