@@ -55,8 +55,10 @@ callbacks: {}
 sweep:
   fail_fast: false
   stack: auto
+  compile: auto
   share_prefix: true
   workers: auto
+  report: true
 
 compare:
   metric: val/loss

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from pytest import approx
 
 from runner.records.history import History
-from runner.stacking.convolutions import use_matrix_products
 from runner.stacking.stacked import StackedEngine
 from runner.training.eager import EagerEngine
 from runner.training.run import Run

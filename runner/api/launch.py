@@ -11,7 +11,7 @@ from runner.base.files import shown
 from runner.base.metrics import describe
 from runner.config.job import Job
 from runner.config.overrides import command
-from runner.config.sections import CompareKeys
+from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.request import Request
 from runner.records.folder import CHARTER, CURVES, MANIFEST, is_run, previous_run, removed_if_empty
 from runner.records.manifest import read_manifest
@@ -68,10 +68,11 @@ def launch_run(request: Request) -> int:
 
 def launch_sweep(request: Request) -> int:
     folder, keys = request.sweep_folder(), request.section(CompareKeys, "compare")
+    report = request.section(SweepKeys, "sweep").report
     if (folder / CHARTER).exists():
         raise ConfigError(f"{shown(folder)} holds a study.", "Use another hydra.sweep.dir.")
     with removed_if_empty(folder):
-        return conclude_sweep(request.sweep, folder, keys)
+        return conclude_sweep(request.sweep, folder, keys, report)
 
 
 def run_alone(job: Job) -> int:
@@ -126,7 +127,7 @@ def _print_result(folder: Path, summary: Summary) -> None:
         console.say(f"wandb:  {place}")
 
 
-def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -> int:
+def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, report: bool) -> int:
     """Run a sweep, then compare whatever it finished, however it ended."""
     ending: BaseException | None = None
     try:
@@ -149,7 +150,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys) -
     if not found or statuses <= {"skipped"}:
         raise ending or ConfigError("The sweep has no jobs.", "Check what its glob() matches.")
     try:
-        comparison, images = publish(found, keys, folder)
+        comparison, images = publish(found, keys, folder, report=report)
         record = None
         if not isinstance(ending, Stopped):
             listed = (folder / MANIFEST).exists()

@@ -70,7 +70,7 @@ def _sweep(folder: Path, overrides: list[str]) -> int:
         with _in_project(jobs[0].origin, jobs[0].folder), Sweep(Host(folder)) as resumed:
             resumed.resume(manifest, jobs)
 
-    return conclude_sweep(sweep, folder, jobs[0].compare)
+    return conclude_sweep(sweep, folder, jobs[0].compare, jobs[0].sweep.report)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -86,4 +86,8 @@ def _mark(value: Any) -> Any:
         value = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
-    return repr(value) if isinstance(value, int | float | str | np.generic | None) else id(value)
+    return (
+        repr(value)
+        if isinstance(value, int | float | str | np.generic | count | None)
+        else id(value)
+    )

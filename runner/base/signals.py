@@ -47,6 +47,18 @@ class Stop:
         with _handling(self._numbers, self._note):
             yield
 
+    @contextmanager
+    def obeying(self) -> Iterator[None]:
+        """Around long work that leaves nothing to save: a signal ends it where it is."""
+
+        def stop(number: int, frame: Any) -> None:
+            self.signal = number
+            raise Stopped(number)
+
+        with _handling(self._numbers, stop):
+            self.raise_if_requested()
+            yield
+
     def _note(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:
             return  # A loader worker, just forked.

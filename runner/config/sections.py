@@ -140,8 +140,10 @@ class SweepKeys:
     fail_fast: Flag = False
     # None is `auto`.
     stack: Annotated[bool | None, _or_auto(flag)] = None
+    compile: Annotated[bool | None, _or_auto(flag)] = None
     share_prefix: Flag = True
     workers: Annotated[int | None, _or_auto(integer(1))] = None
+    report: Flag = True
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from runner.base.seeding import draws, permutation
 from runner.base.signals import PREEMPTION, SIGNALS, serve_parent
 from runner.config.job import Job
+from runner.data.pairs import Batched
 from runner.data.splits import Data, Split
 from runner.data.streams import Reader
 
@@ -48,24 +50,32 @@ class Feed:
         return self._load(partial(_held_out_batch, split), self._batches(rows), split)
 
     def _update(self, step: int) -> list[Any]:
-        epoch, train = self.timeline.epoch(step), self.data.train
+        return [self._batch(rows, self._job.seed, step) for rows in self._rows(step)]
+
+    def _rows(self, step: int) -> Sequence[torch.Tensor]:
+        """The rows of the training data in each of this step's batches."""
+        epoch, rows = self.timeline.epoch(step), self.data.train.rows
         if self._order is None or self._order[0] != epoch:
-            rows, order = train.rows, self._order_of(epoch)
-            if order is not None:
-                rows = rows[
-                    order if rows.is_cpu else order.pin_memory().to(rows.device, non_blocking=True)
-                ]
-            self._order = epoch, rows
-        batches = self._batches(self._order[1][self.timeline.window(step)])
+            order = self._order_of(epoch)
+            if not rows.is_cpu:
+                order = order.pin_memory().to(rows.device, non_blocking=True)
+            self._order = epoch, rows[order]
+        return self._batches(self._order[1][..., self.timeline.window(step)])
+
+    def _batch(self, rows: torch.Tensor, seed: int, step: int) -> Any:
+        epoch = self.timeline.epoch(step)
         # A sampler draws an example several times an epoch, and each should look different.
         place = (epoch, step) if self._trainer.sampler else (epoch,)
-        return [train.batch(rows, "augment", self._job.seed, *place) for rows in batches]
+        return self.data.train.batch(rows, "augment", seed, *place)
 
-    def _order_of(self, epoch: int) -> torch.Tensor | None:
-        place = ("order", self._job.seed, epoch)
+    def _order_of(self, epoch: int) -> torch.Tensor:
+        return self._shuffled(self._job.seed, epoch)
+
+    def _shuffled(self, seed: int, epoch: int) -> torch.Tensor:
+        place, size = ("order", seed, epoch), len(self.data.train)
         if self._chances is not None:
             return draws(self._chances, *place)
-        return permutation(len(self.data.train), *place) if self._trainer.shuffle else None
+        return permutation(size, *place) if self._trainer.shuffle else torch.arange(size)
 
     def _streamed(self, items: list[Any], step: int) -> list[Any]:
         """Every process reads the whole update, and keeps its share."""
@@ -77,9 +87,9 @@ class Feed:
     def _batches(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         processes = self._job.processes
         mine = rows.tensor_split(processes)[self._rank] if processes > 1 else rows
-        if (size := mine.numel()) <= self._trainer.batch_size:
+        if (size := mine.shape[-1]) <= self._trainer.batch_size:
             return [mine] if size else []
-        return list(mine.split(self._trainer.batch_size))
+        return list(mine.split(self._trainer.batch_size, dim=-1))
 
     def _load(
         self, make: Callable[[Any], Any], requests: Sequence[Any], split: Split
@@ -95,6 +105,30 @@ class Feed:
             pin_memory=self._pinned,
             worker_init_fn=_leave_signals_to_parent,
         )
+
+
+class SeedsFeed(Feed):
+    """For a stack: each tensor of a training batch has a first dimension more, of the seeds."""
+
+    def __init__(
+        self, job: Job, data: Data, rank: int, device: torch.device, seeds: Sequence[int]
+    ) -> None:
+        super().__init__(job, data, rank, device)
+        self._seeds = seeds
+
+    def _order_of(self, epoch: int) -> torch.Tensor:
+        return torch.stack([self._shuffled(seed, epoch) for seed in self._seeds])
+
+    def _update(self, step: int) -> list[Any]:
+        return [self._for_each_seed(rows, step) for rows in self._rows(step)]
+
+    def _for_each_seed(self, rows: torch.Tensor, step: int) -> Any:
+        if isinstance(dataset := self.data.train.dataset, Batched):
+            return [tensor.unflatten(0, rows.shape) for tensor in dataset.take(rows.flatten())]
+        batches = [
+            self._batch(own, seed, step) for own, seed in zip(rows, self._seeds, strict=True)
+        ]
+        return tree_map(lambda *each: torch.stack(each), *batches)
 
 
 def _chances(job: Job, data: Data) -> torch.Tensor | None:

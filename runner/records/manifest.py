@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from runner.base.errors import ConfigError
 from runner.base.files import absolute, known_fields, read_record, write_json
@@ -11,6 +12,9 @@ from runner.config.job import Job, Origin, read_job
 from runner.records.folder import MANIFEST, dump_config, parse_config
 
 FORMAT = 1
+
+# How a stack makes an update: by calling the model, or from a recording, which may be compiled.
+Form = Literal["called", "recorded", "compiled"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Unit:
 
     runs: list[int]
     stacked: bool = False
+    form: Form = "called"
 
 
 @dataclass

@@ -23,12 +23,19 @@ _EXCLUDED_SHOWN = 12
 
 
 def publish(
-    found: Found, keys: CompareKeys, out: Path, words: Sequence[str] = ()
+    found: Found, keys: CompareKeys, out: Path, words: Sequence[str] = (), report: bool = True
 ) -> tuple[Comparison, dict[str, bytes]]:
     """`words` are the `compare` command's, if that is what asked. Returns the figures too."""
     comparison = compare(found, keys)
     advice = advise(comparison)
     _print(comparison, advice)
+    rankings = comparison.rankings
+    captions = [f"{wording.about(subject(r.runs))}. {wording.sentence(r)}" for r in rankings]
+    listed = [(text, *wording.table(r)) for text, r in zip(captions, rankings, strict=True)]
+    methods = "\n".join(map(paper.sweep_methods, rankings))
+    write_comparison(out, tables.as_json(comparison), tables.flat(comparison), listed, methods)
+    if not report:
+        return comparison, {}
 
     # Only now: matplotlib takes a second to import.
     from runner.report import style
@@ -47,11 +54,6 @@ def publish(
     commands = [command(made) for made in [*found.commands, words] if made]
     values = {"comparison": comparison, "advice": advice, "commands": commands, "subject": subject}
     html = page.render("report.html.jinja", images, looks=figures.looks, **values)
-    rankings = comparison.rankings
-    captions = [f"{wording.about(subject(r.runs))}. {wording.sentence(r)}" for r in rankings]
-    listed = [(text, *wording.table(r)) for text, r in zip(captions, rankings, strict=True)]
-    methods = "\n".join(map(paper.sweep_methods, rankings))
-    write_comparison(out, tables.as_json(comparison), tables.flat(comparison), listed, methods)
     write_report(out, html, files)
     return comparison, {"comparison": files["png"], **images}
 

@@ -1,36 +1,34 @@
-"""Under vmap a convolution becomes a grouped one, which CPUs do slowly. A matrix product is not.
+"""Under vmap a convolution becomes a grouped one, which is slow. A matrix product is not.
 
 The examples are kept in the last dimension, so that every copy moves long runs of memory.
 """
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
-def use_matrix_products(model: nn.Module) -> None:
-    for layer in model.modules():
-        # Not a subclass, which may have a forward of its own.
-        if type(layer) is nn.Conv1d and _is_plain(layer):
-            layer.forward = partial(_conv1d, layer)  # type: ignore[method-assign]
-
-
-def _is_plain(layer: nn.Conv1d) -> bool:
-    dense = layer.groups == 1 and layer.dilation == (1,)
-    return dense and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-
-
-def _conv1d(layer: nn.Conv1d, x: Tensor) -> Tensor:
-    if x.ndim != 3:
-        return nn.Conv1d.forward(layer, x)
-    taps = _Taps(x.shape[2], layer.kernel_size[0], layer.stride[0], int(layer.padding[0]))
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    step, margin, gap = (
+        v[0] if isinstance(v, tuple | list) else v for v in (stride, padding, dilation)
+    )
+    if (x.ndim, gap, groups) != (3, 1, 1) or isinstance(margin, str):
+        return NotImplemented
+    taps = _Taps(x.shape[2], weight.shape[2], step, margin)
     windows = _Windows.apply(x.permute(1, 2, 0), taps).view(-1, taps.outputs * len(x))
-    y: Tensor = torch.mm(layer.weight.flatten(1), windows)
-    if layer.bias is not None:
-        y += layer.bias[:, None]
+    y: Tensor = torch.mm(weight.flatten(1), windows)
+    if bias is not None:
+        y += bias[:, None]
     return y.view(-1, taps.outputs, len(x)).permute(2, 0, 1)
 
 

@@ -1,22 +1,32 @@
-"""One batch through a model, to see how much memory it takes and whether it can be stacked."""
+"""A trial of a model, to see how much memory it takes and in which form it can be stacked."""
 
+import random
+import sys
 import textwrap
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 
 from runner.base.errors import first_line, refusing_exit
-from runner.base.holdings import generators_of
+from runner.base.holdings import generators_of, state_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.feed import Feed
 from runner.data.splits import Data
-from runner.stacking.stacked import StackedEngine, Unstackable
+from runner.records.manifest import Form
+from runner.schedules.bundle import MAIN, GroupRate
+from runner.stacking.recording import Unstackable
+from runner.stacking.stacked import assemble
 from runner.training.assembly import build_model, build_task
 from runner.training.devices import Placement
-from runner.training.scoring import sums_of
+from runner.training.engine import Step
+from runner.training.scoring import evaluating, sums_of
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
@@ -26,51 +36,134 @@ _COPIES = 5
 class Probe:
     # For one run: its weights and optimizer state, and what a batch keeps for the backward pass.
     size: int
-    # Why it cannot be stacked, if that was asked and it cannot.
+    # Why it cannot be stacked at all, if that was asked and it cannot.
     obstacle: str | None = None
+    # Why its update cannot be recorded, which a stack of several seeds needs.
+    unrecordable: str | None = None
 
 
 @refusing_exit()
 def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Probe:
     """Stacking is tried only for a run smaller than `stack_below` bytes."""
-    with closing(
-        Feed(job, placement.data(data), 0, placement.device).updates(range(1, 2))
-    ) as updates:
-        batch = next(updates)[0]
-    model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
-    kept: dict[int, int] = {}
+    # With no rate, momentum, decay or clipping, what an optimizer keeps is the last gradient.
+    optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
+    job = replace(job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None))
+    with placement.configured():
+        alone = _Alone(job, data, placement)
+        if alone.size >= stack_below:
+            return Probe(alone.size)
+        if obstacle := alone.complete():
+            return Probe(alone.size, obstacle)
+        unrecordable = alone.unrecordable or _mismatch(alone, "recorded", job.seed + 1)
+        obstacle = unrecordable and _mismatch(alone, "called", job.seed)
+    return Probe(alone.size, obstacle, unrecordable)
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        kept[tensor.data_ptr()] = tensor.nbytes
-        return tensor
 
-    reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
-    owners = [task, *model.modules()]
-    generators = list(map(generators_of, owners))
-    with placement.autocast(), torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
-        result = task(model, placement.batch(batch))
-    size = sum(kept.values()) + sum(
-        p.nbytes * (_COPIES if p.requires_grad else 1) for p in model.parameters()
-    )
-    if size >= stack_below:
-        return Probe(size)
-    if generators != list(map(generators_of, owners)):
-        return Probe(size, "it or its task draws from a generator of its own")
-    (result.loss_sum / sums_of(result)[0]).backward()
+class _Alone:
+    """What a lone run computes from the first batch of its first two updates."""
+
+    def __init__(self, job: Job, data: Data, placement: Placement) -> None:
+        self.job, self.data, self.placement = job, data, placement
+        self.steps = range(1, 1 + min(2, job.updates))
+        feed = Feed(job, placement.data(data), 0, placement.device)
+        with closing(feed.updates(self.steps)) as updates:
+            self.batches = [placement.batch(batches[0]) for batches in updates]
+        self._model = model = placement.module(build_model(job, data))
+        self._task = build_task(job, data, placement)
+        self._owners = [self._task, *model.modules()]
+        self._generators, self._python = (
+            list(map(generators_of, self._owners)),
+            _python_of(self._owners),
+        )
+        self.unrecordable = None
+        if data.stream or data.train.collate:
+            self.unrecordable = "its batches come from a stream or a collate_fn"
+
+        kept: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            kept[tensor.data_ptr()] = tensor.nbytes
+            # The tensor itself would make a cycle, and never be freed.
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
+            self._mean_loss("dropout", job.seed, 1, 0, 0, batch=self.batches[0])
+        weights = sum(p.nbytes * (_COPIES if p.requires_grad else 1) for p in model.parameters())
+        self.size = sum(kept.values()) + weights
+
+    def complete(self) -> str | None:
+        """Find its gradient and its loss in evaluation. Returns what forbids any stack."""
+        place = "dropout", self.job.seed, self.steps[-1], 0, 0
+        self._mean_loss(*place, batch=self.batches[-1]).backward()
+        found = [p.grad for p in self._model.parameters() if p.grad is not None]
+        self.gradient = torch.cat([gradient.flatten() for gradient in found])
+        with evaluating(self._model):
+            self.evaluated = self._mean_loss("evaluation", 0, 0, batch=self.batches[0])
+        if self._python != _python_of(self._owners):
+            self.unrecordable = "calling it changes a Python value"
+        if self._generators != list(map(generators_of, self._owners)):
+            return "it or its task draws from a generator of its own"
+        return None
+
+    def _mean_loss(self, *place: int | str, batch: Any) -> Tensor:
+        reseed(*place, device=self.placement.device)
+        before = _python_generators()
+        with self.placement.autocast():
+            count, sums = sums_of(self._task(self._model, batch))
+        if before != _python_generators():
+            self.unrecordable = "it draws random numbers from Python or NumPy"
+        return sums["loss"] / count  # type: ignore[no-any-return]
+
+
+def _mismatch(alone: _Alone, form: Form, other_seed: int) -> str | None:
+    """Why the second row of a stack does not compute what the lone run does, if it does not."""
+    job, placement = alone.job, alone.placement
+    rates = {slot: {MAIN: GroupRate(0.0, 0.0)} for slot in (0, 1)}
     try:
         with warnings.catch_warnings(action="ignore"):
-            engine = StackedEngine([job] * 2, data, placement)
-            _, stacked = engine.gradient([batch], step=1)
-            engine.evaluate([batch])
-        gradients = [p.grad for p in model.parameters() if p.requires_grad and p.grad is not None]
-        alone = torch.cat([gradient.flatten() for gradient in gradients])
-        tolerance = 0.05 if placement.precision == "bf16" or job.trainer.tf32 else 0.005
-        if stacked is not None and (stacked[1] - alone).norm() > tolerance * alone.norm():
-            raise Unstackable("its gradient comes out differently in a stack")
+            engine, feed = assemble(
+                form, [replace(job, seed=other_seed), job], alone.data, placement
+            )
+            with closing(feed.updates(alone.steps)) as updates:
+                # Each lone forward pass is matched, since batch norm remembers it.
+                batches = [own[:1] for own in updates] * (2 // len(alone.steps))
+            engine.advance(
+                Step(n, 1, b, rates) for n, b in zip((1, alone.steps[-1]), batches, strict=True)
+            )
+            evaluated = engine.evaluate(alone.batches[:1])[1].means("")["loss"]
     except Unstackable as error:
-        return Probe(size, str(error))
+        return str(error)
     except Exception as error:
         reason = first_line(error).partition(". ")[0].partition(": [")[0]
-        reason = textwrap.shorten(reason, 120, placeholder="...")
-        return Probe(size, f"it does not run under torch.vmap ({reason})")
-    return Probe(size)
+        return (
+            f"it does not run under torch.vmap ({textwrap.shorten(reason, 120, placeholder='...')})"
+        )
+    states = engine.export(1)["optimizers"][MAIN]["state"].values()
+    gradient = torch.cat([next(iter(state.values())).flatten() for state in states])
+    tolerance = 0.05 if placement.precision == "bf16" or job.trainer.tf32 else 0.005
+    pairs = {"gradient": (gradient, alone.gradient), "loss": (evaluated, alone.evaluated)}
+    for name, (stacked, lone) in pairs.items():
+        if (stacked - lone).norm() > tolerance * lone.norm():
+            return f"its {name} comes out differently in a stack"
+    return None
+
+
+def _python_of(owners: list[Any]) -> list[Any]:
+    """The values that their code can see: attributes, hooks, classes' attributes and globals."""
+    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+    hooks = [
+        h for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())
+    ]
+    code = [each.func if isinstance(each, partial) else each for each in (*owners, *hooks)]
+    spaces = dict.fromkeys(
+        space
+        for each in code
+        if not each.__module__.startswith(("torch.", "runner."))
+        for space in (type(each), sys.modules.get(each.__module__, type(each)))
+    )
+    named = [[v for k, v in vars(space).items() if not k.startswith("__")] for space in spaces]
+    return list(map(state_of, (*owners, *hooks, *named)))
+
+
+def _python_generators() -> list[Any]:
+    return [random.getstate(), state_of(np.random.get_state(legacy=False))]

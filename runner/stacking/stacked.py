@@ -1,158 +1,204 @@
-"""The stacked engine: several runs of one model as one batched computation, through vmap."""
+"""The stacked engine: several runs of one model as one batched computation."""
 
-import warnings
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from runner.base.errors import RunnerError
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
 from runner.config.job import Job
+from runner.data.feed import Feed, SeedsFeed
 from runner.data.splits import Data
 from runner.records.history import Row
+from runner.records.manifest import Form
 from runner.schedules.bundle import MAIN
-from runner.stacking.convolutions import use_matrix_products
-from runner.stacking.rows import RowOptimizer
-from runner.training.assembly import build_model, build_task
+from runner.stacking.recording import Draw, Scribe, Unstackable
+from runner.stacking.replays import Replay
+from runner.stacking.rows import RowOptimizer, columns
+from runner.stacking.stack import Stack
 from runner.training.devices import Placement
 from runner.training.engine import Outcome, Step
 from runner.training.processes import Processes
-from runner.training.scoring import evaluating, sums_of
+from runner.training.scoring import evaluating
 from runner.training.tally import Tally
 from runner.training.weights import Weights
 
+# A GPU may be a whole block behind the host when a signal comes.
+_SECONDS_A_BLOCK, _LONGEST_BLOCK = 0.25, 100
+# An epoch's last update has a shape of its own. Many more would not repay their recordings.
+_MOST_SHAPES = 4
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-class Unstackable(RunnerError):
-    """Something that these runs do only works for one at a time."""
+
+def assemble(
+    form: Form, members: Sequence[Job], data: Data, placement: Placement
+) -> tuple["StackedEngine", Feed]:
+    """An engine with a slot for each job, and the feed that suits it."""
+    engine = StackedEngine(members, data, placement, form)
+    given = members[0], placement.data(data), 0, placement.device
+    if form == "called":
+        return engine, Feed(*given)
+    feed = SeedsFeed(*given, engine.seeds)
+    if form == "compiled":
+        # Both shapes of an epoch now, while a signal need not wait for an update.
+        for step in (1, min(feed.timeline.steps_per_epoch, members[0].updates)):
+            (batches,) = feed.updates(range(step, step + 1))
+            engine.prepare(placement.batch(batches))
+    return engine, feed
 
 
 class StackedEngine:
-    """A slot is a row of one matrix of weights. Rows never mix, so one may diverge alone."""
+    """A slot is a row of one matrix of weights. Rows never mix, so one may diverge alone.
 
-    longest_block = 1
+    In the form `called`, the model is called for each batch, and the runs share a seed. Otherwise
+    an update is recorded once and then replayed, and each row has its own seed.
+    """
 
-    def __init__(self, members: Sequence[Job], data: Data, placement: Placement) -> None:
-        first, width = members[0], len(members)
-        # vmap asks the user to file an issue for each operation that it runs row by row.
-        warnings.filterwarnings("ignore", "There is a performance drop")
-        self._job, self._placement = first, placement
-        # It lends its code to the stack, and its state_dict to one slot at a time.
-        self.model = model = placement.module(build_model(first, data))
-        self.task = build_task(first, data, placement)
-        self._weights = Weights(model, first.trainer.save == "trainable")
-        if placement.device.type == "cpu":
-            use_matrix_products(model)
+    def __init__(
+        self, members: Sequence[Job], data: Data, placement: Placement, form: Form
+    ) -> None:
+        self._job, self._placement, self._form = members[0], placement, form
+        self.longest_block = 1
+        self.stack = stack = Stack(members, data, placement)
+        self.model, self.task = stack.model, stack.task
+        self._weights = Weights(stack.model, self._job.trainer.save == "trainable")
+        self._optimizer = RowOptimizer(stack.rows, stack.shapes, members)
+        self._state = stack.rows, stack.others, self._optimizer.state
 
-        self._own = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if len({parameter.dtype for parameter in self._own}) > 1:
-            raise Unstackable("its parameters are of several types")
-        hooked = [p._backward_hooks or p._post_accumulate_grad_hooks for p in self._own]
-        if any(hooked) or any(module._backward_hooks for module in model.modules()):
-            raise Unstackable("it has gradient hooks")
-        self._rows = torch.cat([p.detach().flatten() for p in self._own]).repeat(width, 1)
-        self._optimizer = RowOptimizer(self._rows, [p.shape for p in self._own], members)
-        self._leaves = [view.requires_grad_() for view in self._optimizer.views(self._rows)]
-        buffers = list(model.buffers())
-        self._stacked = [*self._leaves, *(b.expand(width, *b.shape).clone() for b in buffers)]
-        self._own += buffers  # type: ignore[arg-type]
-        self._places = _places(model, self._own)
-
+        self.seeds = list(dict.fromkeys(job.seed for job in members))
+        self._seed_of_row = [self.seeds.index(job.seed) for job in members]
+        self._spread = torch.tensor(self._seed_of_row, device=placement.device)
         clips = [member.trainer.clip_grad_norm for member in members]
-        limits = self._rows.new_tensor([clip or torch.inf for clip in clips])
+        limits = stack.rows.new_tensor([clip or torch.inf for clip in clips])
         self._clip = limits if any(clips) else None
+        self._replays: dict[Any, tuple[Replay, list[str]]] = {}
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
-        """As training/update.py, for every row at once."""
-        outcomes: dict[int, list[Outcome]] = defaultdict(list)
+        clock, made, placement = time.monotonic(), [], self._placement
         for step in block:
-            totals, gradient = self.gradient(step.batches, step.number)
             rates = {slot: own[MAIN] for slot, own in step.rates.items()}
-            norms = [0.0] * len(self._rows)
-            if gradient is not None:
-                norm = torch.linalg.vector_norm(gradient, dim=1)
-                if self._clip is not None:
-                    gradient.mul_((self._clip / (norm + 1e-6)).clamp_(max=1)[:, None])
-                self._optimizer.step(gradient, rates)
-                norms = norm.tolist()
-            for slot, rate in rates.items():
-                outcomes[slot].append(Outcome({"lr": rate.lr}, totals[slot], norms[slot]))
+            table = placement.send(self._optimizer.table(rates))
+            update = self._call if self._form == "called" else self._replay
+            made.append((rates, *update(step.number, placement.batch(step.batches), table)))
+
+        outcomes: dict[int, list[Outcome]] = defaultdict(list)
+        fetched = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
+        for slot, values in enumerate(map(iter, fetched)):
+            for rates, names, _ in made if slot in made[0][0] else ():
+                norm, totals = next(values), Totals(next(values), {k: next(values) for k in names})
+                outcomes[slot].append(Outcome({"lr": rates[slot].lr}, totals, norm))
+        # Where a block ends changes no result, so this may look at a clock.
+        fitting = len(made) * _SECONDS_A_BLOCK / (time.monotonic() - clock + 1e-9)
+        self.longest_block = max(1, min(int(fitting), _LONGEST_BLOCK))
         return outcomes
 
-    def gradient(self, batches: Sequence[Any], step: int) -> tuple[list[Totals], Tensor | None]:
-        """Each row's totals, and the gradient of its mean loss. None if nothing was counted."""
-        totals = [Totals() for _ in self._rows]
-        gradient = None
+    def _update(
+        self, state: Any, batches: Sequence[Any], table: Tensor, begin: Callable[[int], None]
+    ) -> tuple[list[str], Tensor]:
+        """As training/update.py, for every row at once. `begin` is told each batch's index.
+
+        Returns the sums' names, and a row of the gradient's norm, the count and those sums.
+        """
+        (rows, others, moments), own_batches = state, self._form != "called"
+        leaves = [part.requires_grad_() for part in columns(rows, self.stack.shapes)]
+        totals, gradient = Totals(), None
         for index, batch in enumerate(batches):
-            reseed("dropout", self._job.seed, step, index, 0, device=self._placement.device)
-            before = totals[0].count
-            loss = self._score(batch, totals)
-            if loss is None:
+            begin(index)
+            if own_batches:
+                batch = tree_map(lambda tensor: tensor.index_select(0, self._spread), batch)
+            count, sums, _ = self.stack.score([*leaves, *others], batch, own_batches)
+            before, loss = totals.count, sums["loss"]
+            totals.add(_totals(count, sums))
+            if not loss.requires_grad:
                 continue
-            count = totals[0].count
-            parts = torch.autograd.grad(
-                loss, self._leaves, torch.full_like(loss, 1 / count), allow_unused=True
-            )
+            share = 1 / totals.count.where(totals.count > 0, 1.0)
+            parts = torch.autograd.grad((loss * share).sum(), leaves, allow_unused=True)
             if any(part is None for part in parts):
                 raise Unstackable("some of its parameters get no gradient")
-            new = torch.cat([part.reshape(len(loss), -1) for part in parts], dim=1)
+            new = torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1)
+            # A mean over no items is NaN, and so is its gradient. Only an integer times 0 is 0.
+            new.view(_INTEGERS[new.element_size()]).mul_((count != 0)[:, None])
             # A running mean, as in the eager engine.
-            gradient = new if gradient is None else new.add_(gradient, alpha=before / count)
-        return totals, gradient
+            if gradient is not None:
+                new.addcmul_(gradient, (before * share).to(new.dtype)[:, None])
+            gradient = new
 
-    def _score(
-        self, batch: Any, totals: list[Totals], tallies: Sequence[Tally] = ()
-    ) -> Tensor | None:
-        """Add a batch to each row's totals. Returns the rows' losses, if it counted anything."""
-        call = partial(self._one_row, self._placement.batch(batch), bool(tallies))
-        with self._placement.autocast():
-            count, sums, offered = torch.vmap(call, randomness="same")(*self._stacked)
-        for slot, tally in enumerate(tallies):
-            tally.add(*[rows[slot] for rows in offered] or (None, None))
-        counts = count.tolist()
-        if len(set(counts)) > 1:
-            raise Unstackable("the task's count depends on the weights")
-        for name, values in sums.items():
-            for row, value in zip(totals, values.tolist(), strict=True):
-                row.sums[name] = row.sums.get(name, 0.0) + (value if counts[0] else 0.0)
-        for row in totals:
-            row.count += counts[0]
-        return sums["loss"] if counts[0] else None
+        gradient = torch.zeros_like(rows) if gradient is None else gradient
+        norm = torch.linalg.vector_norm(gradient, dim=1)
+        if self._clip is not None:
+            gradient.mul_((self._clip / (norm + 1e-6)).clamp_(max=1)[:, None])
+        self._optimizer.step(rows, moments, gradient, table, totals.count > 0)
+        return list(totals.sums), torch.stack(
+            [norm.double(), totals.count, *totals.sums.values()], 1
+        )
 
-    def _one_row(self, batch: Any, predict: bool, *tensors: Tensor) -> tuple[Any, ...]:
-        # What torch.func.functional_call does, without walking the model on every call.
-        try:
-            for table, name, index in self._places:
-                table[name] = tensors[index]
-            result = self.task(self.model, batch)
-            if any(table[name] is not tensors[index] for table, name, index in self._places):
-                raise Unstackable("the model replaces its buffers")
-        finally:
-            for table, name, index in self._places:
-                table[name] = self._own[index]
-        count, sums = sums_of(result)
-        offered = [result.predictions, result.targets]
-        offered *= predict and all(isinstance(each, Tensor) for each in offered)
-        return _scalar(count), {name: _scalar(value) for name, value in sums.items()}, offered
+    def _call(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
+        def begin(index: int) -> None:
+            reseed("dropout", self._job.seed, step, index, 0, device=self._placement.device)
+
+        return self._update(self._state, batches, table, begin)
+
+    def _replay(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
+        replay, names = self.prepare(batches)
+        return names, replay([*tree_leaves(batches), table, *self._noise(replay.draws, step)])[0]
+
+    def prepare(self, batches: Sequence[Any]) -> tuple[Replay, list[str]]:
+        """The replay for batches of these shapes, and the names of its sums."""
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tree_leaves(batches))
+        if shapes not in self._replays:
+            table = self._placement.send(self._optimizer.table({}))
+            self._replays[shapes] = self._record(batches, table)
+        return self._replays[shapes]
+
+    def _record(self, batches: Sequence[Any], table: Tensor) -> tuple[Replay, list[str]]:
+        if len(self._replays) == _MOST_SHAPES:
+            raise Unstackable("its batches have many shapes")
+        # On copies, so that every update is a replay, the first after a resume too.
+        tensors, structure = tree_flatten((self._state, batches, table))
+        copies = [tensor.clone() for tensor in tensors]
+        with Scribe(copies) as scribe:
+            names, numbers = self._update(*tree_unflatten(copies, structure), scribe.begin)
+        state, compiled = tree_leaves(self._state), self._form == "compiled"
+        return Replay(scribe.finish([numbers]), state, compiled), names
+
+    def _noise(self, draws: Sequence[Draw], step: int) -> list[Tensor]:
+        """What each row would draw alone."""
+        drawn: list[list[Tensor]] = []
+        for seed in self.seeds if draws else ():
+            drawn.append([])
+            for position, draw in enumerate(draws):
+                if not position or draw.batch != draws[position - 1].batch:
+                    reseed("dropout", seed, step, draw.batch, 0, device=self._placement.device)
+                drawn[-1].append(draw.make())
+        by_row = [drawn[seed] for seed in self._seed_of_row] if draws else []
+        return [torch.stack(rows) for rows in zip(*by_row, strict=True)]
 
     def end_epoch(self, row: Row) -> Mapping[str, float]:
         return {}
 
     def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
-        totals, tallies = [Totals() for _ in self._rows], [Tally(self._job) for _ in self._rows]
+        tensors, placement, totals = self.stack.tensors, self._placement, Totals()
+        tallies, predict = [Tally(self._job) for _ in self._seed_of_row], bool(self._job.metrics)
         with evaluating(self.model):
             for index, batch in enumerate(batches):
-                reseed("evaluation", index, 0, device=self._placement.device)
-                self._score(batch, totals, tallies if self._job.metrics else ())
-        return [tally.beside(own, Processes()) for tally, own in zip(tallies, totals, strict=True)]
+                reseed("evaluation", index, 0, device=placement.device)
+                count, sums, offered = self.stack.score(
+                    tensors, placement.batch(batch), False, predict
+                )
+                totals.add(_totals(count, sums))
+                for slot, tally in enumerate(tallies if predict else ()):
+                    tally.add(*[rows[slot] for rows in offered] or (None, None))
+        table = torch.stack([totals.count, *totals.sums.values()], dim=1).tolist()
+        each = [Totals(count, dict(zip(totals.sums, sums, strict=True))) for count, *sums in table]
+        return [tally.beside(own, Processes()) for tally, own in zip(tallies, each, strict=True)]
 
     def weights(self, slot: int) -> dict[str, Any]:
-        for own, stacked in zip(self._own, self._stacked, strict=True):
-            own.detach().copy_(stacked[slot].detach())
+        self.stack.show(slot)
         return self._weights.export()
 
     def export(self, slot: int) -> dict[str, Any]:
@@ -165,28 +211,19 @@ class StackedEngine:
         }
 
     def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        # First, since trainer.save=trainable leaves some tensors out.
+        self.stack.show(slot)
         self._weights.load(weights)
-        for own, stacked in zip(self._own, self._stacked, strict=True):
-            stacked.detach()[slot].copy_(own.detach())
+        self.stack.keep(slot)
 
     def load(self, slot: int, state: Mapping[str, Any]) -> None:
         self.adopt(slot, state["model"])
         self._optimizer.load(slot, state["optimizers"][MAIN])
 
 
-def _places(model: nn.Module, tensors: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, int]]:
-    """Every table, and name in it, under which the model holds one of these tensors."""
-    index = {id(tensor): position for position, tensor in enumerate(tensors)}
-    return [
-        (table, name, index[id(value)])
-        for module in model.modules()
-        for table in (module._parameters, module._buffers)
-        for name, value in table.items()
-        if id(value) in index
-    ]
-
-
-def _scalar(value: Any) -> Tensor:
-    if not isinstance(value, Tensor):
-        return torch.tensor(value, dtype=torch.float64)
-    return value.reshape(()) if value.ndim else value
+def _totals(count: Tensor, sums: Mapping[str, Tensor]) -> Totals:
+    empty = count == 0
+    return Totals(
+        count.detach().double(),
+        {k: v.detach().double().masked_fill(empty, 0) for k, v in sums.items()},
+    )

@@ -8,8 +8,9 @@ from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
 from runner.records.folder import previous_run
+from runner.records.manifest import Form
 from runner.records.summary import Summary
-from runner.stacking.stacked import StackedEngine
+from runner.stacking.stacked import assemble
 from runner.sweep.host import Wrapper
 from runner.training.services import Services
 from runner.training.train import train
@@ -23,7 +24,8 @@ class Assignment:
     """A unit's jobs, as a worker gets them."""
 
     jobs: dict[int, Job]
-    stacked: bool
+    # That of their stack, if they are one.
+    form: Form | None
     wrapper: Wrapper
 
     def perform(self, services: Services) -> Endings:
@@ -32,10 +34,11 @@ class Assignment:
 
     def _train(self, services: Services) -> Endings:
         jobs = list(self.jobs.values())
-        stacked = self.stacked and services.processes.lead(partial(_still_a_stack, jobs))
-        if len(jobs) > 1 and stacked == self.stacked:
+        whole = not self.form or services.processes.lead(partial(_still_a_stack, jobs))
+        if len(jobs) > 1 and whole:
+            stacker = partial(assemble, self.form) if self.form else None
             try:
-                summaries = train(jobs, services, StackedEngine if stacked else None, quiet=True)
+                summaries = train(jobs, services, stacker, quiet=True)
                 return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}
             except Fatal:
                 raise

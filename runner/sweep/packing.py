@@ -1,13 +1,16 @@
 """Which of a sweep's runs train together, and on how many workers.
 
-Every rule here is fixed, and none looks at a clock, so that a sweep repeats exactly.
+Every rule here is fixed, and none looks at a clock, so that a sweep repeats exactly while it has
+memory to spare.
 """
 
 import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property
+from itertools import groupby
 from operator import attrgetter
 
 import torch
@@ -17,7 +20,8 @@ from runner.config.experiment import experiment_of, within
 from runner.config.groups import traits
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.records.manifest import Unit
+from runner.data.locations import free_memory
+from runner.records.manifest import Form, Unit
 from runner.stacking.probe import Probe, probe
 from runner.sweep.vetting import differences
 from runner.training.devices import gpus, place
@@ -25,15 +29,18 @@ from runner.training.prefixes import alike_through, sample, updates_needed
 from runner.training.services import Services
 
 _MB = 2**20
-# Above these sizes of one run, arithmetic outweighs the overhead that a stack shares.
-_GAINS_BELOW = {"cpu": 4 * _MB, "cuda": 256 * _MB}
-_CPU_STACK_BYTES = 1024 * _MB
 _WIDEST = 24
+# A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
+# has to fault its pages in anew.
+_CACHE, _KEPT = 32 * _MB, 256 * _MB
+# Work is a run's size times its updates. For each worker, this much repays a cold compilation.
+_WORK_TO_COMPILE = 100_000 * _MB
+# And this much in all, about two seconds, repays starting workers.
+_WORK_FOR_WORKERS = 2500 * _MB
 _FEWEST_UPDATES_TO_STACK = 200
 # A tree that computes less than this share of its runs' updates beats a stack.
 _TREE_BEATS_STACK = 0.4
 _FEWEST_UPDATES_FOR_WORKERS = 5000
-_WORKERS_BELOW = 64 * _MB
 
 _SCHEDULE = keys_with(Role.SCHEDULE)
 # Schedule keys that a share of the run turns into different numbers of steps.
@@ -55,14 +62,14 @@ class Packer:
         keys = self._first.sweep
         sound = [number for number in numbers if self._may_join(number)]
         trees = self._trees(sound) if keys.share_prefix else []
-        stacks: list[list[int]] = []
+        stacks: list[Unit] = []
         if keys.stack is not False:
             lean = [t for t in trees if self._cost(t) < _TREE_BEATS_STACK * self._length(t)]
             taken = set() if keys.stack else {number for tree in lean for number in tree}
             stacks = self._stacks([n for n in sound if n not in taken], forced=bool(keys.stack))
-            stacked = {number for stack in stacks for number in stack}
+            stacked = {number for stack in stacks for number in stack.runs}
             trees = [[number for number in tree if number not in stacked] for tree in trees]
-        units = [Unit(stack, stacked=True) for stack in stacks] + [Unit(t) for t in trees if t]
+        units = stacks + [Unit(t) for t in trees if t]
         placed = {number for unit in units for number in unit.runs}
         units += [Unit([number]) for number in numbers if number not in placed]
         if keys.share_prefix:
@@ -71,14 +78,14 @@ class Packer:
 
     def spread(self, units: list[Unit]) -> list[Unit]:
         """With the widest stacks halved, until there are as many units for each worker."""
-        trainer, keys = self._first.trainer, self._first.sweep
-        on_gpus = place(trainer).device.type == "cuda"
-        hands = keys.workers or (gpus() if on_gpus else torch.get_num_threads())
+        hands = self._hands
         while len(units) % hands and len(units) < 2 * hands:
             widest = max(units, key=lambda unit: unit.stacked * len(unit.runs))
             if not widest.stacked or len(widest.runs) < 4:
                 break
-            halves = [Unit(runs, stacked=True) for runs in (widest.runs[::2], widest.runs[1::2])]
+            halves = [
+                replace(widest, runs=r) for r in _split(widest.runs, (len(widest.runs) + 1) // 2)
+            ]
             units = [unit for unit in units if unit is not widest] + halves
         # The longest first, so that the workers end together.
         return sorted(units, key=lambda unit: -self._length(unit.runs))
@@ -93,9 +100,12 @@ class Packer:
             return 1 if ":" in job.trainer.device else min(gpus(), len(units))
         workers = min(torch.get_num_threads(), len(units))
         sound = [number for number, each in self._jobs.items() if each.steps]
-        if workers == 1 or self._length(sound) < _FEWEST_UPDATES_FOR_WORKERS:
+        if workers == 1 or not sound or self._length(sound) < _FEWEST_UPDATES_TO_STACK:
             return 1
-        return workers if all(self._probe(n, 0).size < _WORKERS_BELOW for n in sound) else 1
+        sizes = [self._probe(number, 0).size for number in sound]
+        work = sum(size * self._length([n]) for size, n in zip(sizes, sound, strict=True))
+        long = self._length(sound) >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
+        return workers if long and max(sizes) < self._room else 1
 
     def _cost(self, tree: list[int]) -> int:
         """The updates that a tree computes."""
@@ -137,24 +147,35 @@ class Packer:
                 trees += _split(tree, _WIDEST) if len(tree) > 1 else []
         return trees
 
-    def _stacks(self, numbers: Iterable[int], forced: bool) -> list[list[int]]:
+    def _stacks(self, numbers: Iterable[int], forced: bool) -> list[Unit]:
         def free(job: Job) -> tuple[str, ...]:
             scalars = traits(job.optimizer).per_row or ("lr",)
-            return (*_SCHEDULE, "trainer.clip_grad_norm", *(f"optimizer.{k}" for k in scalars))
+            own = (*_SCHEDULE, "seed", "trainer.clip_grad_norm")
+            return (*own, *(f"optimizer.{key}" for key in scalars))
 
         stacks = []
         for family in self._families(numbers, free, by_length=True):
             if len(family) == 1:
                 continue
-            width, obstacle = self._width(family, forced)
-            if obstacle:
+            if obstacle := self._obstacle(family, forced):
                 self._notes.append(f"Not stacked: {obstacle}.")
-            else:
-                stacks += [stack for stack in _split(family, width) if len(stack) > 1]
+                continue
+            found = self._probe(family[0], self._largest)
+            # Rows of one seed share the work of making their batches and their dropout.
+            family.sort(key=lambda number: self._jobs[number].seed)
+            groups = [family]
+            if found.unrecordable:
+                groups = [list(own) for _, own in groupby(family, lambda n: self._jobs[n].seed)]
+            if len(groups) > 1:
+                why = f"{self._model(family[0])}: {found.unrecordable}"
+                self._notes.append(f"Not stacked across seeds: {why}.")
+            form, width = self._form(family, found), self._width(found)
+            parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
+            stacks += [Unit(part, stacked=True, form=form) for part in parts]
         return stacks
 
-    def _width(self, family: list[int], forced: bool) -> tuple[int, str | None]:
-        """How many of these runs may go into one stack, or why none may."""
+    def _obstacle(self, family: list[int], forced: bool) -> str | None:
+        """Why none of these runs may go into a stack."""
         job = self._jobs[family[0]]
         trainer, optimizer = job.trainer, job.optimizer
         obstacles = {
@@ -163,26 +184,67 @@ class Packer:
             "runs with trainer.ema train alone": trainer.ema is not None,
             f"{optimizer} has no stacked form": not traits(optimizer).per_row,
             "each fp16 run has its own loss scale": trainer.precision == "fp16",
-            "trainer.compile is on": trainer.compile,
             "each run takes every process": job.processes > 1,
             "the runs are too short to gain": not forced
             and self._length(family) < _FEWEST_UPDATES_TO_STACK,
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
-            return 1, obstacle
-        device = place(trainer).device
-        room = _CPU_STACK_BYTES
-        if device.type == "cuda":
-            room = torch.cuda.get_device_properties(device).total_memory // 4
-        limit = room / 2 if forced else min(room / 2, _GAINS_BELOW[device.type])
-        found, model = self._probe(family[0], limit), f"model={job.option(job.model)}"
-        model = " ".join([model, *(w for w in self._apart[family[0]] if w.startswith("model."))])
-        if found.obstacle:
-            return 1, f"{model}: {found.obstacle}"
-        if found.size >= limit:
-            outcome = "would not fit in memory" if found.size >= room / 2 else "would not gain"
-            return 1, f"{model} takes {found.size / _MB:,.0f} MB a run, so a stack {outcome}"
-        return min(_WIDEST, room // max(1, found.size)), None
+            return obstacle
+        found, model = self._probe(family[0], self._largest), self._model(family[0])
+        if obstacle := found.obstacle or (found.unrecordable if trainer.compile else None):
+            return f"{model}: {obstacle}"
+        if found.size >= self._largest:
+            outcome = (
+                "would not fit in memory" if 2 * found.size >= self._room else "would not gain"
+            )
+            return f"{model} takes {found.size / _MB:,.0f} MB a run, so a stack {outcome}"
+        return None
+
+    def _model(self, number: int) -> str:
+        job, apart = self._jobs[number], self._apart[number]
+        keys = [word for word in apart if word.startswith("model.")]
+        return " ".join([f"model={job.option(job.model)}", *keys])
+
+    def _form(self, family: list[int], found: Probe) -> Form:
+        job = self._jobs[family[0]]
+        if found.unrecordable:
+            return "called"
+        work = found.size * self._length(family) / self._hands
+        repays = self._device.type == "cpu" and work >= _WORK_TO_COMPILE
+        wanted = job.trainer.compile or (repays if job.sweep.compile is None else job.sweep.compile)
+        return "compiled" if wanted else "recorded"
+
+    def _width(self, found: Probe) -> int:
+        room = min(self._room, _CACHE) if self._minds_the_cache else self._room
+        return max(2, min(_WIDEST, room // max(1, found.size)))
+
+    @property
+    def _largest(self) -> int:
+        """The size from which a run is not stacked."""
+        return (min(self._room, _KEPT) if self._minds_the_cache else self._room) // 2
+
+    @property
+    def _minds_the_cache(self) -> bool:
+        return self._device.type == "cpu" and not self._first.sweep.stack
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return place(self._first.trainer, self._services.gpu).device
+
+    @cached_property
+    def _hands(self) -> int:
+        """The workers that there may be."""
+        usual = gpus() if self._device.type == "cuda" else torch.get_num_threads()
+        return self._first.sweep.workers or usual
+
+    @cached_property
+    def _room(self) -> int:
+        """For one worker: a power of two, so that a plan seldom depends on other programs."""
+        free, sharing = free_memory(), self._hands
+        if self._device.type == "cuda":
+            free, sharing = torch.cuda.mem_get_info(self._device)[0], math.ceil(sharing / gpus())
+        # A run's size leaves out what its backward pass takes.
+        return 1 << max(1, free // 3 // sharing).bit_length() - 1
 
     def _probe(self, number: int, stack_below: float) -> Probe:
         job, services = self._jobs[number], self._services
@@ -241,7 +303,8 @@ class Packer:
         lines = []
         if stacks := [unit.runs for unit in units if unit.stacked]:
             runs = console.count(sum(map(len, stacks)), "run")
-            lines.append(f"{runs} train in {console.count(len(stacks), 'stack')}.")
+            compiled = ", compiled" * any(unit.form == "compiled" for unit in units)
+            lines.append(f"{runs} train in {console.count(len(stacks), 'stack')}{compiled}.")
         if trees := [unit.runs for unit in units if len(unit.runs) > 1 and not unit.stacked]:
             whole, computed = sum(map(self._length, trees)), sum(map(self._cost, trees))
             lines.append(

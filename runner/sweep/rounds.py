@@ -92,14 +92,16 @@ class Sweep(ExitStack):
     def pack(self, spread: bool = False) -> list[str]:
         """Settle which runs train together, and save that. Returns it in a few lines.
 
-        `spread` splits stacks so that no worker is idle, for a round that others wait on.
+        Stacks are split so that no worker is idle: always if `spread`, as for a round that others
+        wait on.
         """
         manifest, processes = self._manifest, self.services.processes
         with processes.together():
             packer = Packer(self.jobs, self.services, self._host.solitary)
             # Runs that an earlier round or command packed stay as they were.
             units = packer.units(manifest.unpacked(self.jobs))
-            units = packer.spread(units) if spread else units
+            if spread or (units and packer.workers(packer.spread(units)) > 1):
+                units = packer.spread(units)
             if not manifest.units:
                 manifest.workers = packer.workers(units)
                 if manifest.workers > 1:
@@ -140,8 +142,9 @@ class Sweep(ExitStack):
             together = allowed and jobs.keys() >= set(unit.runs)
             for runs in [unit.runs] if together else [[number] for number in unit.runs]:
                 if left.keys() & runs:
-                    stacked, wrapper = unit.stacked and together, self._host.wrapper(jobs[runs[0]])
-                    waiting.append(Assignment({n: jobs[n] for n in runs}, stacked, wrapper))
+                    form = unit.form if unit.stacked and together else None
+                    wrapper = self._host.wrapper(jobs[runs[0]])
+                    waiting.append(Assignment({n: jobs[n] for n in runs}, form, wrapper))
         waiting, failed = by_data(waiting, lambda unit: next(iter(unit.jobs.values()))), False
         with closing(self._perform(waiting, first.sweep.workers)) as units:
             for endings in units:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from runner.base import console
-from runner.base.errors import RunnerError
+from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, Stop, serve_parent
 from runner.sweep.assignments import Assignment, Endings
 from runner.training.devices import gpus
@@ -109,5 +109,7 @@ def _work(pipe: Connection, index: int, threads: int, inherited: Services | None
         while assignment := pipe.recv():
             try:
                 pipe.send((assignment.perform(services), stop.signal))
+            except Stopped:
+                pipe.send(({}, stop.signal))
             except Exception as error:
                 pipe.send(error)

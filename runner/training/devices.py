@@ -103,11 +103,14 @@ class Placement:
             dtype = torch.float32
         if tensor.device == self.device:
             return tensor if dtype == tensor.dtype else tensor.to(dtype)
+        return self.send(tensor).to(dtype)
+
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
         # From pinned memory the copy is queued, and the host goes on to the next batch.
         if tensor.is_cpu and self.runs_ahead and not tensor.is_sparse:
             # An expanded tensor cannot be pinned.
             tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
-        return tensor.to(self.device, non_blocking=self.runs_ahead).to(dtype)
+        return tensor.to(self.device, non_blocking=self.runs_ahead)
 
 
 def _out_of_memory(placement: Placement) -> RunnerError:

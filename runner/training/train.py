@@ -36,8 +36,8 @@ from runner.training.start import find_starts, take_up
 # Comparing a long run's schedules to their end would hold up its first update.
 _STEPS_COMPARED_AT_ONCE = 20_000
 
-# Makes an engine with a slot for each job.
-Stacker = Callable[[Sequence[Job], Data, Placement], Engine]
+# Makes an engine with a slot for each job, and its feed.
+Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Engine, Feed]]
 
 
 def train(
@@ -123,16 +123,17 @@ class _Work:
 
         runs = list(self._runs.values())
         with placement.configured():
-            feed = Feed(jobs[0], placement.data(data), processes.rank, placement.device)
             if stacker:
                 # With a slot for each finished run too: the stack's width decides its rounding.
-                engine = stacker(self._jobs, data, placement)
+                with services.stop.obeying():
+                    engine, feed = stacker(self._jobs, data, placement)
                 self._inspect(jobs[0], engine, data, feed, placement)
                 with services.stop.deferring():
                     for run in runs:
                         take_up(run, engine, feed, services, fill_slot=True)
                     self._stack(runs, engine, feed, placement)
             else:
+                feed = Feed(jobs[0], placement.data(data), processes.rank, placement.device)
                 self._fork(runs, data, feed, placement)
         for run in runs:
             if run.recorder.is_open:

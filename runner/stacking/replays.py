@@ -1,0 +1,69 @@
+"""Running a recording: kernel by kernel, compiled, or as one CUDA graph."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, fx
+
+from runner.base import console
+from runner.base.errors import first_line
+from runner.stacking.recording import Recording
+
+Program = Callable[..., Sequence[Tensor]]
+
+# By their source, since a sweep's stacks are mostly alike.
+_compiled: dict[str, Program | None] = {}
+
+
+class Replay:
+    """The program changes `state` in place. Its other inputs are new each time."""
+
+    @torch.no_grad()
+    def __init__(self, recording: Recording, state: Sequence[Tensor], compiled: bool) -> None:
+        self.draws, self._fixed = recording.draws, [*recording.constants, *state]
+        source = recording.program.code
+        if compiled and source not in _compiled:
+            _compiled[source] = _compile(recording)
+        self._program = (_compiled[source] if compiled else None) or _direct(recording.program)
+        self._graph = None
+        if all(device.type == "cuda" for device in recording.devices):
+            # Once on the copies, since choosing kernels cannot be captured.
+            self._program(*recording.inputs)
+            # A graph reads and writes fixed places. Capturing it runs nothing.
+            self._inputs, self._graph = recording.inputs[len(self._fixed) :], torch.cuda.CUDAGraph()
+            # Other threads may use the GPU meanwhile, as a loader's does to pin memory.
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._outputs = self._program(*self._fixed, *self._inputs)
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self._graph is None:
+            return self._program(*self._fixed, *inputs)
+        for place, value in zip(self._inputs, inputs, strict=True):
+            place.copy_(value)
+        self._graph.replay()
+        return [output.clone() for output in self._outputs]
+
+
+def _compile(recording: Recording) -> Program | None:
+    # Workers have the other cores.
+    options = {"compile_threads": torch.get_num_threads()}
+    program = torch.compile(recording.program, fullgraph=True, dynamic=False, options=options)
+    try:
+        program(*recording.inputs)
+    except Exception as error:
+        console.warn(f"The stack runs uncompiled: {first_line(error)}")
+        return None
+    return program
+
+
+def _direct(program: fx.GraphModule) -> Program:
+    """Each kernel is called without being looked up, which takes longer than a small one does."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(program.graph, {}))
+    for node in graph.nodes:
+        if kernel := getattr(node.target, "_op", None):
+            node.target = partial(kernel)
+            vars(node.target).update(__name__=node.name, __module__=__name__)
+    return fx.GraphModule({}, graph).forward
