@@ -10,21 +10,24 @@ from benchmarks.measure import measure
 
 
 def main() -> None:
-    known = [*speed.CASES, *scale.CASES, *outside.CASES, "study"]
+    usual = [*speed.CASES, *scale.CASES, *outside.CASES, "study"]
+    known = [*usual, *speed.GPU_CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(known)}; by default all")
+    parser.add_argument(
+        "cases", nargs="*", help=f"any of {', '.join(known)}; by default all but gpu-*"
+    )
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(known):
         parser.error(f"{unknown.pop()} is not a case. The cases are: {', '.join(known)}.")
-    packages = [f"{name} {version(name)}" for name in ("torch", "lightning", "transformers")]
+    packages = [f"{name} {version(name)}" for name in ("torch", "jax", "lightning", "transformers")]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(packages)}\n")
-    for case in arguments.cases or known:
+    for case in arguments.cases or usual:
         with tempfile.TemporaryDirectory() as name:
             # So that nobody is timed generating the data, or reading torch from a cold disk.
             measure("runner", ["preview"], Path(name))
-            if case in speed.CASES:
-                speed.compare(case, arguments.repeats)
+            if case in speed.CASES | speed.GPU_CASES:
+                speed.compare(case, arguments.repeats, Path(name))
             elif case == "study":
                 searches.compare()
             else:

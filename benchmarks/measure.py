@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,9 @@ _ENVIRONMENT = {
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",
-    "PYTHONPATH": str(Path(__file__).parents[1]),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+    ),
 }
 
 
@@ -31,13 +33,23 @@ class Measured:
     output: str
 
 
-def measure(module: str, words: Sequence[str], folder: Path, memory: bool = False) -> Measured:
+def measure(
+    module: str,
+    words: Sequence[str],
+    folder: Path,
+    memory: bool = False,
+    environment: Mapping[str, str] = {},
+) -> Measured:
     """`memory` samples what the command's processes hold that is not a mapped file."""
     command, peak = [sys.executable, "-m", module, *words], 0
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | _ENVIRONMENT, stdout=log, stderr=log
+            command,
+            cwd=folder,
+            env={**os.environ, **_ENVIRONMENT, **environment},
+            stdout=log,
+            stderr=log,
         )
         while memory and process.poll() is None:
             with suppress(psutil.Error):

@@ -1,8 +1,10 @@
 """The same runs and sweeps through runner and its peers."""
 
 import json
+import os
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -10,16 +12,53 @@ from statistics import mean, median
 
 from benchmarks.measure import RESULT, measure, table
 
-_PEERS = {"by hand": "by_hand", "Lightning": "with_lightning", "Trainer": "with_trainer"}
 _OUR_KEYS = {"steps": "trainer.max_steps", "lr": "optimizer.lr", "text": "data.path"}
 _GRID = "scheduler=one_cycle,cosine,wsd,constant lr=0.003,0.01,0.03 seed=0,1 steps=1440"
+_TWELVE = "scheduler=cosine,linear lr=0.001,0.002,0.004 seed=0,1"
 _ONE = "scheduler=cosine seed=0"
+_GPT = "model=gpt text=prose.txt"
+
+# A program is a module and its own words. The first of a case is what the others are set against.
+_BARE = "runner -m logger=none sweep.report=false"
+_SWEEPS = {
+    "runner, bare": _BARE,
+    "JAX": "benchmarks.with_jax",
+    "runner": "runner -m",
+    "by hand": "benchmarks.by_hand",
+    "Lightning": "benchmarks.with_lightning -m",
+}
+_COMPILED = {"runner, bare, compiled": f"{_BARE} sweep.compile=true"}
+_RUNS = {
+    "runner": "runner",
+    "by hand": "benchmarks.by_hand",
+    "Lightning": "benchmarks.with_lightning",
+}
+_PACKINGS = {"as planned": _BARE, "one at a time": f"{_BARE} sweep.stack=false sweep.workers=1"}
+_RATES = ",".join(f"{0.003 + 0.001 * n:.3f}" for n in range(24))
+_SEEDS = {"24 rates": f"{_BARE} lr={_RATES}", "24 seeds": f"{_BARE} lr=0.01 seed=range(24)"}
 
 CASES = {
-    "sweep-mlp": f"model=mlp {_GRID}",
-    "sweep-cnn": f"model=cnn {_GRID}",
-    "run-mlp": f"model=mlp {_ONE} lr=0.01 steps=3600",
-    "run-gpt": f"model=gpt {_ONE} lr=0.005 steps=100 text=prose.txt",
+    "sweep-mlp": (f"model=mlp {_GRID}", _SWEEPS),
+    "sweep-cnn": (
+        f"model=cnn {_GRID}",
+        _SWEEPS | _COMPILED | {"the default study": "runner study"},
+    ),
+    "seeds": ("model=mlp steps=1440", _SEEDS),
+    "stack-images": (
+        f"model=cnn model.channels=8 data=fashion_mnist {_TWELVE} steps=200",
+        _PACKINGS,
+    ),
+    "stack-gpt": (f"{_GPT} {_TWELVE} steps=50", _PACKINGS),
+    "run-mlp": (f"model=mlp {_ONE} lr=0.01 steps=3600", _RUNS),
+    "run-gpt": (
+        f"{_GPT} {_ONE} lr=0.005 steps=100",
+        _RUNS | {"Trainer": "benchmarks.with_trainer"},
+    ),
+}
+# Only when asked for by name.
+GPU_CASES = {
+    "gpu-cnn": (f"model=cnn {_GRID} trainer.device=cuda", _PACKINGS),
+    "gpu-gpt": (f"{_GPT} {_TWELVE} steps=300 trainer.device=cuda", _PACKINGS),
 }
 
 
@@ -28,54 +67,60 @@ class Timing:
     command: float
     loops: float
     accuracy: float
+    runs: int
 
 
-def time_once(program: str, words: list[str], sweep: bool) -> Timing:
+def time_once(program: str, work: str, environment: Mapping[str, str]) -> Timing:
+    module, *words = program.split()
+    # A study chooses its own runs.
+    words += [] if "study" in words else work.split()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Python's own reference manual: prose that every installation has.
         (folder / "prose.txt").write_text("".join(topics.values()), "utf-8")
-        flags = ["-m"] * (sweep and program != "by hand")
-        if program == "runner":
-            pairs = [word.split("=") for word in words]
-            words = [f"{_OUR_KEYS.get(key, key)}={value}" for key, value in pairs]
-            done = measure("runner", flags + words + ["data=text"] * ("model=gpt" in words), folder)
-            runs = [json.loads(path.read_text()) for path in folder.rglob("summary.json")]
-            results = [
-                (run["metrics"]["test/acc"], run["examples_seen"] / run["examples_per_second"])
-                for run in runs
-            ]
-        else:
-            done = measure(f"benchmarks.{_PEERS[program]}", flags + words, folder)
-            lines = (line.partition(RESULT)[2] for line in done.output.splitlines())
-            results = [json.loads(line) for line in lines if line]
-    return Timing(done.seconds, sum(r[1] for r in results), mean(r[0] for r in results))
+        if module == "runner":
+            pairs = [word.partition("=") for word in words + ["data=text"] * (_GPT in work)]
+            words = [_OUR_KEYS.get(key, key) + sign + value for key, sign, value in pairs]
+        done = measure(module, words, folder, environment=environment)
+        lines = (line.partition(RESULT)[2] for line in done.output.splitlines())
+        results = [json.loads(line) for line in lines if line]
+        for path in folder.rglob("summary.json") if module == "runner" else ():
+            run = json.loads(path.read_text())
+            seconds = run["examples_seen"] / run["examples_per_second"]
+            results.append((run["metrics"].get("test/acc") or 0, seconds))
+    accuracies, loops = zip(*results, strict=True)
+    return Timing(done.seconds, sum(loops), mean(accuracies), len(results))
 
 
-def compare(case: str, repeats: int) -> None:
-    words, sweep = CASES[case].split(), case.startswith("sweep")
-    programs = ["runner", "by hand", "Lightning", *["Trainer"] * ("model=gpt" in words)]
-    timings: dict[str, list[Timing]] = {program: [] for program in programs}
+def compare(case: str, repeats: int, folder: Path) -> None:
+    work, programs = (CASES | GPU_CASES)[case]
+    # An empty cache, so that the first repeat is a cold one.
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
+    if case in GPU_CASES:
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    lone, timings = case.startswith("run"), {name: list[Timing]() for name in programs}
     for repeat in range(repeats):
-        for program in programs:
-            # Lightning's sweeps take minutes.
-            if not (repeat and sweep and program == "Lightning"):
-                timings[program].append(time_once(program, words, sweep))
-                print(f"{case}, {program}: {timings[program][-1]}", file=sys.stderr)
-    steps = int(dict(word.split("=") for word in words)["steps"])
+        for name, program in programs.items():
+            # These take minutes.
+            if lone or not repeat or name not in ("Lightning", "by hand", "the default study"):
+                timings[name].append(time_once(program, work, environment))
+                print(f"{case}, {name}: {timings[name][-1]}", file=sys.stderr)
+    steps = int(dict(word.split("=") for word in work.split())["steps"])
     judged = {
-        program: [t.command if sweep else t.loops / steps * 1000 for t in found]
-        for program, found in timings.items()
+        name: [t.loops / steps * 1000 if lone else t.command for t in found]
+        for name, found in timings.items()
     }
+    each = {name: median(judged[name]) / timings[name][0].runs for name in programs}
     rows = [
         [
-            program,
-            f"{median(values):.{0 if sweep else 2}f} ({min(values):.3g}–{max(values):.3g})",
-            f"{median(values) / median(judged['runner']):.2f}",
-            *[f"{median(t.command for t in timings[program]):.1f}"] * (not sweep),
-            f"{mean(t.accuracy for t in timings[program]):.1%}",
+            name,
+            str(timings[name][0].runs),
+            f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})",
+            f"{median(t.command for t in timings[name]) if lone else values[0]:.3g}",
+            f"{each[name] / next(iter(each.values())):.2f}",
+            f"{mean(t.accuracy for t in timings[name]):.1%}",
         ]
-        for program, values in judged.items()
+        for name, values in judged.items()
     ]
-    times = ["seconds", "× runner"] if sweep else ["ms an update", "× runner", "command, s"]
-    table([case, *times, "test accuracy"], rows)
+    times = ["ms an update", "command, s"] if lone else ["seconds", "first"]
+    table([case, "runs", *times, "× a run", "test accuracy"], rows)

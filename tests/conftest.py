@@ -67,6 +67,8 @@ def interrupt(monkeypatch):
             os.kill(os.getpid(), pending.pop(row["step"]))
 
     monkeypatch.setattr(History, "append", spy)
+    # So that a stack logs each step before it makes the next.
+    monkeypatch.setattr("runner.stacking.stacked._LONGEST_BLOCK", 1)
     return lambda step, number=signal.SIGINT: pending.update({step: number})
 
 

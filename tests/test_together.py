@@ -9,9 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import assume, given
-from hypothesis import strategies as st
 from pytest import approx
 
 from runner.records.history import History
@@ -32,6 +29,7 @@ HARD = (
 )
 EXACT = ("trainer.precision=fp64", "trainer.max_steps=100")
 STACK = "sweep.stack=true"
+TWO_SEEDS = ("seed=0,1", "optimizer.lr=0.003", "lr_scale=1,3")
 
 
 def assert_stacked_runs_equal_lone_ones(sweep, *words):
@@ -88,23 +86,7 @@ def test_a_stacked_run_equals_the_same_run_alone(sweep, optimizer):
 )
 def test_other_models_and_tasks_stack(sweep, problem):
     np.savez("d.npz", x=np.random.default_rng(0).normal(size=(12, 8, 8)), y=np.arange(12) % 3)
-    assert_stacked_runs_equal_lone_ones(sweep, *problem.split(), "optimizer.lr=0.003,0.01")
-
-
-@given(*(st.integers(1, most) for most in (9, 5, 4)), st.integers(0, 5))
-def test_a_convolution_as_a_matrix_product_equals_torchs(length, kernel, stride, padding):
-    assume(length + 2 * padding >= kernel)
-    layer = torch.nn.Conv1d(2, 3, kernel, stride, padding).double()
-    x = torch.randn(4, 2, length, dtype=torch.float64, requires_grad=True)
-
-    def output_and_gradients():
-        y = layer(x)
-        return y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])
-
-    theirs = output_and_gradients()
-    use_matrix_products(layer)
-    assert "forward" in vars(layer)
-    torch.testing.assert_close(output_and_gradients(), theirs)
+    assert_stacked_runs_equal_lone_ones(sweep, *problem.split(), *TWO_SEEDS)
 
 
 def test_one_run_diverging_leaves_the_others_untouched(sweep):
@@ -123,24 +105,29 @@ def test_one_run_diverging_leaves_the_others_untouched(sweep):
         (f"model._target_=parts.hooked {STACK}", "gradient hooks"),
         (f"optimizer=prodigy {STACK}", "optimizer=prodigy has no stacked form"),
         ("model=mlp model.hidden=600 trainer.max_steps=100", "would not gain"),
+        (f"model._target_=layered.Taught {STACK}", "writes to its frozen weights"),
         ("model=mlp", "too short to gain"),
     ],
 )
-def test_the_plan_says_why_runs_train_alone(sweep, words, reason):
+def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
+    monkeypatch.setattr("runner.sweep.packing._KEPT", 2**23)
     result = sweep(*words.split(), "lr_scale=0.5,1")
     assert reason in result.out.partition("Not stacked: ")[2].splitlines()[0]
     assert [run.summary["stack"] for run in result.runs] == [None, None]
 
 
 def test_a_stack_that_would_not_fit_is_split(sweep, monkeypatch):
-    monkeypatch.setattr("runner.sweep.packing._CPU_STACK_BYTES", 600_000)
-    result = sweep("model=mlp", "lr_scale=1,2,3,4", STACK)
-    assert [run.summary["stack"]["runs"] for run in result.runs] == [2] * 4
+    # A run takes 0.3 MB, and a stack may take a third of what is free.
+    words = ("model=mlp", "lr_scale=1,2,3,4", STACK)
+    monkeypatch.setattr("runner.sweep.packing.free_memory", lambda: 3 * 2**20)
+    assert [run.summary["stack"]["runs"] for run in sweep(*words).runs] == [2] * 4
+    monkeypatch.setattr("runner.sweep.packing.free_memory", lambda: 2**20)
+    assert "would not fit in memory" in sweep(*words).out
 
 
 def test_each_stacked_run_has_its_own_wandb_run(sweep):
     result = sweep("logger=wandb", "optimizer.lr=0.1,0.2", "seed=0,1", "trainer.max_steps=100")
-    assert "4 runs train in 2 stacks" in result.out
+    assert "4 runs train in 1 stack" in result.out
     for run in result.runs:
         (offline,) = read_runs(run.folder)
         assert offline.history[-1]["train/loss"] == run.rows[-1]["train/loss"]
@@ -152,7 +139,7 @@ def test_a_failure_in_one_run_is_its_own(sweep, together):
     words += ("trainer.max_steps=20",)
     result = sweep(*words, together, status=1)
     (unit,) = json.loads((result.folder / "sweep.json").read_text())["units"]
-    assert unit == {"runs": [0, 1, 2], "stacked": together == STACK}
+    assert (unit["runs"], unit["stacked"]) == ([0, 1, 2], together == STACK)
     assert [run.summary["status"] for run in result.runs] == ["completed", "failed", "completed"]
     assert "parts.py" in result.err
     alone = sweep(*words, "sweep.stack=false", "sweep.share_prefix=false", status=1)

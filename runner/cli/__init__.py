@@ -1,5 +1,6 @@
 """Words to commands; errors to messages and an exit status."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -16,7 +17,11 @@ def program() -> None:
         # Under LC_ALL=C, Python could neither read an accent in a key nor open a path with one.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     console.outlast_readers()
-    sys.exit(main(sys.argv[1:]))
+    # Python would otherwise walk torch's million objects again and again, and once more to exit.
+    gc.set_threshold(50_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)
 
 
 def installed() -> None:

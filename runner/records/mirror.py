@@ -26,6 +26,12 @@ class Wandb:
     def __init__(self) -> None:
         self._unusable: set[str] = set()
 
+    def load(self, keys: LoggerKeys) -> None:
+        """Import it now, so that forked workers need not. `open` reports a failure."""
+        if (mode := _mode(keys.mode)) != "disabled":
+            with suppress(Exception):
+                _imported(mode)
+
     def open(
         self,
         keys: LoggerKeys,
@@ -44,10 +50,7 @@ class Wandb:
         problem, asked = None, False
         for mode in (mode for mode in modes if mode not in self._unusable):
             try:
-                if mode == "offline":
-                    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-                import wandb
-
+                wandb = _imported(mode)
                 if mode == "online" and not _has_key():
                     if wanted == "online":
                         raise RuntimeError("no API key; run `wandb login`")
@@ -64,7 +67,7 @@ class Wandb:
                     tags=keys.tags or None,
                     config=config,
                     dir=folder,
-                    mode=mode,  # type: ignore[arg-type]
+                    mode=mode,
                     reinit="create_new",
                     # Console capture would store every redraw of the progress bars.
                     settings=wandb.Settings(
@@ -160,6 +163,14 @@ def _mode(configured: str) -> str:
     """The more private of logger.mode and WANDB_MODE."""
     from_environment = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
     return next((m for m in _MOST_PRIVATE_FIRST if m in (configured, from_environment)), "auto")
+
+
+def _imported(mode: str) -> Any:
+    if mode == "offline":
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    import wandb
+
+    return wandb
 
 
 def _has_key() -> bool:

@@ -15,10 +15,13 @@ from runner.schedules.timeline import Timeline
 _SECONDS_BETWEEN_LINES = 30
 _FORMAT = "{desc} {percentage:3.0f}%|{bar:10}| {n_fmt}/{total_fmt}TIMES{postfix}"
 
+# Its thread, which only bars without `miniters` need, would make a fork unsafe.
+_Bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+
 
 def bar(name: str, total: int, done: int = 0, timed: bool = True) -> "tqdm[Any]":
     """A bar that shows only in a terminal, and goes when it is closed."""
-    return tqdm(
+    return _Bar(  # type: ignore[no-any-return]
         desc=name,
         total=total,
         initial=done,

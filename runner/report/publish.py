@@ -16,6 +16,7 @@ from runner.records.mirror import connection
 from runner.records.results import Found, ours
 from runner.report import page, paper, tables, wording
 from runner.report.advice import Advice, advise
+from runner.report.aside import aside
 
 # Each takes about a second and 150 KB.
 _RANKINGS_WITH_FIGURES = 8
@@ -41,16 +42,15 @@ def publish(
     from runner.report import style
     from runner.report.figures import Figures
 
-    images = {}
-    with style.drawing():
-        figures = Figures(comparison)
+    images, figures = {}, Figures(comparison)
+    with style.drawing(), aside(lambda: style.for_a_paper(figures.paper())) as for_a_paper:
         for index, ranking in enumerate(comparison.rankings[:_RANKINGS_WITH_FIGURES]):
             images[f"results/{index}"] = style.png(figures.results(ranking), small=True)
             if histories := figures.histories(ranking):
                 images[f"histories/{index}"] = style.png(histories, small=True)
         if budgets := figures.budgets():
             images["budgets"] = style.png(budgets, small=True)
-        files = style.for_a_paper(figures.paper())
+        files = for_a_paper()
     commands = [command(made) for made in [*found.commands, words] if made]
     values = {"comparison": comparison, "advice": advice, "commands": commands, "subject": subject}
     html = page.render("report.html.jinja", images, looks=figures.looks, **values)

@@ -16,6 +16,7 @@ from runner.config.sections import LoggerKeys
 from runner.records.charter import Charter
 from runner.records.mirror import whereabouts
 from runner.report import page, study_wording, tables, wording
+from runner.report.aside import aside
 from runner.report.publish import mirror, write_comparison, write_report
 
 
@@ -66,11 +67,14 @@ def _report(findings: Findings, out: Path, **values: str | None) -> dict[str, by
     # In an order that does not depend on the results.
     labels = [point.label for point in findings.points] + [e.label for e in findings.entries]
     looks = style.looks(list(dict.fromkeys(labels)))
-    with style.drawing():
+    with (
+        style.drawing(),
+        aside(lambda: style.for_a_paper(study_figures.both(findings, looks))) as for_a_paper,
+    ):
         images = {"rates": style.png(study_figures.rates(findings, looks), small=True)}
         if findings.entries[0].n:
             images["race"] = style.png(study_figures.race(findings, looks), small=True)
-        files = style.for_a_paper(study_figures.both(findings, looks))
+        files = for_a_paper()
     shared = {"findings": findings, "words": study_wording, "looks": looks}
     write_report(out, page.render("study.html.jinja", images, **shared, **values), files)
     return images

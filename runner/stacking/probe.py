@@ -4,7 +4,6 @@ import random
 import sys
 import textwrap
 import warnings
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -30,6 +29,7 @@ from runner.training.scoring import evaluating, sums_of
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
+_MOST_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,9 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
     """Stacking is tried only for a run smaller than `stack_below` bytes."""
     # With no rate, momentum, decay or clipping, what an optimizer keeps is the last gradient.
     optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
-    job = replace(job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None))
+    job = replace(
+        job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None, num_workers=0)
+    )
     with placement.configured():
         alone = _Alone(job, data, placement)
         if alone.size >= stack_below:
@@ -60,21 +62,17 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
 
 
 class _Alone:
-    """What a lone run computes from the first batch of its first two updates."""
+    """What a lone run computes from the first batch of each of its first updates."""
 
     def __init__(self, job: Job, data: Data, placement: Placement) -> None:
-        self.job, self.data, self.placement = job, data, placement
-        self.steps = range(1, 1 + min(2, job.updates))
-        feed = Feed(job, placement.data(data), 0, placement.device)
-        with closing(feed.updates(self.steps)) as updates:
-            self.batches = [placement.batch(batches[0]) for batches in updates]
+        self.job, self.data, self.placement, self.step = job, data, placement, 0
+        self._feed = Feed(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
         self._task = build_task(job, data, placement)
         self._owners = [self._task, *model.modules()]
-        self._generators, self._python = (
-            list(map(generators_of, self._owners)),
-            _python_of(self._owners),
-        )
+        self._generators = list(map(generators_of, self._owners))
+        self._python = _python_of(self._owners)
+        self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
         self.unrecordable = None
         if data.stream or data.train.collate:
             self.unrecordable = "its batches come from a stream or a collate_fn"
@@ -87,29 +85,41 @@ class _Alone:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda kept: kept):
-            self._mean_loss("dropout", job.seed, 1, 0, 0, batch=self.batches[0])
-        weights = sum(p.nbytes * (_COPIES if p.requires_grad else 1) for p in model.parameters())
-        self.size = sum(kept.values()) + weights
+            self._next_loss()
+        frozen = sum(p.nbytes for p in self._frozen)
+        trained = sum(p.nbytes for p in model.parameters()) - frozen
+        self.size = sum(kept.values()) + _COPIES * trained + frozen
+        if frozen > 4 * trained:
+            self.unrecordable = "it is mostly frozen, and runs of one seed share that work"
 
     def complete(self) -> str | None:
-        """Find its gradient and its loss in evaluation. Returns what forbids any stack."""
-        place = "dropout", self.job.seed, self.steps[-1], 0, 0
-        self._mean_loss(*place, batch=self.batches[-1]).backward()
+        """Find a later gradient, and a loss in evaluation. Returns what forbids any stack."""
+        # Not the first, which a recording is made from, nor one that counts nothing.
+        while not (loss := self._next_loss()).isfinite() and self.step < _MOST_STEPS:
+            pass
+        loss.backward()
         found = [p.grad for p in self._model.parameters() if p.grad is not None]
         self.gradient = torch.cat([gradient.flatten() for gradient in found])
         with evaluating(self._model):
-            self.evaluated = self._mean_loss("evaluation", 0, 0, batch=self.batches[0])
+            self.evaluated = self._loss("evaluation", 0, 0)
         if self._python != _python_of(self._owners):
             self.unrecordable = "calling it changes a Python value"
         if self._generators != list(map(generators_of, self._owners)):
             return "it or its task draws from a generator of its own"
+        if any(p._version != version for p, version in self._frozen.items()):
+            return "it writes to its frozen weights"
         return None
 
-    def _mean_loss(self, *place: int | str, batch: Any) -> Tensor:
+    def _next_loss(self) -> Tensor:
+        self.step += 1
+        ((self.batch, *_),) = self._feed.updates(range(self.step, self.step + 1))
+        return self._loss("dropout", self.job.seed, self.step, 0, 0)
+
+    def _loss(self, *place: int | str) -> Tensor:
         reseed(*place, device=self.placement.device)
         before = _python_generators()
         with self.placement.autocast():
-            count, sums = sums_of(self._task(self._model, batch))
+            count, sums = sums_of(self._task(self._model, self.placement.batch(self.batch)))
         if before != _python_generators():
             self.unrecordable = "it draws random numbers from Python or NumPy"
         return sums["loss"] / count  # type: ignore[no-any-return]
@@ -117,33 +127,28 @@ class _Alone:
 
 def _mismatch(alone: _Alone, form: Form, other_seed: int) -> str | None:
     """Why the second row of a stack does not compute what the lone run does, if it does not."""
-    job, placement = alone.job, alone.placement
+    job, placement, steps = alone.job, alone.placement, range(1, alone.step + 1)
     rates = {slot: {MAIN: GroupRate(0.0, 0.0)} for slot in (0, 1)}
     try:
         with warnings.catch_warnings(action="ignore"):
-            engine, feed = assemble(
-                form, [replace(job, seed=other_seed), job], alone.data, placement
-            )
-            with closing(feed.updates(alone.steps)) as updates:
-                # Each lone forward pass is matched, since batch norm remembers it.
-                batches = [own[:1] for own in updates] * (2 // len(alone.steps))
-            engine.advance(
-                Step(n, 1, b, rates) for n, b in zip((1, alone.steps[-1]), batches, strict=True)
-            )
-            evaluated = engine.evaluate(alone.batches[:1])[1].means("")["loss"]
+            members = [replace(job, seed=other_seed), job]
+            engine, feed = assemble(form, members, alone.data, placement)
+            updates = zip(steps, feed.updates(steps), strict=True)
+            engine.advance(Step(number, 1, batches[:1], rates) for number, batches in updates)
+            evaluated = engine.evaluate([alone.batch])[1].means("")["loss"]
     except Unstackable as error:
         return str(error)
     except Exception as error:
         reason = first_line(error).partition(". ")[0].partition(": [")[0]
-        return (
-            f"it does not run under torch.vmap ({textwrap.shorten(reason, 120, placeholder='...')})"
-        )
+        reason = textwrap.shorten(reason, 120, placeholder="...")
+        return f"it does not run under torch.vmap ({reason})"
     states = engine.export(1)["optimizers"][MAIN]["state"].values()
     gradient = torch.cat([next(iter(state.values())).flatten() for state in states])
     tolerance = 0.05 if placement.precision == "bf16" or job.trainer.tf32 else 0.005
+    pairs: dict[str, Any]
     pairs = {"gradient": (gradient, alone.gradient), "loss": (evaluated, alone.evaluated)}
     for name, (stacked, lone) in pairs.items():
-        if (stacked - lone).norm() > tolerance * lone.norm():
+        if not (stacked - lone).norm() <= tolerance * lone.norm():
             return f"its {name} comes out differently in a stack"
     return None
 

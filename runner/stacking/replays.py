@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -22,7 +23,7 @@ class Replay:
     @torch.no_grad()
     def __init__(self, recording: Recording, state: Sequence[Tensor], compiled: bool) -> None:
         self.draws, self._fixed = recording.draws, [*recording.constants, *state]
-        source = recording.program.code
+        source = recording.program.code + str([(t.shape, t.dtype) for t in recording.inputs])
         if compiled and source not in _compiled:
             _compiled[source] = _compile(recording)
         self._program = (_compiled[source] if compiled else None) or _direct(recording.program)
@@ -48,8 +49,10 @@ class Replay:
 
 def _compile(recording: Recording) -> Program | None:
     # Workers have the other cores.
-    options = {"compile_threads": torch.get_num_threads()}
-    program = torch.compile(recording.program, fullgraph=True, dynamic=False, options=options)
+    options: dict[str, Any] = {"compile_threads": torch.get_num_threads()}
+    program = torch.compile(
+        recording.program.forward, fullgraph=True, dynamic=False, options=options
+    )
     try:
         program(*recording.inputs)
     except Exception as error:

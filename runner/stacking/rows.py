@@ -47,7 +47,7 @@ class RowOptimizer:
     def step(
         self, rows: Tensor, state: Mapping[str, Tensor], g: Tensor, table: Tensor, counted: Tensor
     ) -> None:
-        """Uses up the gradient `g`. A row that has `counted` nothing has g = 0, and stays as it is."""
+        """Uses up the gradient `g`. A row that `counted` nothing has g = 0, and stays as it is."""
         lr, momentum = table.split(1, dim=1)
         moves = counted[:, None].to(table.dtype)
         state["step"].add_(moves)

@@ -20,7 +20,7 @@ from runner.training.scoring import sums_of
 
 
 class Stack:
-    """`rows` is one matrix of the trainable weights. `others` are the rest that rows do not share."""
+    """`rows` is a matrix of the trainable weights. `others` are the rest that are a row's own."""
 
     def __init__(self, members: Sequence[Job], data: Data, placement: Placement) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
@@ -44,10 +44,10 @@ class Stack:
         for own, *each in zip(built[seed], *(built[job.seed] for job in members), strict=True):
             parameter = isinstance(own, nn.Parameter)
             if parameter and own.requires_grad:
-                trained[own] = torch.stack(each).detach().flatten(1 if own.ndim else 0)
+                trained[own] = torch.stack(each).detach().reshape(len(each), -1)
             elif not parameter or not all(t is own or torch.equal(t, own) for t in each):
                 others[own] = torch.stack(each).detach()
-        self.rows = torch.column_stack(list(trained.values()))
+        self.rows = torch.cat(list(trained.values()), dim=1)
         self.others, self.shapes = list(others.values()), [own.shape for own in trained]
         self._own = [*trained, *others]
         self._places = _places(model, self._own)
@@ -65,7 +65,7 @@ class Stack:
             randomness="different" if own_batches else "same",
         )
         with self._placement.autocast():
-            return each_row(list(tensors), batch)  # type: ignore[no-any-return]
+            return each_row(list(tensors), batch)
 
     def _one_row(self, predict: bool, tensors: Sequence[Tensor], batch: Any) -> tuple[Any, ...]:
         # What torch.func.functional_call does, without walking the model on every call.
@@ -96,7 +96,8 @@ class Stack:
     def show(self, row: int) -> None:
         """Put a row into the model."""
         for own, stacked in zip(self._own, self.tensors, strict=True):
-            own.detach().copy_(stacked[row])
+            # Through `data`, so that frozen weights do not count as written to.
+            own.data.copy_(stacked[row])
 
     def keep(self, row: int) -> None:
         """Put the model into a row."""

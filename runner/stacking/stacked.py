@@ -161,8 +161,9 @@ class StackedEngine:
         # On copies, so that every update is a replay, the first after a resume too.
         tensors, structure = tree_flatten((self._state, batches, table))
         copies = [tensor.clone() for tensor in tensors]
+        state, batches, table = tree_unflatten(copies, structure)
         with Scribe(copies) as scribe:
-            names, numbers = self._update(*tree_unflatten(copies, structure), scribe.begin)
+            names, numbers = self._update(state, batches, table, scribe.begin)
         state, compiled = tree_leaves(self._state), self._form == "compiled"
         return Replay(scribe.finish([numbers]), state, compiled), names
 

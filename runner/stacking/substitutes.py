@@ -38,7 +38,7 @@ class _WithRows(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None: ...
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, function: Any, *tensors: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(info: Any, in_dims: Any, function: Any, *tensors: Any) -> tuple[Tensor, int]:
         def with_rows(tensor: Tensor | None, dim: int | None) -> Tensor | None:
             if tensor is not None and dim is None:
                 return tensor.expand(info.batch_size, *tensor.shape)
@@ -54,7 +54,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if x.ndim != 2:
         return _WithRows.apply(_linear_of_rows, x, weight, bias)
     y = torch.mm(weight, x.t())
-    return (y if bias is None else y.add_(bias.unsqueeze(1))).t()
+    return (y if bias is None else y + bias.to(y.dtype).unsqueeze(1)).t()
 
 
 def _linear_of_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -103,7 +103,7 @@ def _by_channel(function: Callable[..., Tensor], x: Tensor, *tensors: Tensor | N
             # Kernels are several times slower on two layouts at once.
             images.register_hook(lambda g: g.contiguous(memory_format=torch.channels_last))
         y = function(images, *(None if t is None else t.flatten(0, 1) for t in tensors))
-        return y.unflatten(1, (len(x), -1)).transpose(0, 1)
+        return torch.unflatten(y, 1, (len(x), -1)).transpose(0, 1)
 
     return _WithRows.apply(side_by_side, x, *tensors) if x.ndim == 4 else NotImplemented
 
@@ -153,7 +153,7 @@ def _attention(*given: Any, attn_mask: Tensor | None = None, **keys: Any) -> Any
     def joined(*tensors: Any) -> Tensor:
         q, k, v, mask = (None if each is None else each.flatten(0, 1) for each in tensors)
         y: Tensor = functional.scaled_dot_product_attention(q, k, v, mask, **keys)  # type: ignore[arg-type]
-        return y.unflatten(0, (len(tensors[0]), -1))
+        return torch.unflatten(y, 0, (len(tensors[0]), -1))
 
     return _WithRows.apply(joined, *given, attn_mask)
 

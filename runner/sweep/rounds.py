@@ -165,6 +165,7 @@ class Sweep(ExitStack):
         busy = min(count, len(waiting))
         if busy > 1 and not (self._workers or manifest.solitary or services.processes.size > 1):
             each = min(threads, max(1, available // busy))
+            services.wandb.load(next(iter(waiting[0].jobs.values())).logger)
             self._workers = self.enter_context(closing(Workers(count, each, services)))
         if self._workers:
             yield from self._workers.perform(waiting)

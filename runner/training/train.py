@@ -125,8 +125,12 @@ class _Work:
         with placement.configured():
             if stacker:
                 # With a slot for each finished run too: the stack's width decides its rounding.
+                checked = dict(zip(self._left, jobs, strict=True))
+                members = [
+                    checked.get(i) or check_job(j, services) for i, j in enumerate(self._jobs)
+                ]
                 with services.stop.obeying():
-                    engine, feed = stacker(self._jobs, data, placement)
+                    engine, feed = stacker(members, data, placement)
                 self._inspect(jobs[0], engine, data, feed, placement)
                 with services.stop.deferring():
                     for run in runs:
