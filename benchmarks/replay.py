@@ -84,6 +84,8 @@ class Marks:
     unfair: bool = False
     # For each entry that is over two margins behind, whether it was called worse.
     caught: tuple[bool, ...] = ()
+    # Whether the recommendation's own interval holds its true mean. None if it has none.
+    held: bool | None = None
 
     @property
     def wrong(self) -> bool:
@@ -104,6 +106,7 @@ def mark(
         within_bound=None if bound is None else regret <= bound,
         unfair=any(truth.best[name] <= truth.best[entry] for name in worse),
         caught=tuple(name in worse for name in far),
+        held=more.get("held"),
     )
 
 
@@ -118,4 +121,7 @@ def replay_study(truth: Truth, number: int, start: float, *overrides: str) -> Ma
     best = found["entries"][0]
     worse = [entry["label"] for entry in found["entries"] if entry["verdict"] == "worse"]
     claims = {"decided": found["decided"], "bound": found["bound"]}
+    if ends := best["ci95"]:
+        mean = truth.mean(best["label"], best["lr"]) * (-1 if "compare.mode=max" in words else 1)
+        claims["held"] = ends[0] - 1e-9 <= mean <= ends[1] + 1e-9
     return mark(truth, best["label"], best["lr"], found["runs"], found["margin"], worse, **claims)

@@ -59,6 +59,7 @@ def _row(name: str, marks: Sequence[Marks]) -> list[str]:
         share([m.unfair for m in marks] * judges),
         share([caught for m in marks for caught in m.caught] * judges),
         share([not m.within_bound for m in marks if m.within_bound is not None]),
+        share([m.held for m in marks if m.held is not None]),
     ]
 
 
@@ -75,5 +76,5 @@ def compare() -> None:
             "Optuna": [_optuna(truth, n, ours[n].runs, ours[n].margin) for n, _ in starts],
         }
         title = f"{path.stem}, margin {fmean(m.margin for m in ours):.3f}"
-        shares = ["decided", "wrong", "false worse", "caught", "past its bound"]
+        shares = ["decided", "wrong", "false worse", "caught", "past its bound", "held"]
         table([title, "runs", "regret", *shares], [_row(*pair) for pair in found.items()])

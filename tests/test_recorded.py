@@ -15,6 +15,7 @@ from runner.stacking.convolutions import conv1d
 from runner.training.run import Run
 
 from support import finish, largest_gap, launch, start, toy
+from test_devices import CUDA, needs_gpu
 from test_together import HARD, STACK, assert_stacked_runs_equal_lone_ones
 
 TOKENS = "data._target_=parts.tokens data.size=20"
@@ -38,9 +39,11 @@ def forms(result):
     return [unit["form"] for unit in units if unit["stacked"]]
 
 
+@pytest.mark.parametrize("device", ["cpu", CUDA])
 @pytest.mark.parametrize("problem", PROBLEMS)
-def test_each_seed_of_a_stack_equals_its_run_alone(sweep, problem):
+def test_each_seed_of_a_stack_equals_its_run_alone(sweep, problem, device):
     words = (*PROBLEMS[problem].split(), "seed=3,4", "optimizer.lr=0.02")
+    words += (f"trainer.device={device}",)
     result = assert_stacked_runs_equal_lone_ones(sweep, *words)
     assert forms(result) == ["recorded"]
     assert largest_gap(result.run(0).weights, result.run(1).weights) > 0.1
@@ -118,6 +121,23 @@ def test_auto_compiles_by_the_work_ahead(sweep, monkeypatch, threshold, form):
     monkeypatch.setattr("runner.stacking.replays._compile", lambda _: None)
     words = ("model=mlp", "seed=0,1", "trainer.max_steps=100", "sweep.workers=1")
     assert forms(sweep(*words)) == [form]
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("more", ["", "trainer.precision=bf16", "sweep.compile=true"])
+def test_a_gpt_with_dropout_stacks_on_the_gpu_and_resumes(sweep, cli, interrupt, more):
+    words = (*TOKENS.split(), "model=gpt", "model.width=32", "model.dropout=0.2", "seed=0,1")
+    words += ("trainer.device=cuda", "trainer.deterministic=true", *more.split())
+    interrupt(4)
+    result = sweep(*words, STACK, status=130)
+    assert cli("resume", result.folder).status == 0
+    whole, alone = sweep(*words, STACK), sweep(*words, "sweep.stack=false")
+    assert [run.summary["stack"]["runs"] for run in result.runs] == [2, 2]
+    assert [run.record for run in result.runs] == [run.record for run in whole.runs]
+    for ours, theirs in zip(whole.runs, alone.runs, strict=True):
+        losses = torch.tensor([run.column("train/loss") for run in (ours, theirs)])
+        torch.testing.assert_close(*losses, rtol=0, atol=0.02 if "bf16" in more else 1e-3)
 
 
 COMPILING = ("-m", *toy("seed=0,1,2,3", STACK, "sweep.compile=true", "hydra.sweep.dir=s"))

@@ -90,6 +90,7 @@ def assert_honest(marks):
     assert_at_most([m.wrong for m in marks], 0.05)
     assert_at_most([m.unfair for m in marks], 0.05)
     assert_at_most([m.within_bound is False for m in marks], 0.05)
+    assert_at_most([m.held is False for m in marks], 0.05)
 
 
 @pytest.mark.parametrize("studies", [12, pytest.param(100, marks=pytest.mark.slow)])
@@ -116,10 +117,17 @@ def test_the_targets_hold_on_tables_of_real_runs(path):
     for marks in (usual, small):
         assert fmean(m.wrong for m in marks) <= 0.05
         assert fmean(m.unfair for m in marks) <= 0.05
+        assert fmean(m.held is False for m in marks) <= 0.05
     assert fmean(caught for m in usual for caught in m.caught) >= 0.8
     assert fmean(m.decided for m in usual) >= 0.9
     assert fmean(m.runs for m in usual) <= 150
     assert max(m.runs for m in small) <= 40
+
+
+def test_the_interval_of_the_luckiest_of_twelve_equals_holds_its_mean():
+    # A plain t interval misses about one time in four here.
+    marks = replays(MadeUp(*[bowl(1)] * 12), 40, "study.margin=0.2", "study.lr_range=[1e-3,0.1]")
+    assert_at_most([not m.held for m in marks], 0.05)
 
 
 def test_a_margin_that_is_hard_to_reach_ends_undecided_rather_than_wrong():

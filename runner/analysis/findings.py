@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from runner.analysis.answer import Answer, Call, Standing, Trial
-from runner.analysis.statistics import Interval, score_interval
+from runner.analysis.statistics import ALPHA, Interval, score_interval
 from runner.base.files import known_fields
 
 FORMAT = 1
@@ -120,7 +120,11 @@ class Findings:
         self, answer: Answer, contenders: Sequence[Contender], points: Mapping[Trial, Point]
     ) -> None:
         self.points = list(points.values())
-        self.entries = [self._finding(s, contenders[s.entry], points) for s in answer.standings]
+        # Split among the raced entries, so that it also holds for the one that luck put first.
+        alpha = ALPHA / max(1, sum(bool(standing.heats) for standing in answer.standings))
+        self.entries = [
+            self._finding(s, contenders[s.entry], points, alpha) for s in answer.standings
+        ]
         self.margin, self.bound = answer.margin, answer.bound
         self.decided = answer.decided and self.status == "completed"
         best, *others = self.entries
@@ -135,7 +139,7 @@ class Findings:
         return bool(leads) and self.sign * fmean(leads) > allowed
 
     def _finding(
-        self, standing: Standing, who: Contender, points: Mapping[Trial, Point]
+        self, standing: Standing, who: Contender, points: Mapping[Trial, Point], alpha: float
     ) -> Finding:
         scores = [score for t in standing.heats if (score := points[t].score) is not None]
         tests = [score for t in standing.heats if (score := points[t].test) is not None]
@@ -150,7 +154,7 @@ class Findings:
             coarse=standing.coarse,
             n=len(scores),
             mean=fmean(scores) if scores else None,
-            ci95=score_interval(self.metric, scores),
+            ci95=score_interval(self.metric, scores, alpha),
             diff=0.0 if standing.call == "best" else standing.diff,
             diff_ci95=standing.diff_interval,
             verdict=standing.call,

@@ -38,9 +38,9 @@ def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
     return fmean(values) - half, fmean(values) + half
 
 
-def score_interval(metric: str, values: Sequence[float]) -> Interval | None:
+def score_interval(metric: str, values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
     """The same, but never past the ends of a metric that runs from 0 to 1."""
-    ends = interval(values)
+    ends = interval(values, alpha)
     if ends and is_share(metric) and all(0 <= value <= 1 for value in values):
         return max(0.0, ends[0]), min(1.0, ends[1])
     return ends

@@ -134,7 +134,8 @@ def methods(findings: Findings, plain: bool = False) -> str:
     if seeds := [entry.n for entry in entries if entry.n]:
         text.append(
             f"The tuned entries were then trained on {_between(seeds)} fresh seeds, shared between "
-            "them. We report the mean over those, with its 95% Student-t interval. Each was "
+            "them. We report the mean over those, with 95% Student-t intervals that are "
+            "Bonferroni-corrected for the number of entries. Each entry was "
             "compared with the leader by a t interval paired by seed, at planned numbers of seeds, "
             "with a one-sided level of 5% split among all looks and rivals, and with an allowance "
             "for imperfect tuning."
