@@ -56,10 +56,12 @@ class Noises(nn.Linear):
         self.register_buffer("shift", torch.rand(5))
 
     def forward(self, x):
-        x = x * self.turn + self.shift
+        x = x * self.turn * self.weight[0].exp() + self.shift
         if self.training:
             x = x + 0.1 * torch.randn_like(x) + torch.rand(5, device=x.device)
             x = x * x.new_empty(len(x), 1).bernoulli_(0.8)
+            # What dropout calls on a GPU.
+            x = torch.native_dropout(x.tanh(), 0.2, True)[0]
         return super().forward(x)
 
 

@@ -140,6 +140,17 @@ def test_a_gpt_with_dropout_stacks_on_the_gpu_and_resumes(sweep, cli, interrupt,
         torch.testing.assert_close(*losses, rtol=0, atol=0.02 if "bf16" in more else 1e-3)
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.version.cuda or not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("problem", ["model=cnn", PROBLEMS["conv2d"], f"model=gpt {TOKENS}"])
+def test_each_update_of_a_stack_is_one_cuda_graph(sweep, monkeypatch, problem):
+    replay, calls = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: calls.append(1) or replay(g))
+    sweep(*problem.split(), "seed=0,1", "trainer.max_steps=50", "trainer.device=cuda", STACK)
+    # And the trial's few.
+    assert 50 < len(calls) < 55
+
+
 COMPILING = ("-m", *toy("seed=0,1,2,3", STACK, "sweep.compile=true", "hydra.sweep.dir=s"))
 
 

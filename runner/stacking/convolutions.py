@@ -63,9 +63,9 @@ class _Windows(torch.autograd.Function):
         for tap, outputs, inputs in taps.reach():
             windows[..., tap, outputs, :] = x[..., inputs, :]
             if outputs.start:
-                windows[..., tap, : outputs.start, :] = 0
+                windows[..., tap, : outputs.start, :].zero_()
             if outputs.stop < taps.outputs:
-                windows[..., tap, outputs.stop :, :] = 0
+                windows[..., tap, outputs.stop :, :].zero_()
         return windows
 
     @staticmethod

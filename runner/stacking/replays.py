@@ -1,6 +1,8 @@
 """Running a recording: kernel by kernel, compiled, or as one CUDA graph."""
 
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -27,15 +29,27 @@ class Replay:
         if compiled and source not in _compiled:
             _compiled[source] = _compile(recording)
         self._program = (_compiled[source] if compiled else None) or _direct(recording.program)
-        self._graph = None
+        self._graph: torch.cuda.CUDAGraph | None = None
         if all(device.type == "cuda" for device in recording.devices):
-            # Once on the copies, since choosing kernels cannot be captured.
-            self._program(*recording.inputs)
-            # A graph reads and writes fixed places. Capturing it runs nothing.
-            self._inputs, self._graph = recording.inputs[len(self._fixed) :], torch.cuda.CUDAGraph()
-            # Other threads may use the GPU meanwhile, as a loader's does to pin memory.
-            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-                self._outputs = self._program(*self._fixed, *self._inputs)
+            # Some kernels cannot be captured. They are then launched one by one, to the same end.
+            with suppress(Exception):
+                self._graph = self._capture(recording.inputs)
+
+    def _capture(self, copies: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
+        """A graph reads and writes fixed places. Capturing it runs nothing."""
+        graph, before = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+        # A kernel that waits for the host is found first: within a capture it would spoil the GPU.
+        with warnings.catch_warnings(action="ignore"):
+            torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._program(*copies)
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+        self._inputs = copies[len(self._fixed) :]
+        # Other threads may use the GPU meanwhile, as a loader's does to pin memory.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            self._outputs = self._program(*self._fixed, *self._inputs)
+        return graph
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
