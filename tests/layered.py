@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset
 
 from runner import BatchResult
+from runner.base.seeding import derive
 
 
 def images():
@@ -85,8 +86,40 @@ def mean_times_count(model, batch):
     return BatchResult(losses.sum() / count * count, count)
 
 
-CALLS = 0
-TICKS = itertools.count()
+class Telling(nn.Module):
+    """Each does something faint, that depends on a layout or on a kernel's side effect."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.stem, self.head = kind, nn.Linear(5, 8), nn.Linear(8, 3)
+        self.part = {
+            "unused_output": nn.BatchNorm1d(8, affine=False),
+            "group_norm": nn.Sequential(nn.Conv2d(2, 2, 1), nn.GroupNorm(1, 2)),
+            "encoder": nn.TransformerEncoderLayer(4, 2, 4, batch_first=True),
+        }.get(kind)
+
+    def forward(self, x):
+        h = self.stem(x)
+        if self.kind == "noise":
+            h = h + 1e-4 * torch.randn_like(h)
+        elif self.kind == "transposed_noise" and self.training:
+            h = h + 1e-4 * torch.randn_like(h.t()).t()
+        elif self.kind in ("view", "flatten"):
+            (h.view(-1) if self.kind == "view" else h.flatten()).clamp_(max=2.5)
+        elif self.kind == "unused_output":
+            self.part(h)
+        elif self.part:
+            shape = (2, 4) if self.kind == "encoder" else (2, 2, 2)
+            h = self.part(h.unflatten(1, shape)).flatten(1)
+        return self.head(h)
+
+
+def tick():
+    tick.calls += 1
+    return tick.calls
+
+
+CALLS, FIRST = 0, derive("weights", 0)
 
 
 class Habit(nn.Linear):
@@ -95,9 +128,17 @@ class Habit(nn.Linear):
     calls = 0
 
     def __init__(self, kind):
-        global CALLS, TICKS
+        global CALLS
         super().__init__(5, 3)
-        self.kind, self.seen, Habit.calls, CALLS, TICKS = kind, 0, 0, 0, itertools.count()
+        self.kind, self.seen, Habit.calls, CALLS, tick.calls = kind, 0, 0, 0, 0
+        self.ticks = itertools.cycle(range(20)) if kind == "counter" else None
+        self.function = torch.nn.functional.relu
+        if kind == "drawn_function":
+            # Seeds 0 and 1 choose differently.
+            self.function = [functional.relu, functional.silu][torch.initial_seed() == FIRST]
+        if kind == "drawn_hook":
+            shift = torch.rand(3)
+            self.register_forward_hook(lambda _, given, y: y + 1e-12 * shift)
         self.scale = torch.rand(()).item() if kind == "drawn_number" else 1
         self.mask = torch.rand(5) if kind == "drawn_tensor" else torch.ones(5)
 
@@ -111,11 +152,15 @@ class Habit(nn.Linear):
         elif self.training and self.kind == "global":
             late = CALLS = CALLS + 1
         elif self.training and self.kind == "counter":
-            late = next(TICKS)
+            late = next(self.ticks)
+        elif self.training and self.kind == "function":
+            late = tick()
+        elif self.kind == "short" and len(x) < 4:
+            x = x * random.random()
         elif self.kind == "python_random":
             late = 100 * (random.random() < 0.05)
         elif self.kind == "reads_data":
             late = 100 * (x.tolist()[0][0] > 2)
         elif self.kind == "permutes":
             x = x + 0.1 * x[torch.randperm(len(x))]
-        return super().forward(x) * (2 if late > 10 else 1)
+        return super().forward(self.function(x)) * (2 if late > 10 else 1)

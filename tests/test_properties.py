@@ -94,6 +94,7 @@ BASE = {
 # From the table in docs/resuming.md. The run has 10 epochs of 10 updates.
 SAME = {
     **{f"logger.{k}": v for k, v in {"mode": "disabled", "every": 3, "name": "x"}.items()},
+    **{"sweep.compile": True, "sweep.report": False},
     **{
         f"sweep.{k}": v
         for k, v in {"fail_fast": True, "stack": False, "share_prefix": False, "workers": 2}.items()

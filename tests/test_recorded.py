@@ -59,12 +59,17 @@ def test_each_seed_of_a_compiled_stack_equals_its_run_alone(sweep, problem):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        *((kind, "changes a Python value") for kind in ("attribute", "class", "global", "counter")),
+        *(
+            (kind, "changes a Python value")
+            for kind in ("attribute", "class", "global", "counter", "function")
+        ),
         ("python_random", "random numbers from Python"),
-        ("reads_data", "does not run under torch.vmap"),
+        ("reads_data", "cannot be recorded"),
         ("permutes", "through randperm"),
         ("drawn_number", "its seed changes more than"),
         ("drawn_tensor", "its seed changes more than"),
+        ("drawn_hook", "its seed changes more than"),
+        ("drawn_function", "its seed changes more than"),
     ],
 )
 def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, kind, reason):
@@ -75,6 +80,23 @@ def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, 
     assert forms(result) == ["called", "called"]
     assert result.run(3).summary["stack"]
     assert largest_gap(result.run(3).weights, train(*words, "seed=1", "lr_scale=2").weights) < 1e-12
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["noise", "transposed_noise", "view", "flatten", "unused_output", "group_norm", "encoder"],
+)
+def test_a_model_that_can_tell_how_it_is_computed_still_equals_its_run_alone(sweep, kind):
+    words = ("model._target_=layered.Telling", f"model.kind={kind}", "data.val=20", "data.size=16")
+    words += ("trainer.batch_size=8", "trainer.eval_every=50", "optimizer=sgd", "lr_scale=0.1,0.2")
+    assert_stacked_runs_equal_lone_ones(sweep, *words)
+
+
+def test_python_that_only_a_short_batch_reaches_is_not_frozen(sweep):
+    words = ("model._target_=layered.Habit", "model.kind=short", "data.size=14", "seed=0,1")
+    result, alone = sweep(*words, STACK), sweep(*words, "sweep.stack=false")
+    assert "go on alone: it draws random numbers from Python" in result.err
+    assert [run.record for run in result.runs] == [run.record for run in alone.runs]
 
 
 def test_a_mostly_frozen_model_is_stacked_seed_by_seed(sweep):

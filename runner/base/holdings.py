@@ -1,11 +1,12 @@
 """What a user's object holds, to tell whether using it has changed it."""
 
 import random
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import count, islice
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,6 +28,35 @@ def state_of(owner: Any) -> list[Any]:
 def generators_of(owner: Any) -> list[Any]:
     """Equal at two times if it has not drawn from a generator of its own."""
     return [_mark(v) for v in _held(owner, _DEEPEST, set()) if isinstance(v, _GENERATORS)]
+
+
+def code_of(model: torch.nn.Module, task: Any) -> list[Any]:
+    """All that has a say in scoring a batch: the task, the modules and their hooks."""
+    modules = [*model.modules(), *(task.modules() if isinstance(task, torch.nn.Module) else ())]
+    hooks = [
+        h for m in modules for own in (m._forward_pre_hooks, m._forward_hooks) for h in own.values()
+    ]
+    return [task, *modules, *hooks]
+
+
+def surroundings_of(owners: list[Any]) -> list[Any]:
+    """Equal at two times if they, their classes and their own modules' globals are unchanged."""
+    code = [each.func if isinstance(each, partial) else each for each in owners]
+    spaces = dict.fromkeys(
+        space
+        for each in code
+        if not str(each.__module__).startswith(("torch.", "runner."))
+        for space in (type(each), sys.modules.get(each.__module__, type(each)))
+    )
+    named = [[v for k, v in vars(space).items() if not k.startswith("__")] for space in spaces]
+    held = (value for owner in (*owners, *named) for value in _held(owner, _DEEPEST, set()))
+    # An iterator does not show where it stands, so it counts as changed.
+    return [object() if isinstance(value, Iterator) else _mark(value) for value in held]
+
+
+def python_generators() -> list[Any]:
+    """Equal at two times if nothing was drawn from Python's or NumPy's global generator."""
+    return [random.getstate(), state_of(np.random.get_state(legacy=False))]
 
 
 def outline_of(owner: Any) -> list[Any]:
@@ -55,13 +85,13 @@ def _parts(value: Any) -> Any:
     if isinstance(value, partial):
         return [value.func, *value.args, *value.keywords.values()]
     if isinstance(value, MethodType):
-        return [value.__self__]
+        return [value.__self__, id(value.__func__)]
     if isinstance(value, FunctionType):
         cells = []
         for cell in value.__closure__ or ():
             with suppress(ValueError):
                 cells.append(cell.cell_contents)
-        return [*cells, *(value.__defaults__ or ())]
+        return [value.__code__, *cells, *(value.__defaults__ or ()), *vars(value).values()]
     if isinstance(value, torch.nn.Module):
         own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
         return [*own, *map(value._buffers.get, sorted(value._non_persistent_buffers_set))]
@@ -86,8 +116,4 @@ def _mark(value: Any) -> Any:
         value = value.detach().cpu().to_dense().contiguous().reshape(-1).view(torch.uint8).numpy()
     if isinstance(value, np.ndarray):
         return hash(value.tobytes())
-    return (
-        repr(value)
-        if isinstance(value, int | float | str | np.generic | count | None)
-        else id(value)
-    )
+    return repr(value) if isinstance(value, int | float | str | np.generic | None) else id(value)

@@ -37,6 +37,8 @@ class Unit:
     runs: list[int]
     stacked: bool = False
     form: Form = "called"
+    # Whether the stack's layers may lay their outputs out in memory in a faster way than torch's.
+    relaid: bool = False
 
 
 @dataclass

@@ -1,24 +1,20 @@
 """A trial of a model, to see how much memory it takes and in which form it can be stacked."""
 
-import random
-import sys
 import textwrap
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from runner.base.errors import first_line, refusing_exit
-from runner.base.holdings import generators_of, state_of
+from runner.base.holdings import code_of, generators_of, surroundings_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.feed import Feed
 from runner.data.splits import Data
-from runner.records.manifest import Form
+from runner.records.manifest import Form, Unit
 from runner.schedules.bundle import MAIN, GroupRate
 from runner.stacking.recording import Unstackable
 from runner.stacking.stacked import assemble
@@ -30,6 +26,9 @@ from runner.training.scoring import evaluating, sums_of
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
 _MOST_STEPS = 20
+_FORMS: tuple[Form, ...] = ("recorded", "called")
+# Relative: for a value, and for a gradient, which jumps where rounding flips a ReLU.
+_TOLERANCES = {"fp64": (1e-10, 1e-10), "fp32": (2e-5, 0.005)}
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,7 @@ class Probe:
     obstacle: str | None = None
     # Why its update cannot be recorded, which a stack of several seeds needs.
     unrecordable: str | None = None
+    relaid: bool = False
 
 
 @refusing_exit()
@@ -56,9 +56,14 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
             return Probe(alone.size)
         if obstacle := alone.complete():
             return Probe(alone.size, obstacle)
-        unrecordable = alone.unrecordable or _mismatch(alone, "recorded", job.seed + 1)
-        obstacle = unrecordable and _mismatch(alone, "called", job.seed)
-    return Probe(alone.size, obstacle, unrecordable)
+        # The fastest that computes the same. Why the last of a form failed is its plainest reason.
+        reasons = {"recorded": alone.unrecordable}
+        for form in _FORMS[bool(alone.unrecordable) :]:
+            for relaid in (True, False):
+                reasons[form] = _mismatch(alone, Unit([], True, form, relaid))
+                if not reasons[form]:
+                    return Probe(alone.size, None, reasons["recorded"], relaid)
+    return Probe(alone.size, reasons["called"])
 
 
 class _Alone:
@@ -69,9 +74,9 @@ class _Alone:
         self._feed = Feed(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
         self._task = build_task(job, data, placement)
-        self._owners = [self._task, *model.modules()]
+        self._owners = code_of(model, self._task)
         self._generators = list(map(generators_of, self._owners))
-        self._python = _python_of(self._owners)
+        self._python = surroundings_of(self._owners)
         self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
         self.unrecordable = None
         if data.stream or data.train.collate:
@@ -98,11 +103,13 @@ class _Alone:
         while not (loss := self._next_loss()).isfinite() and self.step < _MOST_STEPS:
             pass
         loss.backward()
-        found = [p.grad for p in self._model.parameters() if p.grad is not None]
-        self.gradient = torch.cat([gradient.flatten() for gradient in found])
         with evaluating(self._model):
-            self.evaluated = self._loss("evaluation", 0, 0)
-        if self._python != _python_of(self._owners):
+            self.found = {
+                "gradient": [p.grad for p in self._model.parameters() if p.grad is not None],
+                "loss": [loss, self._loss("evaluation", 0, 0)],
+                "state": list(self._model.buffers()),
+            }
+        if self._python != surroundings_of(self._owners):
             self.unrecordable = "calling it changes a Python value"
         if self._generators != list(map(generators_of, self._owners)):
             return "it or its task draws from a generator of its own"
@@ -117,58 +124,45 @@ class _Alone:
 
     def _loss(self, *place: int | str) -> Tensor:
         reseed(*place, device=self.placement.device)
-        before = _python_generators()
         with self.placement.autocast():
             count, sums = sums_of(self._task(self._model, self.placement.batch(self.batch)))
-        if before != _python_generators():
-            self.unrecordable = "it draws random numbers from Python or NumPy"
         return sums["loss"] / count  # type: ignore[no-any-return]
 
 
-def _mismatch(alone: _Alone, form: Form, other_seed: int) -> str | None:
-    """Why the second row of a stack does not compute what the lone run does, if it does not."""
+def _mismatch(alone: _Alone, unit: Unit) -> str | None:
+    """Why the first row of such a stack does not compute what the lone run does, if it does not."""
     job, placement, steps = alone.job, alone.placement, range(1, alone.step + 1)
     rates = {slot: {MAIN: GroupRate(0.0, 0.0)} for slot in (0, 1)}
+    # The last lends its code to both.
+    members = [job, job if unit.form == "called" else replace(job, seed=job.seed + 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
-            members = [replace(job, seed=other_seed), job]
-            engine, feed = assemble(form, members, alone.data, placement)
+            engine, feed = assemble(unit, members, alone.data, placement)
             updates = zip(steps, feed.updates(steps), strict=True)
-            engine.advance(Step(number, 1, batches[:1], rates) for number, batches in updates)
-            evaluated = engine.evaluate([alone.batch])[1].means("")["loss"]
+            made = engine.advance(Step(n, 1, batches[:1], rates) for n, batches in updates)
+            totals = made[0][-1].totals, engine.evaluate([alone.batch])[0]
     except Unstackable as error:
         return str(error)
     except Exception as error:
         reason = first_line(error).partition(". ")[0].partition(": [")[0]
-        reason = textwrap.shorten(reason, 120, placeholder="...")
-        return f"it does not run under torch.vmap ({reason})"
-    states = engine.export(1)["optimizers"][MAIN]["state"].values()
-    gradient = torch.cat([next(iter(state.values())).flatten() for state in states])
-    tolerance = 0.05 if placement.precision == "bf16" or job.trainer.tf32 else 0.005
-    pairs: dict[str, Any]
-    pairs = {"gradient": (gradient, alone.gradient), "loss": (evaluated, alone.evaluated)}
-    for name, (stacked, lone) in pairs.items():
-        if not (stacked - lone).norm() <= tolerance * lone.norm():
+        what = "does not run under torch.vmap" if unit.form == "called" else "cannot be recorded"
+        return f"it {what} ({textwrap.shorten(reason, 120, placeholder='...')})"
+    states = engine.export(0)["optimizers"][MAIN]["state"].values()
+    found = {
+        "gradient": [next(iter(state.values())) for state in states],
+        "loss": [torch.tensor(each.means("")["loss"], dtype=torch.float64) for each in totals],
+        "state": list(engine.model.buffers()),
+    }
+    tolerances = _TOLERANCES.get("tf32" if job.trainer.tf32 else placement.precision, (0.05, 0.05))
+    for name, tensors in found.items():
+        stacked, lone = _joined(tensors), _joined(alone.found[name])
+        tolerance = tolerances[name == "gradient"] * lone.norm()
+        if stacked.shape != lone.shape or not (stacked - lone).norm() <= tolerance:
             return f"its {name} comes out differently in a stack"
     return None
 
 
-def _python_of(owners: list[Any]) -> list[Any]:
-    """The values that their code can see: attributes, hooks, classes' attributes and globals."""
-    modules = [owner for owner in owners if isinstance(owner, nn.Module)]
-    hooks = [
-        h for m in modules for h in (*m._forward_pre_hooks.values(), *m._forward_hooks.values())
-    ]
-    code = [each.func if isinstance(each, partial) else each for each in (*owners, *hooks)]
-    spaces = dict.fromkeys(
-        space
-        for each in code
-        if not each.__module__.startswith(("torch.", "runner."))
-        for space in (type(each), sys.modules.get(each.__module__, type(each)))
-    )
-    named = [[v for k, v in vars(space).items() if not k.startswith("__")] for space in spaces]
-    return list(map(state_of, (*owners, *hooks, *named)))
-
-
-def _python_generators() -> list[Any]:
-    return [random.getstate(), state_of(np.random.get_state(legacy=False))]
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    """An infinity, as in a mask, counts as 0."""
+    flat = [tensor.detach().to_dense().flatten().cpu().double() for tensor in tensors]
+    return torch.cat([torch.zeros(0), *flat]).nan_to_num(torch.nan, 0, 0)

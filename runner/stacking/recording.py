@@ -5,7 +5,8 @@ does the same, but takes seconds to import, and cannot give each row its own ran
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from runner.base.errors import RunnerError
+from runner.base.holdings import code_of, python_generators, surroundings_of
 
 aten = torch.ops.aten
 # Random values that depend on no tensor's values: by the shape of a tensor, or by a size.
@@ -30,8 +32,19 @@ class Unstackable(RunnerError):
     """Something that these runs do only works for one at a time."""
 
 
+@contextmanager
+def unchanged(model: torch.nn.Module, task: Any) -> Iterator[None]:
+    """Around a call of them: refuses what they do in Python, which a recording would freeze."""
+    generators, values = python_generators(), surroundings_of(code_of(model, task))
+    yield
+    if generators != python_generators():
+        raise Unstackable("it draws random numbers from Python or NumPy")
+    if values != surroundings_of(code_of(model, task)):
+        raise Unstackable("calling it changes a Python value")
+
+
 @dataclass(frozen=True)
-class Draw:
+class Noise:
     """One row's random values, from the global generator, as a lone run would draw them."""
 
     # The batch of the update that it belongs to.
@@ -46,7 +59,7 @@ class Recording:
     # All of those, as they were recorded.
     inputs: list[Tensor]
     constants: list[Tensor]
-    draws: list[Draw]
+    draws: list[Noise]
     # Those that its kernels write to.
     devices: set[torch.device]
 
@@ -59,7 +72,7 @@ class Scribe(TorchDispatchMode):
         self._batch = 0
         self._graph = fx.Graph()
         self._nodes = WeakTensorKeyDictionary()
-        self._draws: list[Draw] = []
+        self._draws: list[Noise] = []
         self._devices: set[torch.device] = set()
         self._inputs: list[tuple[Tensor, fx.Node]] = []
         self._constants: list[tuple[Tensor, fx.Node]] = []
@@ -79,7 +92,6 @@ class Scribe(TorchDispatchMode):
         for _, node in reversed(given := [*self._constants, *self._inputs]):
             if (first := next(iter(self._graph.nodes))) is not node:
                 first.prepend(node)
-        self._graph.eliminate_dead_code()
         program, inputs = fx.GraphModule({}, self._graph), [tensor for tensor, _ in given]
         return Recording(
             program, inputs, inputs[: len(self._constants)], self._draws, self._devices
@@ -128,7 +140,7 @@ class Scribe(TorchDispatchMode):
             drawn = op(shape if like is None else like.new_empty(shape), *rest, **kwargs)
             return drawn[1] if op is aten.native_dropout.default else drawn  # type: ignore[no-any-return]
 
-        self._draws.append(Draw(self._batch, make))
+        self._draws.append(Noise(self._batch, make))
         noise = self._add(torch.stack([make()] * rows), self._inputs)
         if op is aten.native_dropout.default:
             # What its gradient does to a gradient: mask it, and scale what is left.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.base.holdings import state_of
+from runner.base.holdings import code_of, state_of
 from runner.config.job import Job
 from runner.data.splits import Data
 from runner.stacking.recording import Unstackable
@@ -22,16 +22,18 @@ from runner.training.scoring import sums_of
 class Stack:
     """`rows` is a matrix of the trainable weights. `others` are the rest that are a row's own."""
 
-    def __init__(self, members: Sequence[Job], data: Data, placement: Placement) -> None:
+    def __init__(
+        self, members: Sequence[Job], data: Data, placement: Placement, relaid: bool
+    ) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self._placement, built, traits = placement, {}, []
+        self._placement, self._relaid, built, traits = placement, relaid, {}, []
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
             built[seed] = [*model.parameters(), *model.buffers()]
             traits.append(_all_but_tensors(model, task))
             if traits[-1] != traits[0]:
-                raise Unstackable("its seed changes more than its parameters and buffers")
+                raise Unstackable("its seed changes more than its state_dict")
         # They lend their code to the stack, and the model its state_dict to one row at a time.
         self.model, self.task = model, task
         if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
@@ -72,7 +74,7 @@ class Stack:
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            with Substitutes(self._placement.device):
+            with Substitutes(self._placement.device, self._relaid):
                 result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")
@@ -111,7 +113,7 @@ def _all_but_tensors(model: nn.Module, task: Any) -> list[Any]:
     own = [*task.parameters(), *task.buffers()] if isinstance(task, nn.Module) else []
     return [
         [(name, tensor.shape, tensor.requires_grad) for name, tensor in held],
-        [(type(owner).__name__, state_of(owner)) for owner in (*model.modules(), task, own)],
+        [(type(owner).__name__, state_of(owner)) for owner in (*code_of(model, task), own)],
     ]
 
 

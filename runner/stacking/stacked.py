@@ -15,9 +15,9 @@ from runner.config.job import Job
 from runner.data.feed import Feed, SeedsFeed
 from runner.data.splits import Data
 from runner.records.history import Row
-from runner.records.manifest import Form
+from runner.records.manifest import Unit
 from runner.schedules.bundle import MAIN
-from runner.stacking.recording import Draw, Scribe, Unstackable
+from runner.stacking.recording import Noise, Scribe, Unstackable, unchanged
 from runner.stacking.replays import Replay
 from runner.stacking.rows import RowOptimizer, columns
 from runner.stacking.stack import Stack
@@ -36,15 +36,15 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def assemble(
-    form: Form, members: Sequence[Job], data: Data, placement: Placement
+    unit: Unit, members: Sequence[Job], data: Data, placement: Placement
 ) -> tuple["StackedEngine", Feed]:
     """An engine with a slot for each job, and the feed that suits it."""
-    engine = StackedEngine(members, data, placement, form)
+    engine = StackedEngine(members, data, placement, unit)
     given = members[0], placement.data(data), 0, placement.device
-    if form == "called":
+    if unit.form == "called":
         return engine, Feed(*given)
     feed = SeedsFeed(*given, engine.seeds)
-    if form == "compiled":
+    if unit.form == "compiled":
         # Both shapes of an epoch now, while a signal need not wait for an update.
         for step in (1, min(feed.timeline.steps_per_epoch, members[0].updates)):
             (batches,) = feed.updates(range(step, step + 1))
@@ -60,11 +60,11 @@ class StackedEngine:
     """
 
     def __init__(
-        self, members: Sequence[Job], data: Data, placement: Placement, form: Form
+        self, members: Sequence[Job], data: Data, placement: Placement, unit: Unit
     ) -> None:
-        self._job, self._placement, self._form = members[0], placement, form
+        self._job, self._placement, self._form = members[0], placement, unit.form
         self.longest_block = 1
-        self.stack = stack = Stack(members, data, placement)
+        self.stack = stack = Stack(members, data, placement, unit.relaid)
         self.model, self.task = stack.model, stack.task
         self._weights = Weights(stack.model, self._job.trainer.save == "trainable")
         self._optimizer = RowOptimizer(stack.rows, stack.shapes, members)
@@ -162,12 +162,12 @@ class StackedEngine:
         tensors, structure = tree_flatten((self._state, batches, table))
         copies = [tensor.clone() for tensor in tensors]
         state, batches, table = tree_unflatten(copies, structure)
-        with Scribe(copies) as scribe:
+        with unchanged(self.model, self.task), Scribe(copies) as scribe:
             names, numbers = self._update(state, batches, table, scribe.begin)
         state, compiled = tree_leaves(self._state), self._form == "compiled"
         return Replay(scribe.finish([numbers]), state, compiled), names
 
-    def _noise(self, draws: Sequence[Draw], step: int) -> list[Tensor]:
+    def _noise(self, draws: Sequence[Noise], step: int) -> list[Tensor]:
         """What each row would draw alone."""
         drawn: list[list[Tensor]] = []
         for seed in self.seeds if draws else ():

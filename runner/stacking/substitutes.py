@@ -13,17 +13,35 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from runner.stacking.convolutions import conv1d
+from runner.stacking.recording import Unstackable
 
 
 class Substitutes(TorchFunctionMode):
-    def __init__(self, device: torch.device) -> None:
+    """If `relaid`, results may have another layout than torch's, which a model can tell."""
+
+    def __init__(self, device: torch.device, relaid: bool) -> None:
         super().__init__()
-        self._table = _ANYWHERE | (_ON_A_CPU if device.type == "cpu" else {})
+        self._relaid, self._reshaped = relaid, list[tuple[Tensor, int]]()
+        on_a_cpu = _RELAID_ON_A_CPU if device.type == "cpu" else {}
+        self._table = _ALWAYS | (_RELAID | on_a_cpu if relaid else {functional.dropout: _dropout})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, substitute = kwargs or {}, self._table.get(func)
         result = substitute(*args, **kwargs) if substitute and args else NotImplemented
-        return func(*args, **kwargs) if result is NotImplemented else result
+        result = func(*args, **kwargs) if result is NotImplemented else result
+        if self._relaid and getattr(func, "__name__", "") in _VIEWS_OR_COPIES and args:
+            self._reshaped += [(t, t._version) for t in map(_below_vmap, (args[0], result))]
+        return result
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if any(tensor._version != version for tensor, version in self._reshaped):
+            raise Unstackable("it writes to a reshaped tensor")
+
+
+def _below_vmap(tensor: Tensor) -> Tensor:
+    functorch = torch._C._functorch
+    return functorch.get_unwrapped(tensor) if functorch.is_batchedtensor(tensor) else tensor
 
 
 class _WithRows(torch.autograd.Function):
@@ -94,6 +112,12 @@ def _view(x: Tensor, *shape: Any, **keys: Any) -> Any:
     return NotImplemented if keys or isinstance(shape[0], torch.dtype) else x.reshape(*shape)
 
 
+def _dropout(x: Tensor, **keys: Any) -> Tensor:
+    """torch draws a mask in the order of the memory, and vmap in that of the dimensions."""
+    order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
+    return functional.dropout(x.permute(order), **keys).permute([*map(order.index, range(x.ndim))])
+
+
 def _by_channel(function: Callable[..., Tensor], x: Tensor, *tensors: Tensor | None) -> Any:
     """One call for all rows, with their channels side by side, and the channels last in memory."""
 
@@ -140,7 +164,7 @@ def _embedding(ids: Tensor, weight: Tensor, **keys: Any) -> Any:
     def each(ids: Tensor, weights: Tensor) -> Tensor:
         return torch.stack(list(map(partial(functional.embedding, **keys), ids, weights)))
 
-    return _WithRows.apply(each, ids, weight)
+    return NotImplemented if keys.get("max_norm") else _WithRows.apply(each, ids, weight)
 
 
 def _attention(*given: Any, attn_mask: Tensor | None = None, **keys: Any) -> Any:
@@ -159,15 +183,19 @@ def _attention(*given: Any, attn_mask: Tensor | None = None, **keys: Any) -> Any
 
 
 _POOLS = (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d)
-_ANYWHERE: dict[Any, Callable[..., Any]] = {
+# Which of the two these give depends on the layout, and decides where a later write goes.
+_VIEWS_OR_COPIES = {"view", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_ALWAYS: dict[Any, Callable[..., Any]] = {
+    functional.embedding: _embedding,
+    functional.scaled_dot_product_attention: _attention,
+}
+_RELAID: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.cross_entropy: _cross_entropy,
     functional.conv1d: conv1d,
-    functional.embedding: _embedding,
-    functional.scaled_dot_product_attention: _attention,
     Tensor.view: _view,
 }
-_ON_A_CPU: dict[Any, Callable[..., Any]] = {
+_RELAID_ON_A_CPU: dict[Any, Callable[..., Any]] = {
     functional.conv2d: _conv2d,
     functional.batch_norm: _batch_norm,
     **{pool: partial(_pool, pool) for pool in _POOLS},

@@ -8,7 +8,7 @@ from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
 from runner.records.folder import previous_run
-from runner.records.manifest import Form
+from runner.records.manifest import Unit
 from runner.records.summary import Summary
 from runner.stacking.stacked import assemble
 from runner.sweep.host import Wrapper
@@ -24,8 +24,8 @@ class Assignment:
     """A unit's jobs, as a worker gets them."""
 
     jobs: dict[int, Job]
-    # That of their stack, if they are one.
-    form: Form | None
+    # If they train as one.
+    stack: Unit | None
     wrapper: Wrapper
 
     def perform(self, services: Services) -> Endings:
@@ -34,9 +34,9 @@ class Assignment:
 
     def _train(self, services: Services) -> Endings:
         jobs = list(self.jobs.values())
-        whole = not self.form or services.processes.lead(partial(_still_a_stack, jobs))
+        whole = not self.stack or services.processes.lead(partial(_still_a_stack, jobs))
         if len(jobs) > 1 and whole:
-            stacker = partial(assemble, self.form) if self.form else None
+            stacker = partial(assemble, self.stack) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
                 return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}

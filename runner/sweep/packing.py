@@ -171,7 +171,7 @@ class Packer:
                 self._notes.append(f"Not stacked across seeds: {why}.")
             form, width = self._form(family, found), self._width(found)
             parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
-            stacks += [Unit(part, stacked=True, form=form) for part in parts]
+            stacks += [Unit(part, True, form, found.relaid) for part in parts]
         return stacks
 
     def _obstacle(self, family: list[int], forced: bool) -> str | None:
@@ -203,7 +203,8 @@ class Packer:
     def _model(self, number: int) -> str:
         job, apart = self._jobs[number], self._apart[number]
         keys = [word for word in apart if word.startswith("model.")]
-        return " ".join([f"model={job.option(job.model)}", *keys])
+        task = [f"task={job.option(job.task)}"] * (not job.task.built_in)
+        return " ".join([f"model={job.option(job.model)}", *keys, *task])
 
     def _form(self, family: list[int], found: Probe) -> Form:
         job = self._jobs[family[0]]

@@ -142,9 +142,9 @@ class Sweep(ExitStack):
             together = allowed and jobs.keys() >= set(unit.runs)
             for runs in [unit.runs] if together else [[number] for number in unit.runs]:
                 if left.keys() & runs:
-                    form = unit.form if unit.stacked and together else None
+                    stack = unit if unit.stacked and together else None
                     wrapper = self._host.wrapper(jobs[runs[0]])
-                    waiting.append(Assignment({n: jobs[n] for n in runs}, form, wrapper))
+                    waiting.append(Assignment({n: jobs[n] for n in runs}, stack, wrapper))
         waiting, failed = by_data(waiting, lambda unit: next(iter(unit.jobs.values()))), False
         with closing(self._perform(waiting, first.sweep.workers)) as units:
             for endings in units:
