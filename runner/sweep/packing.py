@@ -33,6 +33,8 @@ _WIDEST = 24
 # A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
 # has to fault its pages in anew.
 _CACHE, _KEPT = 32 * _MB, 256 * _MB
+# Without the faster layers, a stack shares only overhead, which a larger run has little of.
+_GAINS_UNAIDED = 4 * _MB
 # Work is a run's size times its updates. For each worker, this much repays a cold compilation.
 _WORK_TO_COMPILE = 100_000 * _MB
 # And this much in all, about two seconds, repays starting workers.
@@ -193,7 +195,8 @@ class Packer:
         found, model = self._probe(family[0], self._largest), self._model(family[0])
         if obstacle := found.obstacle or (found.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
-        if found.size >= self._largest:
+        slow = self._minds_the_cache and not found.relaid and found.size >= _GAINS_UNAIDED
+        if slow or found.size >= self._largest:
             outcome = (
                 "would not fit in memory" if 2 * found.size >= self._room else "would not gain"
             )
