@@ -6,6 +6,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gc
 import signal
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -39,6 +40,9 @@ def empty_working_folder(tmp_path, monkeypatch):
 def cli(capfd, monkeypatch, request):
     """Call the command in this process. Figures take most of a small run's time, so they are
     drawn only for tests marked `figures`."""
+    # In this process, where a test can watch them.
+    for module in ("publish", "study_publish"):
+        monkeypatch.setattr(f"runner.report.{module}.aside", nullcontext)
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("runner.report.traces.draw_run", lambda *_: None)
         monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")

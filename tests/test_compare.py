@@ -9,6 +9,7 @@ from PIL import Image
 from pytest import approx
 
 from runner.report import style
+from runner.report.aside import aside
 
 from made_up import write_run
 from support import launch
@@ -197,6 +198,16 @@ def test_compare_imports_neither_torch_nor_the_runs_code(add):
     assert result.status == 0
     assert "matplotlib" in imported
     assert not imported & {"torch", "trap"}
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_figure_is_drawn_aside_and_its_error_is_raised_here(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr("threading.active_count", lambda: 1)
+    with aside(os.getppid) as result:
+        assert result() == os.getpid()
+    with aside(lambda: 1 / 0) as result, pytest.raises(ZeroDivisionError):
+        result()
 
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "=1+1", r"$\frac{$", "_hidden", "\x1b[2J日本語"]
