@@ -20,7 +20,9 @@ def program() -> None:
     # Python would otherwise walk torch's million objects again and again, and once more to exit.
     gc.set_threshold(50_000)
     status = main(sys.argv[1:])
-    gc.freeze()
+    if ranks.world_size() == 1:
+        # What is frozen is never destroyed, and gloo aborts if its threads outlive Python.
+        gc.freeze()
     sys.exit(status)
 
 

@@ -5,6 +5,7 @@ has failed or left sends that instead, so the others never wait on it. Tensors t
 on GPUs and over gloo on CPUs.
 """
 
+import gc
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -103,6 +104,8 @@ class Distributed(Processes):
             messages = self._gather("left", status)
             while any(kind != "left" for kind, _ in messages):
                 messages = self._gather("left", status)
+            # Garbage that holds the group would keep its threads alive until Python exits.
+            gc.collect()
             dist.destroy_process_group()
             return int(messages[0][1])
         return status or 1
