@@ -35,6 +35,7 @@ trainer:
   save: all
   device: auto
   precision: fp32
+  parallel: ddp
   compile: false
   tf32: false
   deterministic: false

@@ -1,6 +1,6 @@
 # @package _global_
-# One SLURM job for each run of a sweep. A job that is about to run out of time
-# saves a checkpoint, goes back into the queue, and continues.
+# One SLURM job for each stack, tree or lone run of a sweep. A job that is about
+# to run out of time saves a checkpoint, goes back into the queue, and continues.
 defaults:
   - override /hydra/launcher: submitit_slurm
 

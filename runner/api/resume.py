@@ -1,12 +1,15 @@
 """`python -m runner resume DIR [key=value ...]`."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import Any
 
 from runner.api.launch import conclude_sweep, launch_study, run_alone
+from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute
 from runner.base.ranks import world_size
@@ -14,12 +17,14 @@ from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Origin, read_job
 from runner.config.overrides import key_of, literal, without
 from runner.hydra_app.compose import overridden
-from runner.hydra_app.grammar import tidy
+from runner.hydra_app.grammar import single_value, tidy
 from runner.records import summary
 from runner.records.charter import read_charter
 from runner.records.folder import CHARTER, MANIFEST, is_run, read_config
-from runner.records.manifest import read_manifest
+from runner.records.manifest import Manifest, read_manifest
 from runner.sweep.host import Host
+
+_HERE = "hydra/launcher=runner"
 
 
 def resume(name: str, words: list[str]) -> int:
@@ -55,6 +60,7 @@ def _study(folder: Path, overrides: list[str]) -> int:
 
 def _sweep(folder: Path, overrides: list[str]) -> int:
     manifest = read_manifest(folder)
+    slurm, overrides = _launcher(manifest, folder, overrides)
     stored = manifest.jobs(folder, manifest.processes)
     jobs = [overridden(job, overrides) for job in manifest.jobs(folder, world_size())]
     for before, after in zip(stored, jobs, strict=True):
@@ -67,10 +73,38 @@ def _sweep(folder: Path, overrides: list[str]) -> int:
     def sweep() -> None:
         from runner.sweep.rounds import Sweep
 
-        with _in_project(jobs[0].origin, jobs[0].folder), Sweep(Host(folder)) as resumed:
+        with _in_project(jobs[0].origin, jobs[0].folder), Sweep(Host(folder, slurm)) as resumed:
             resumed.resume(manifest, jobs)
 
     return conclude_sweep(sweep, folder, jobs[0].compare, jobs[0].sweep.report)
+
+
+def _launcher(
+    manifest: Manifest, folder: Path, overrides: list[str]
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """The keys of the SLURM launcher that a sweep goes on with, and the other overrides."""
+    if _HERE in overrides:
+        return None, [word for word in overrides if word != _HERE]
+    if not manifest.slurm:
+        if any(folder.glob(".submitit/**/*.sh")):
+            console.warn(
+                "This sweep has not stored its launcher, so it goes on in this process.\n"
+                "To use SLURM, give its first command again, with this hydra.sweep.dir."
+            )
+        return None, overrides
+    if not shutil.which("sbatch") or world_size() > 1:
+        raise ConfigError(
+            "This sweep trains on SLURM, and cannot submit its jobs from here.",
+            f"Resume it on a login node. To train in this process, add {_HERE}.",
+        )
+    keys, rest = dict(manifest.slurm), []
+    for word in overrides:
+        key, value = single_value(word) or ("", None)
+        if key.startswith("hydra.launcher.") and key.removeprefix("hydra.launcher.") in keys:
+            keys[key.removeprefix("hydra.launcher.")] = value
+        else:
+            rest.append(word)
+    return keys, rest
 
 
 @contextmanager

@@ -33,6 +33,18 @@ class Stop:
         self.signal: int | None = None
         self._numbers, self._worker = numbers, worker
         self._process, self._first_at = os.getpid(), 0.0
+        self._warned: int | None = None
+
+    @classmethod
+    def under_launcher(cls) -> "Stop":
+        """submitit ignores the SIGTERM of `scontrol requeue`, and requeues a job from its handler
+        of SLURM's warning. The run must be saved at either, and before that handler is called."""
+        warnings = [number for number in PREEMPTION if callable(signal.getsignal(number))]
+        return cls([*SIGNALS, *warnings], worker=True) if warnings else cls()
+
+    def pass_on_warning(self) -> None:
+        if self._warned:
+            signal.raise_signal(self._warned)
 
     @property
     def requested(self) -> bool:
@@ -52,7 +64,7 @@ class Stop:
         """Around long work that leaves nothing to save: a signal ends it where it is."""
 
         def stop(number: int, frame: Any) -> None:
-            self.signal = number
+            self.signal, self._warned = number, number if number in PREEMPTION else None
             raise Stopped(number)
 
         with _handling(self._numbers, stop):
@@ -62,6 +74,8 @@ class Stop:
     def _note(self, number: int, frame: Any) -> None:
         if os.getpid() != self._process:
             return  # A loader worker, just forked.
+        if number in PREEMPTION:
+            self._warned = number
         if self.signal is None:
             self.signal, self._first_at = number, time.monotonic()
             if not (self._worker or console.muted):

@@ -109,6 +109,10 @@ class Job:
     def streams(self) -> bool:
         return self.examples == 0
 
+    @property
+    def sharded(self) -> bool:
+        return self.trainer.parallel == "fsdp" and self.processes > 1
+
     def sized(self, examples: int | None, tokens: int | None) -> "Job":
         """As it is for data of so many examples, each of so many tokens."""
         if tokens in (None, self.tokens) or not counts_tokens(self.config):

@@ -50,7 +50,10 @@ _TABLE = {
         *("logger", "sweep", "compare", "study", "limits", "trainer.checkpoint_every"),
         *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers", "metrics"),
     ),
-    Role.ROUNDING: ("trainer.device", "trainer.compile", "trainer.tf32", "trainer.deterministic"),
+    Role.ROUNDING: (
+        *("trainer.device", "trainer.parallel", "trainer.compile", "trainer.tf32"),
+        "trainer.deterministic",
+    ),
     Role.ROUNDING | Role.UPDATE_SIZE: ("trainer.batch_size", "trainer.gradient_accumulation_steps"),
     Role.UPDATE_SIZE: ("processes",),
     Role.LENGTH | Role.SCHEDULE | Role.BRANCH: ("trainer.max_epochs", "trainer.max_steps"),

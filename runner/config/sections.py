@@ -114,6 +114,7 @@ class TrainerKeys:
     save: Annotated[str, choice("all", "trainable")] = "all"
     device: Annotated[str, _device] = "auto"
     precision: Annotated[str, choice("fp32", "bf16", "fp16", "fp64")] = "fp32"
+    parallel: Annotated[str, choice("ddp", "fsdp")] = "ddp"
     compile: Flag = False
     tf32: Flag = False
     deterministic: Flag = False

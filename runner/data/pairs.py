@@ -37,7 +37,10 @@ class Tensors(Batched):
 
     def take(self, rows: Tensor) -> list[Tensor]:
         batch = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors]
-        return [batch[0] / 255, *batch[1:]] if self._pixels else batch
+        if self._pixels:
+            # By a tensor: CUDA multiplies by a number's reciprocal, which rounds otherwise.
+            batch[0] = batch[0] / batch[0].new_full((), 255)
+        return batch
 
     def to(self, device: torch.device) -> "Tensors":
         return Tensors([tensor.to(device) for tensor in self.tensors], self._pixels)

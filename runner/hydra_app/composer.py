@@ -14,19 +14,30 @@ from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
-from runner.hydra_app.compose import as_hydra_job, flags_of, folder_at, make_job, result_of, typed
+from runner.hydra_app.compose import (
+    as_hydra_job,
+    flags_of,
+    folder_at,
+    make_job,
+    resolving,
+    result_of,
+    typed,
+)
 from runner.sweep.host import Host, Wrapper, moved
 from runner.sweep.vetting import require_comparable, vet
 
 if TYPE_CHECKING:
     from runner.training.services import Services
 
+SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
+
 _CHECKED_IN_SILENCE = 200
 
 
 class Composer(Host):
     def __init__(self, context: HydraContext, master: DictConfig) -> None:
-        super().__init__(folder_at(master, "hydra.sweep.dir"))
+        folder = folder_at(master, "hydra.sweep.dir")
+        super().__init__(folder, _slurm_keys(master, folder))
         self._context, self._master = context, master
         # These settings of Hydra's work on one job at a time.
         keys = ("hydra.callbacks", "hydra.job.chdir", "hydra.output_subdir")
@@ -47,6 +58,7 @@ class Composer(Host):
 
     def check(self, jobs: Sequence[Job], services: "Services", **how: bool) -> list[Job]:
         """Find the other mistakes. `how` is for `vet`."""
+        how = {**how, "here": False} if self.slurm else how
 
         def checked(job: Job) -> Job:
             try:
@@ -109,6 +121,18 @@ class Composer(Host):
             raise error
         self._dropped = dict.fromkeys(keys, error) | self._dropped
         return self.compose(without(overrides, *keys))
+
+
+def _slurm_keys(master: DictConfig, folder: Path) -> dict[str, Any] | None:
+    if master.hydra.launcher._target_ != SLURM_LAUNCHER:
+        return None
+    with resolving(master):
+        keys: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
+    del keys["_target_"]
+    # From the sweep's folder if it lies there, so that the folder can be moved.
+    logs = folder_at(master, "hydra.launcher.submitit_folder")
+    logs = logs.relative_to(folder) if logs.is_relative_to(folder) else logs
+    return {**keys, "submitit_folder": str(logs)}
 
 
 def _under_hydra(

@@ -1,7 +1,5 @@
 """A sweep's job under another launcher, perhaps in another process or on another machine."""
 
-import os
-import signal
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,21 +20,17 @@ from runner.sweep.announcing import result_line
 
 def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
     """The task function that Hydra's launchers call."""
-    # submitit ignores SIGTERM, and requeues a job from its handler of SLURM's warning.
-    # That handler must wait until the run is saved.
-    requeues = [number for number in PREEMPTION if callable(signal.getsignal(number))]
-    stop = Stop([signal.SIGINT, *requeues]) if requeues else Stop()
+    stop = Stop.under_launcher()
 
     from runner.sweep.assignments import attempt
     from runner.training.services import Services
 
     job = _job(flags, config)
     summary = attempt(job, Services(stop=stop))
-    if stop.signal in requeues:
-        if summary and summary.finished:
-            stop.signal = None
-        else:
-            os.kill(os.getpid(), stop.signal)
+    if summary and summary.finished and stop.signal in PREEMPTION:
+        stop.signal = None
+    elif not (summary and summary.finished):
+        stop.pass_on_warning()
     if summary or not stop.requested:
         console.say(f"{job.name}: {result_line(job, summary)}")
     stop.raise_if_requested()

@@ -14,7 +14,7 @@ from runner.base.files import shown
 from runner.config.job import Job, read_section
 from runner.config.sections import LimitKeys
 from runner.hydra_app.compose import flags_of, resolve, result_of, typed
-from runner.hydra_app.composer import Composer
+from runner.hydra_app.composer import SLURM_LAUNCHER, Composer
 from runner.hydra_app.elsewhere import score
 from runner.hydra_app.grammar import expand
 from runner.records.results import Result
@@ -30,7 +30,7 @@ def sweep(
     params: Mapping[str, Any],
     overrides: Sequence[str],
 ) -> None:
-    ours = launches_here(master)
+    ours = is_ours(master)
     composer = Composer(context, master)
     most = read_section(LimitKeys, resolve(master, ["limits"]), "limits").jobs
     jobs = composer.read(expand(params, overrides, context.config_loader, most))
@@ -44,18 +44,21 @@ def sweep(
         added = list(sweep.jobs.values())
         console.say(f"Sweep of {overview(added, len(jobs))}, in {shown(composer.folder)}")
         warn_once(added)
+        if composer.slurm and (mode := master.hydra.sweep.get("mode")):
+            # As Hydra's launcher does.
+            composer.folder.chmod(int(str(mode), 8))
         if ours:
             sweep.run()
         else:
             hand_to_launcher(context, task, master, sweep.hand_over())
 
 
-def launches_here(master: DictConfig) -> bool:
-    """Whether the launcher is ours."""
-    ours = bool(master.hydra.launcher._target_ == _OUR_LAUNCHER)
-    if not ours and ranks.world_size() > 1:
+def is_ours(master: DictConfig) -> bool:
+    """Whether a `Sweep` trains the jobs, or has SLURM train them. Other launchers get them."""
+    target = master.hydra.launcher._target_
+    if target != _OUR_LAUNCHER and ranks.world_size() > 1:
         raise ConfigError("Another launcher cannot run under torchrun.", "Remove hydra/launcher=.")
-    return ours
+    return target in (_OUR_LAUNCHER, SLURM_LAUNCHER)
 
 
 def hand_to_launcher(

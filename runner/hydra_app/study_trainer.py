@@ -22,7 +22,7 @@ from runner.config.roles import FINGERPRINT
 from runner.config.sections import CompareKeys, StudyKeys
 from runner.hydra_app.composer import Composer
 from runner.hydra_app.grammar import expand, single_value, swept_keys
-from runner.hydra_app.launching import hand_to_launcher, launches_here
+from runner.hydra_app.launching import hand_to_launcher, is_ours
 from runner.hydra_app.request import Request
 from runner.records.folder import require_same_data
 from runner.records.results import Result, collect, ours
@@ -48,7 +48,7 @@ class StudyTrainer(Trainer):
         refuse_swept(swept := swept_keys(expanded), "optimizer.lr")
         if not swept and not request.keys & {"scheduler", "scheduler._target_"}:
             expanded, swept = expand({}, [_USUAL_ENTRIES, *expanded[0]], None), ["scheduler"]
-        self._here = launches_here(request.config)
+        self._here = is_ours(request.config)
         self._composer = _Composer(request.context, request.config)
         jobs = self._composer.read(expanded)
         for job in jobs:

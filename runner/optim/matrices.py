@@ -17,8 +17,10 @@ class MuonWithAdamW(torch.optim.Optimizer):
         # torch's Muon takes two dimensions only, so it is given each kernel as a matrix.
         self._views: list[tuple[torch.Tensor, torch.Tensor]] = []
         for group in matrices:
-            views = [p.detach().view(len(p), -1) for p in group["params"]]
-            self._views += zip(group["params"], views, strict=True)
+            views = [p if p.ndim == 2 else p.detach().view(len(p), -1) for p in group["params"]]
+            self._views += [
+                (p, v) for p, v in zip(group["params"], views, strict=True) if v is not p
+            ]
             group["params"] = views
         self._parts = [
             kind(used, **keys)
@@ -32,6 +34,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for parameter, view in self._views:
+            # Its memory may have moved, as when something assigns to its `.data`.
+            view.set_(parameter.detach().view(view.shape))
             view.grad = None if parameter.grad is None else parameter.grad.reshape(view.shape)
         groups = iter(self.param_groups)
         for part in self._parts:

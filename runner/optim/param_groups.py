@@ -18,10 +18,15 @@ from runner.schema import targets
 from runner.schema.parts import Part
 
 
-def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
+def require_trainable(job: Job, model: nn.Module) -> list[nn.Parameter]:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ConfigError(f"{job.model} has no parameter to train.", "Unfreeze one.")
+    return trainable
+
+
+def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
+    trainable = require_trainable(job, model)
     _require_shapes(job, trainable)
     taken = sort_parameters(job.param_groups, model)
     named = {parameter for parameters in taken.values() for parameter in parameters}

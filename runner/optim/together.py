@@ -104,7 +104,12 @@ class Optimizers:
         self.param_groups = [{"params": parameters}]
         # Whether the weights that are judged are other than those that train.
         self.has_modes = ema is not None or any(member.has_modes for member in members)
-        self.fused = all(g.get("fused") for m in members for g in m.optimizer.param_groups)
+        # Not fused SGD: told to skip its first step, it keeps a momentum that was never set.
+        self.fused = all(
+            isinstance(member.optimizer, torch.optim.Adam) and group.get("fused")
+            for member in members
+            for group in member.optimizer.param_groups
+        )
 
     def prepare(self, rates: Rates) -> dict[str, float | None]:
         """Clear the gradients and set the rates. Returns the rates by their names in a row."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from runner.base.errors import ConfigError
 from runner.base.files import absolute, known_fields, read_record, write_json
@@ -56,6 +56,8 @@ class Manifest:
     threads: int | None = None
     # Whether Hydra's settings need every run to have this process to itself.
     solitary: bool = False
+    # The launcher's keys, if its runs train on SLURM.
+    slurm: dict[str, Any] | None = None
 
     def unpacked(self, numbers: Iterable[int]) -> list[int]:
         packed = {number for unit in self.units for number in unit.runs}

@@ -4,6 +4,7 @@ import os
 import secrets
 import shlex
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from io import BytesIO
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from runner.base import console
-from runner.base.errors import first_line
+from runner.base.errors import ConfigError, first_line
 from runner.base.files import shown
 from runner.config.sections import LoggerKeys
+from runner.records import summary
 
 # Seconds to wait for the server, when a run opens and when it closes.
 _OPENING, _CLOSING = 10, 60
@@ -24,11 +26,11 @@ class Wandb:
     """The connection to wandb. It remembers a failure, so that a sweep waits and warns once."""
 
     def __init__(self) -> None:
-        self._unusable: set[str] = set()
+        self.unusable: set[str] = set()
 
     def load(self, keys: LoggerKeys) -> None:
         """Import it now, so that forked workers need not. `open` reports a failure."""
-        if (mode := _mode(keys.mode)) != "disabled":
+        if (mode := _mode(keys.mode, os.environ.get("WANDB_MODE"))) != "disabled":
             with suppress(Exception):
                 _imported(mode)
 
@@ -42,59 +44,97 @@ class Wandb:
         config: dict[str, Any],
         earlier: Mapping[str, Any] | None = None,
         job_type: str = "train",
+        stands_alone: bool = True,
     ) -> "Mirror":
-        """`earlier` is the `Mirror.record` of a run to continue."""
-        record = {"id": secrets.token_hex(4), "sent": 0, **(earlier or {})}
-        wanted = _mode(keys.mode)
-        modes = {"disabled": [], "offline": ["offline"]}.get(wanted, ["online", "offline"])
-        problem, asked = None, False
-        for mode in (mode for mode in modes if mode not in self._unusable):
+        """`earlier` is the `Mirror.record` of a run to continue.
+
+        Only a run that `stands_alone`, for the whole command, takes the id that an agent gives.
+        """
+        given = os.environ.get("WANDB_RUN_ID") if stands_alone else None
+        record = {"id": given or secrets.token_hex(4), "sent": 0, **(earlier or {})}
+        wanted, problem = _mode(keys.mode, os.environ.get("WANDB_MODE")), None
+        for mode in (mode for mode in ("online", "offline") if mode not in self.unusable):
+            asked = False
             try:
-                wandb = _imported(mode)
-                if mode == "online" and not _has_key():
+                if wanted != "disabled":
+                    wandb = _imported(wanted)
+                    settings = wandb.setup(wandb.Settings(silent=True)).settings
+                    # `wandb offline` and `wandb disabled` write to a settings file.
+                    wanted = _mode(wanted, settings.mode if settings.mode != "online" else None)
+                if wanted == "disabled" or (wanted, mode) == ("offline", "online"):
+                    continue
+                if mode == "online" and not wandb.login(prompt=False, verify=False):
                     if wanted == "online":
                         raise RuntimeError("no API key; run `wandb login`")
                     continue
                 asked = True
+                # While this is set, wandb gives every run the agent's id.
+                settings.sweep_id = os.environ.get("WANDB_SWEEP_ID") if stands_alone else None
                 run = wandb.init(
                     id=record["id"],
                     resume="allow" if earlier and mode == "online" else None,
-                    project=keys.project or os.environ.get("WANDB_PROJECT", "runner"),
+                    project=keys.project or settings.project or "runner",
                     entity=keys.entity,
-                    name=keys.name or name,
-                    group=keys.group or group,
-                    job_type=job_type,
+                    name=keys.name or settings.run_name or name,
+                    group=keys.group or settings.run_group or group,
+                    job_type=settings.run_job_type or job_type,
                     tags=keys.tags or None,
                     config=config,
-                    dir=folder,
+                    dir=os.environ.get("WANDB_DIR") or folder,
                     mode=mode,
                     reinit="create_new",
-                    # Console capture would store every redraw of the progress bars.
                     settings=wandb.Settings(
-                        console="off", silent=True, init_timeout=_OPENING, finish_timeout=_CLOSING
+                        # Console capture would store every redraw of the progress bars.
+                        console="off",
+                        silent=True,
+                        init_timeout=_OPENING,
+                        finish_timeout=_CLOSING,
+                        finish_timeout_raises=True,
                     ),
                 )
             except Exception as error:
-                self._unusable.add(mode)
+                self.unusable.add(mode)
                 problem = problem or _gist(error)
                 if mode == "online" and asked:
-                    # wandb still holds the id of a run that timed out, and refuses it.
-                    record.update(id=secrets.token_hex(4), sent=0)
+                    _release(record["id"])
                 continue
             if problem:
                 console.warn(f"wandb could not go online ({problem}). Logging offline instead.")
-            return Mirror(run, {**record, "mode": mode, "url": None if run.offline else run.url})
+            return Mirror(run, _continued(record, run, mode, folder), self)
         if problem:
             console.warn(f"wandb failed ({problem}). Going on without it.")
-        return Mirror(None, dict(earlier) if earlier else None)
+        return Mirror(None, dict(earlier) if earlier else None, self)
+
+
+def _release(run_id: str) -> None:
+    """wandb still holds the id of a run that could not open, and would refuse it."""
+    import wandb
+
+    with suppress(Exception):
+        wandb.setup().assert_service().inform_finish(run_id=run_id)
+
+
+def _continued(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dict[str, Any]:
+    files = Path(run.settings.sync_dir)
+    files = files.relative_to(folder) if files.is_relative_to(folder) else files
+    return {
+        "id": run.id,
+        # The server has nothing of what was logged offline.
+        "sent": 0 if (record.get("mode"), mode) == ("offline", "online") else record["sent"],
+        "mode": mode,
+        "url": None if run.offline else run.url,
+        "unsent": [*record.get("unsent", ()), str(files)],
+    }
 
 
 class Mirror:
-    def __init__(self, run: Any, record: dict[str, Any] | None) -> None:
-        self._run = run
-        # For the summary. `sent` is the last step that is known to have reached wandb.
+    def __init__(self, run: Any, record: dict[str, Any] | None, wandb: Wandb | None = None) -> None:
+        self._run, self._wandb = run, wandb
+        # For the summary. `sent` is the last step that is known to have reached wandb, and `unsent`
+        # has the folders of wandb's that hold what the server is not known to have.
         self.record = record
         self._logged = record.get("sent", 0) if record else 0
+        self._closing: Future[None] | None = None
 
     @property
     def active(self) -> bool:
@@ -126,12 +166,28 @@ class Mirror:
             self.log(media, step)
 
     def close(self, results: Mapping[str, Any], exit_code: int) -> None:
-        if self._run is not None and self.record:
+        """Begin to send the rest. Runs that train beside this one do not wait: `settle` does."""
+        if self._run is not None:
             with self._guard():
                 self._run.summary.update(dict(results))
-                self._run.finish(exit_code)
-                self.record["sent"] = self._logged
+                sender = ThreadPoolExecutor(1)
+                self._closing = sender.submit(self._run.finish, exit_code)
+                sender.shutdown(wait=False)
             self._run = None
+
+    def settle(self) -> bool:
+        """Wait for a `close`. Returns whether there was one."""
+        closing, self._closing = self._closing, None
+        if not (closing and self.record and self._wandb):
+            return False
+        if not (error := closing.exception()):
+            self.record["sent"] = self._logged
+            if self.record["mode"] == "online":
+                self.record["unsent"] = []
+        elif self.record["mode"] not in self._wandb.unusable:
+            self._wandb.unusable.add(self.record["mode"])
+            console.warn(f"wandb has not sent all of the run ({_gist(error)}). It is on the disk.")
+        return True
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -151,18 +207,28 @@ def connection() -> Wandb:
 
 
 def whereabouts(folder: Path, record: Mapping[str, Any] | None) -> str | None:
-    """A run's address, or the command that uploads the offline runs in and under `folder`."""
-    if record and record.get("url"):
-        return str(record["url"])
-    patterns = [p for p in ("wandb/offline-run-*", "*/wandb/offline-run-*") if any(folder.glob(p))]
+    """A run's address, and the command that uploads what is unsent in and under `folder`."""
+    records = {folder: record or {}}
+    for path in folder.glob(f"*/{summary.NAME}"):
+        with suppress(ConfigError):
+            records[path.parent] = summary.read_summary(path.parent).wandb or {}
+    patterns = ["wandb/offline-run-*"] * (records[folder].get("unsent") != [])
+    patterns = [p for p in (*patterns, "*/wandb/offline-run-*") if any(folder.glob(p))]
     paths = [f"{shlex.quote(shown(folder))}/{pattern}" for pattern in patterns]
-    return f"wandb sync {' '.join(paths)}" if paths else None
+    paths += [
+        shlex.quote(shown(home / name))
+        for home, own in sorted(records.items())
+        for name in own.get("unsent", ())
+        if not name.startswith("wandb/offline-run-")
+    ]
+    lines = [records[folder].get("url"), paths and f"wandb sync {' '.join(paths)}"]
+    return "\n        ".join(str(line) for line in lines if line) or None
 
 
-def _mode(configured: str) -> str:
-    """The more private of logger.mode and WANDB_MODE."""
-    from_environment = os.environ.get("WANDB_MODE", "").replace("dryrun", "offline")
-    return next((m for m in _MOST_PRIVATE_FIRST if m in (configured, from_environment)), "auto")
+def _mode(*asked: str | None) -> str:
+    """The most private of these."""
+    modes = [mode.replace("dryrun", "offline") for mode in asked if mode]
+    return next((mode for mode in _MOST_PRIVATE_FIRST if mode in modes), "auto")
 
 
 def _imported(mode: str) -> Any:
@@ -173,15 +239,5 @@ def _imported(mode: str) -> Any:
     return wandb
 
 
-def _has_key() -> bool:
-    import wandb
-
-    session = wandb.setup(wandb.Settings(silent=True))
-    # `wandb offline` and `wandb disabled` write to a settings file.
-    if session.settings.mode in ("offline", "disabled", "dryrun"):
-        return False
-    return bool(wandb.login(prompt=False, verify=False))
-
-
-def _gist(error: Exception) -> str:
+def _gist(error: BaseException) -> str:
     return first_line(error).partition(". ")[0] or type(error).__name__

@@ -66,6 +66,7 @@ class Recorder:
             group=job.wandb_group,
             config={**job.config, "choices": job.origin.choices},
             earlier=self.summary.wandb,
+            stands_alone=not job.wandb_group,
         )
         if self._mirror.active:
             self.save()
@@ -98,9 +99,9 @@ class Recorder:
 
     def sync(self) -> None:
         """Put the history on the disk, as it must be before a checkpoint that relies on it."""
-        assert self._history
-        with writing_to(self._job.folder):
-            self._history.sync()
+        if self._history:
+            with writing_to(self._job.folder):
+                self._history.sync()
 
     def close(self, status: Status, error: str | None = None) -> None:
         try:
@@ -125,8 +126,11 @@ class Recorder:
                 self._mirror.log(self._last, self._last["step"])
             results = {**summary.metrics, "status": status}
             self._mirror.close(results, exit_code=0 if status == "completed" else 1)
-        if summary.wandb:
-            self.save()
+
+    def settle(self) -> None:
+        """After `close`: wait for wandb, and note how much of the run it has."""
+        if self._mirror.settle():
+            self.summary.write(self._job.folder)
 
     def _mirrored(self, row: Row) -> bool:
         step: int = row["step"]

@@ -1,6 +1,7 @@
 """Making a comparison, and putting it in the terminal, in files and in wandb."""
 
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -102,17 +103,18 @@ def mirror(
 ) -> dict[str, object] | None:
     """One more wandb run in the group, with the table and the figures."""
     run = connection().open(
-        replace(logger, name=None),
+        replace(logger, name="comparison"),
         folder,
         name="comparison",
         group=group,
         config={"compare": keys},
         # A resumed sweep updates this run, at a later step, rather than adding another.
-        earlier={"id": hashlib.sha256(group.encode()).hexdigest()[:8]},
+        earlier={"id": os.getenv("WANDB_RUN_ID") or hashlib.sha256(group.encode()).hexdigest()[:8]},
         job_type="comparison",
     )
     run.log_media({"table": table}, images, step=runs)
     run.close({"verdict": verdict}, exit_code=0)
+    run.settle()
     return run.record
 
 

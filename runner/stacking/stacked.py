@@ -23,6 +23,7 @@ from runner.stacking.rows import RowOptimizer, columns
 from runner.stacking.stack import Stack
 from runner.training.devices import Placement
 from runner.training.engine import Outcome, Step
+from runner.training.parallel import Parallel
 from runner.training.processes import Processes
 from runner.training.scoring import evaluating
 from runner.training.tally import Tally
@@ -63,7 +64,7 @@ class StackedEngine:
         self, members: Sequence[Job], data: Data, placement: Placement, unit: Unit
     ) -> None:
         self._job, self._placement, self._form = members[0], placement, unit.form
-        self.longest_block = 1
+        self.longest_block, self.parallel = 1, Parallel(Processes())
         self.stack = stack = Stack(members, data, placement, unit.relaid)
         self.model, self.task = stack.model, stack.task
         self._weights = Weights(stack.model, self._job.trainer.save == "trainable")

@@ -1,6 +1,6 @@
 """Training one unit of a sweep, in whichever process it falls to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,11 +12,14 @@ from runner.records.manifest import Unit
 from runner.records.summary import Summary
 from runner.stacking.stacked import assemble
 from runner.sweep.host import Wrapper
+from runner.training import devices
 from runner.training.services import Services
 from runner.training.train import train
 
 # For each job that was attempted, by its number: its summary, or None if it failed.
 Endings = dict[int, Summary | None]
+# And, if a failure has spoiled this process's GPU, the runs that are left for another process.
+Performed = tuple[Endings, list["Assignment"] | None]
 
 
 @dataclass(frozen=True)
@@ -28,24 +31,30 @@ class Assignment:
     stack: Unit | None
     wrapper: Wrapper
 
-    def perform(self, services: Services) -> Endings:
-        endings: Endings = self.wrapper(partial(self._train, services))
-        return endings
+    def perform(self, services: Services) -> Performed:
+        performed: Performed = self.wrapper(partial(self._train, services))
+        return performed
 
-    def _train(self, services: Services) -> Endings:
+    def apart(self, numbers: Iterable[int]) -> list["Assignment"]:
+        """These of its runs, each on its own."""
+        return [Assignment({n: self.jobs[n]}, None, self.wrapper) for n in numbers]
+
+    def _train(self, services: Services) -> Performed:
         jobs = list(self.jobs.values())
         whole = not self.stack or services.processes.lead(partial(_still_a_stack, jobs))
         if len(jobs) > 1 and whole:
             stacker = partial(assemble, self.stack) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
-                return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}
+                return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}, None
             except Fatal:
                 raise
             except Exception as error:
                 # Alone, a run that is not at fault finishes, and one that is gets its own error.
                 reason = first_line(error) or type(error).__name__
                 console.warn(f"{len(jobs)} runs that trained together go on alone: {reason}")
+            if _spoiled(services):
+                return {}, self.apart(self.jobs)
         endings: Endings = {}
         for number, job in self.jobs.items():
             if services.stopping():
@@ -53,7 +62,16 @@ class Assignment:
             endings[number] = attempt(job, services)
             if endings[number] is None and job.sweep.fail_fast:
                 break
-        return endings
+            if endings[number] is None and _spoiled(services):
+                return endings, self.apart(n for n in self.jobs if n not in endings)
+        return endings, None
+
+
+def _spoiled(services: Services) -> bool:
+    found = any(services.processes.exchange(devices.spoiled()))
+    if found and services.processes.size > 1:
+        raise Fatal("That error has left CUDA unusable in these processes.", "Start them again.")
+    return found
 
 
 def attempt(job: Job, services: Services) -> Summary | None:

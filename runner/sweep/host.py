@@ -18,8 +18,9 @@ class Host:
     # Why every run must train alone and in this process, if it must.
     solitary: str | None = None
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, slurm: dict[str, Any] | None = None) -> None:
+        """`slurm` has the launcher's keys, if the runs train there."""
+        self.folder, self.slurm = folder, slurm
 
     def place(self, job: Job, number: int) -> Job:
         """The job in its own folder."""

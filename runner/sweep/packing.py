@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import cache, cached_property
 from itertools import groupby
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 
@@ -24,7 +25,7 @@ from runner.data.locations import free_memory
 from runner.records.manifest import Form, Unit
 from runner.stacking.probe import Probe, probe
 from runner.sweep.vetting import differences
-from runner.training.devices import gpus, place
+from runner.training.devices import Placement, gpus, place
 from runner.training.prefixes import alike_through, sample, updates_needed
 from runner.training.services import Services
 
@@ -49,10 +50,26 @@ _SCHEDULE = keys_with(Role.SCHEDULE)
 _SPANS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
 
 
+class Node(NamedTuple):
+    """What a cluster gives a job."""
+
+    gpu: bool
+    memory: int
+
+
 class Packer:
-    def __init__(self, jobs: Mapping[int, Job], services: Services, solitary: str | None) -> None:
-        """`jobs` are by number. `solitary` says why each must train alone and in this process."""
-        self._jobs, self._services, self._solitary = jobs, services, solitary
+    def __init__(
+        self,
+        jobs: Mapping[int, Job],
+        services: Services,
+        solitary: str | None,
+        node: Node | None = None,
+    ) -> None:
+        """`jobs` are by number. `solitary` says why each must train alone and in this process.
+
+        With a `node` they train there, and their models are tried on this machine's CPU.
+        """
+        self._jobs, self._services, self._solitary, self._node = jobs, services, solitary, node
         self._first = next(iter(jobs.values()))
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
@@ -94,11 +111,11 @@ class Packer:
 
     def workers(self, units: Collection[Unit]) -> int:
         job = self._first
-        if self._solitary or job.processes > 1:
+        if self._solitary or self._node or job.processes > 1:
             return 1
         if job.sweep.workers:
             return min(job.sweep.workers, len(units))
-        if place(job.trainer).device.type == "cuda":
+        if self._on_gpu:
             return 1 if ":" in job.trainer.device else min(gpus(), len(units))
         workers = min(torch.get_num_threads(), len(units))
         sound = [number for number, each in self._jobs.items() if each.steps]
@@ -214,7 +231,7 @@ class Packer:
         if found.unrecordable:
             return "called"
         work = found.size * self._length(family) / self._hands
-        repays = self._device.type == "cpu" and work >= _WORK_TO_COMPILE
+        repays = not self._on_gpu and work >= _WORK_TO_COMPILE
         wanted = job.trainer.compile or (repays if job.sweep.compile is None else job.sweep.compile)
         return "compiled" if wanted else "recorded"
 
@@ -229,24 +246,30 @@ class Packer:
 
     @property
     def _minds_the_cache(self) -> bool:
-        return self._device.type == "cpu" and not self._first.sweep.stack
+        return not (self._on_gpu or self._first.sweep.stack)
 
     @cached_property
-    def _device(self) -> torch.device:
-        return place(self._first.trainer, self._services.gpu).device
+    def _on_gpu(self) -> bool:
+        return self._node.gpu if self._node else self._placement(self._first).device.type == "cuda"
+
+    def _placement(self, job: Job) -> Placement:
+        trainer = replace(job.trainer, device="cpu") if self._node else job.trainer
+        return place(trainer, self._services.gpu)
 
     @cached_property
     def _hands(self) -> int:
         """The workers that there may be."""
-        usual = gpus() if self._device.type == "cuda" else torch.get_num_threads()
+        usual = 1 if self._node else gpus() if self._on_gpu else torch.get_num_threads()
         return self._first.sweep.workers or usual
 
     @cached_property
     def _room(self) -> int:
         """For one worker: a power of two, so that a plan seldom depends on other programs."""
         free, sharing = free_memory(), self._hands
-        if self._device.type == "cuda":
-            free, sharing = torch.cuda.mem_get_info(self._device)[0], math.ceil(sharing / gpus())
+        if self._node:
+            free, sharing = self._node.memory, 1
+        elif self._on_gpu:
+            free, sharing = self._placement(self._first).free_memory(), math.ceil(sharing / gpus())
         # A run's size leaves out what its backward pass takes.
         return 1 << max(1, free // 3 // sharing).bit_length() - 1
 
@@ -258,7 +281,7 @@ class Packer:
         if key not in self._probes:
             try:
                 self._probes[key] = probe(
-                    job, services.data(job), place(job.trainer, services.gpu), stack_below
+                    job, services.data(job), self._placement(job), stack_below
                 )
             except Exception as error:
                 # The run itself will report it.
@@ -303,7 +326,7 @@ class Packer:
     def _length(self, numbers: Iterable[int]) -> int:
         return sum(self._jobs[number].updates for number in numbers)
 
-    def describe(self, units: Collection[Unit], workers: int) -> list[str]:
+    def describe(self, units: Collection[Unit]) -> list[str]:
         lines = []
         if stacks := [unit.runs for unit in units if unit.stacked]:
             runs = console.count(sum(map(len, stacks)), "run")
@@ -315,9 +338,12 @@ class Packer:
                 f"{console.count(sum(map(len, trees)), 'run')} share their first updates: "
                 f"{computed:,} are computed for their {whole:,}."
             )
-        if workers > 1:
-            lines.append(f"{workers} workers.")
-        return [*lines, *dict.fromkeys(self._notes)]
+        return lines
+
+    @property
+    def notes(self) -> list[str]:
+        """Why runs do not train together."""
+        return list(dict.fromkeys(self._notes))
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:

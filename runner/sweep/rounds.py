@@ -16,9 +16,10 @@ from runner.records.manifest import Manifest, Unit
 from runner.records.results import Excluded, Result, read_result
 from runner.sweep.announcing import announce
 from runner.sweep.assignments import Assignment, Endings
+from runner.sweep.cluster import Cluster
 from runner.sweep.host import Host
 from runner.sweep.layout import earlier_manifest, lay_out
-from runner.sweep.packing import Packer
+from runner.sweep.planning import plan
 from runner.sweep.vetting import distinct, named, vet
 from runner.sweep.workers import Workers
 from runner.training.devices import gpus
@@ -95,20 +96,20 @@ class Sweep(ExitStack):
         Stacks are split so that no worker is idle: always if `spread`, as for a round that others
         wait on.
         """
-        manifest, processes = self._manifest, self.services.processes
-        with processes.together():
-            packer = Packer(self.jobs, self.services, self._host.solitary)
+        manifest = self._manifest
+        with self.services.processes.together():
             # Runs that an earlier round or command packed stay as they were.
-            units = packer.units(manifest.unpacked(self.jobs))
-            if spread or (units and packer.workers(packer.spread(units)) > 1):
-                units = packer.spread(units)
+            numbers, launcher = manifest.unpacked(self.jobs), self._host.slurm
+            units, workers, lines, notes = plan(
+                self.jobs, numbers, self.services, self._host.solitary, launcher, spread
+            )
             if not manifest.units:
-                manifest.workers = packer.workers(units)
-                if manifest.workers > 1:
-                    manifest.threads = max(1, torch.get_num_threads() // manifest.workers)
-            manifest.solitary = bool(self._host.solitary)
+                manifest.workers = workers
+                if workers > 1:
+                    manifest.threads = max(1, torch.get_num_threads() // workers)
+            manifest.solitary, manifest.slurm = bool(self._host.solitary), launcher
             self._save(units)
-        return packer.describe(units, manifest.workers)
+        return [*lines, *[f"{manifest.workers} workers."] * (manifest.workers > 1), *notes]
 
     def hand_over(self) -> dict[int, Job]:
         """The jobs, for another launcher to train one by one."""
@@ -157,6 +158,9 @@ class Sweep(ExitStack):
             raise Abandoned
 
     def _perform(self, waiting: list[Assignment], asked: int | None) -> Generator[Endings]:
+        if self._host.slurm:
+            yield from Cluster(self._host.slurm, self._host.folder).perform(waiting)
+            return
         manifest, services, available = self._manifest, self.services, torch.get_num_threads()
         # The threads that the plan gave each run, since their number decides the rounding.
         threads = manifest.threads or available
@@ -167,17 +171,20 @@ class Sweep(ExitStack):
             each = min(threads, max(1, available // busy))
             services.wandb.load(next(iter(waiting[0].jobs.values())).logger)
             self._workers = self.enter_context(closing(Workers(count, each, services)))
-        if self._workers:
-            yield from self._workers.perform(waiting)
-            return
-        if threads != available:
+        if here := not self._workers and threads != available:
             torch.set_num_threads(threads)
         try:
-            while waiting and not services.stopping():
-                yield waiting.pop(0).perform(services)
+            while waiting and not (self._workers or services.stopping()):
+                endings, rest = waiting.pop(0).perform(services)
+                if rest is not None:
+                    waiting[:0] = rest
+                    self._workers = self.enter_context(closing(Workers(1, threads, services)))
+                yield endings
         finally:
-            if threads != available:
+            if here:
                 torch.set_num_threads(available)
+        if self._workers:
+            yield from self._workers.perform(waiting)
 
     def _announce(self) -> None:
         jobs, left = self.jobs, self.updates_left()

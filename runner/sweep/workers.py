@@ -13,7 +13,7 @@ import torch
 
 from runner.base import console
 from runner.base.errors import RunnerError, Stopped
-from runner.base.signals import HANGUP, Stop, serve_parent
+from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
 from runner.sweep.assignments import Assignment, Endings
 from runner.training.devices import gpus
 from runner.training.services import Services
@@ -57,11 +57,14 @@ class Workers:
                             if stop.requested:
                                 continue
                             console.report(_death(process.exitcode))
-                            message = dict.fromkeys(assignment.jobs), None
+                            message = dict.fromkeys(assignment.jobs), None, None
                         if isinstance(message, Exception):
                             failure = failure or message
                         else:
-                            endings, stopped_by = message
+                            endings, rest, stopped_by = message
+                            if rest is not None:
+                                self._hired.pop(index)[0].join()
+                                waiting[:0] = rest
                             stop.signal = stop.signal or (None if failure else stopped_by)
                             yield endings
                         assign(index)
@@ -100,7 +103,7 @@ def _death(code: int) -> RunnerError:
 
 def _work(pipe: Connection, index: int, threads: int, inherited: Services | None) -> None:
     # Ctrl-C reaches every process. The parent counts the presses, and passes on a SIGTERM.
-    serve_parent(signal.SIGINT, *HANGUP)
+    serve_parent(signal.SIGINT, *HANGUP, *PREEMPTION)
     console.outlast_readers()
     torch.set_num_threads(threads)
     stop = Stop([signal.SIGTERM], worker=True)
@@ -108,8 +111,11 @@ def _work(pipe: Connection, index: int, threads: int, inherited: Services | None
     with stop.deferring():
         while assignment := pipe.recv():
             try:
-                pipe.send((assignment.perform(services), stop.signal))
+                endings, rest = assignment.perform(services)
+                pipe.send((endings, rest, stop.signal))
+                if rest is not None:
+                    return
             except Stopped:
-                pipe.send(({}, stop.signal))
+                pipe.send(({}, None, stop.signal))
             except Exception as error:
                 pipe.send(error)

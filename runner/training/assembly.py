@@ -12,13 +12,16 @@ from runner.base.holdings import generators_of, state_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.splits import Data
-from runner.optim.param_groups import build_optimizers
+from runner.optim.param_groups import build_optimizers, require_trainable
 from runner.schema import targets
 from runner.tasks import Task, multilabel, regression
 from runner.training.callbacks import Callbacks
 from runner.training.devices import Placement
+from runner.training.distributed import connect
+from runner.training.parallel import Parallel
 from runner.training.processes import Processes
-from runner.training.scoring import evaluating
+from runner.training.replicated import Replicated
+from runner.training.scoring import Gate, evaluating
 from runner.training.weights import Weights
 
 FROM_DATA = ("input_shape", "num_classes")
@@ -29,17 +32,24 @@ class Learner:
 
     def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
         self.job, self.placement, self.processes = job, placement, processes
-        self.model = model = placement.module(build_model(job, data))
+        self.model = model = build_model(job, data)
+        # A model that is to be sharded may not fit on the device whole.
+        whole = not job.sharded or any(map(is_lazy, model.parameters()))
+        (placement.module if whole else placement.cast)(model)
         self.task = build_task(job, data, placement)
-        if processes.size > 1:
-            _give_shapes(self, data)
+        self.parallel = _spread(self, data) if processes.size > 1 else Parallel(processes)
         self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
         self.forward: Any = torch.compile(model) if job.trainer.compile else model
         fp16 = placement.precision == "fp16"
         self.scaler = torch.GradScaler(placement.device.type) if fp16 else None
         self.weights = Weights(model, job.trainer.save == "trainable")
         # Whether an update can be left to run on the device, without the host reading anything.
-        self.deferred = placement.runs_ahead and self.optimizers.fused and not job.callbacks
+        read = job.callbacks or job.sharded
+        self.deferred = placement.runs_ahead and self.optimizers.fused and not read
+        # The built-in tasks sum, and so never divide by a count of 0.
+        mixes = job.trainer.gradient_accumulation_steps * job.processes > 1
+        gated = self.optimizers.parameters if self.deferred and mixes else []
+        self.gate = Gate(p for p in gated if not (job.task.built_in or is_lazy(p)))
 
     def unsaved_state(self) -> list[Any]:
         """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
@@ -52,6 +62,24 @@ class Learner:
         return [trainable, *map(state_of, owners), *map(generators_of, saving)]
 
 
+def _spread(learner: Learner, data: Data) -> Parallel:
+    """Over several processes, which all start from rank 0's weights."""
+    job, model, processes = learner.job, learner.model, connect()
+    require_trainable(job, model)
+    _give_shapes(learner, data)
+    processes.broadcast(model.parameters())
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            # Neither NCCL nor `fully_shard` takes a sparse gradient.
+            module.sparse = False
+    if not job.sharded:
+        return Replicated(model, processes)
+    # Importing it takes a second.
+    from runner.training.sharded import Sharded
+
+    return Sharded(model, processes, learner.placement.device)
+
+
 def _give_shapes(learner: Learner, data: Data) -> None:
     """Lazy layers draw their weights in their first call, which must come before ranks agree."""
     job, model, placement = learner.job, learner.model, learner.placement
@@ -61,6 +89,11 @@ def _give_shapes(learner: Learner, data: Data) -> None:
         reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
         with evaluating(model), placement.autocast():
             learner.task(model, batch)
+    if name := next((name for name, p in model.named_parameters() if is_lazy(p)), None):
+        raise ConfigError(
+            f"{name} is lazy, and an evaluation does not reach it, so processes would differ in it.",
+            "Give its layer its size.",
+        )
 
 
 def build_task(job: Job, data: Data, placement: Placement) -> Task:

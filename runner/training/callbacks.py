@@ -36,6 +36,8 @@ class Context:
         """Add a number to this step's row."""
         if _TAKEN.fullmatch(name):
             raise name_clash(name)
+        # Under trainer.parallel=fsdp, each process may hold only its part of a sum.
+        value = value.full_tensor() if hasattr(value, "full_tensor") else value
         self.logged[name] = float(value.detach() if isinstance(value, torch.Tensor) else value)
 
 

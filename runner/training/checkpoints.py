@@ -1,6 +1,8 @@
 """Checkpoints: what exact continuation needs, in files that load without running any code."""
 
+import hashlib
 import re
+import shutil
 import zipfile
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping
@@ -16,7 +18,8 @@ from runner.base.files import atomic_write, require_known_format, shown, writing
 from runner.records.folder import CHECKPOINTS
 from runner.records.history import read_history
 
-FORMAT = 1
+# Only a sharded checkpoint has format 2, so that earlier versions read all others.
+FORMAT = 2
 
 _NAME = re.compile(r"step_(\d+)\.pt")
 _NUMPY = "__numpy__"
@@ -40,8 +43,15 @@ def path_of(folder: Path, step: int) -> Path:
     return folder / CHECKPOINTS / f"step_{step}.pt"
 
 
-def save(folder: Path, state: Mapping[str, Any]) -> None:
-    write_tensors(path_of(folder, state["step"]), {"format": FORMAT, **pack(state)})
+def shards_of(path: Path) -> Path:
+    return path.with_suffix(".shards")
+
+
+def save(folder: Path, state: Mapping[str, Any], sharded: bool = False) -> None:
+    """If it is `sharded`, its shards are there already. They count only once this is written."""
+    path = path_of(folder, state["step"])
+    header = {"format": 2, "shards": _digests(shards_of(path))} if sharded else {"format": 1}
+    write_tensors(path, {**header, **pack(state)})
 
 
 def write_tensors(path: Path, value: Any) -> None:
@@ -52,13 +62,30 @@ def write_tensors(path: Path, value: Any) -> None:
 
 
 def prune(folder: Path, keep: Collection[int]) -> None:
-    for step, path in saved_steps(folder).items():
-        if step not in keep:
-            with writing_to(folder):
-                path.unlink()
+    # Shards too that a kill left without their file.
+    for path in {each.with_suffix(".pt") for each in (folder / CHECKPOINTS).glob("step_*.*")}:
+        if (match := _NAME.fullmatch(path.name)) and int(match[1]) not in keep:
+            remove(path)
+
+
+def remove(path: Path) -> None:
+    with writing_to(path.parent):
+        path.unlink(missing_ok=True)
+        if shards_of(path).exists():
+            shutil.rmtree(shards_of(path))
+
+
+def read_whole(path: Path) -> dict[str, Any]:
+    if "shards" not in (state := read(path)):
+        return state
+    # Importing it takes a second.
+    from runner.training import shards
+
+    return shards.read(shards_of(path), state)
 
 
 def read(path: Path) -> dict[str, Any]:
+    """Its shards are checked, and left on the disk."""
     try:
         # torch does not check the archive's checksums, and would load a flipped bit.
         with zipfile.ZipFile(path) as archive:
@@ -70,7 +97,8 @@ def read(path: Path) -> dict[str, Any]:
         state = None
     if isinstance(state, dict) and isinstance(state.get("format"), int):
         require_known_format(path, state["format"], FORMAT)
-        if state.keys() >= {"step", "run", "engine"}:
+        intact = "shards" not in state or state["shards"] == _digests(shards_of(path))
+        if intact and state.keys() >= {"step", "run", "engine"}:
             return _unpack(state)  # type: ignore[no-any-return]
     raise Damaged(f"{shown(path)} is damaged, or is not a checkpoint.")
 
@@ -105,6 +133,14 @@ def pack(value: Any, where: str = "") -> Any:
         f"{where} holds a {type(value).__name__}, which a checkpoint cannot.",
         "Have state_dict return tensors, arrays, numbers, strings, and lists and dicts of those.",
     )
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    found = {}
+    for path in [*folder.glob(".metadata"), *folder.glob("*.distcp")]:
+        with path.open("rb") as file:
+            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return found
 
 
 def _unpack(value: Any) -> Any:

@@ -9,7 +9,9 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
+from runner.base import ranks
 from runner.base.console import count
 from runner.base.errors import ConfigError, RunnerError
 from runner.config.sections import TrainerKeys
@@ -56,6 +58,7 @@ class Placement:
         if switched:
             torch.use_deterministic_algorithms(True)
         if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
             torch.cuda.reset_peak_memory_stats(self.device)
         else:
             keep_freed_memory()
@@ -86,8 +89,11 @@ class Placement:
         # Most of the memory is left for the model.
         return data if self.device.type == "cpu" else data.on(self.device, self.free_memory() // 4)
 
+    def cast(self, module: torch.nn.Module) -> torch.nn.Module:
+        return module.double() if self.precision == "fp64" else module
+
     def module(self, module: torch.nn.Module) -> torch.nn.Module:
-        return (module.double() if self.precision == "fp64" else module).to(self.device)
+        return self.cast(module).to(self.device)
 
     def batch(self, batch: Any) -> Any:
         return map_tensors(self._tensor, batch)
@@ -128,15 +134,33 @@ def _out_of_memory(placement: Placement) -> RunnerError:
     )
 
 
+def spoiled() -> bool:
+    """Whether CUDA fails in this process from now on, as it does after a device-side assert."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
 def gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
-    """`gpu` is the one that this process takes unless trainer.device names another."""
+    """`gpu` is the one that this process takes unless trainer.device names another.
+
+    This makes no CUDA context, which would take memory from the GPU until the process ends.
+    """
     available = 0 if trainer.device == "cpu" else gpus()
     if trainer.device in ("cpu", "auto") and not available:
         return Placement(torch.device("cpu"), trainer)
+    if ":" in trainer.device and ranks.local_size() > 1:
+        raise ConfigError(
+            f"trainer.device={trainer.device} would put every process on one GPU.",
+            "Use trainer.device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES.",
+        )
     index = int(trainer.device.partition(":")[2] or gpu)
     if index >= available:
         found = count(available, "GPU") if available else "no GPU"
@@ -148,7 +172,6 @@ def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
     if trainer.deterministic:
         # cuBLAS reads this when it starts.
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.cuda.set_device(index)
     return Placement(torch.device("cuda", index), trainer)
 
 
@@ -162,6 +185,10 @@ def map_tensors(change: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `change` applied to each tensor, and to each other object with a `to`."""
     if isinstance(value, torch.Tensor):
         return change(value)
+    if isinstance(value, PackedSequence):
+        # Its `batch_sizes` must stay on the CPU.
+        data, sizes, *orders = value
+        return PackedSequence(change(data), sizes, *map_tensors(change, orders))
     if isinstance(value, list | tuple):
         items = [map_tensors(change, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)

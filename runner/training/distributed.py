@@ -1,13 +1,15 @@
-"""Data parallel over torchrun's processes.
+"""How torchrun's processes keep in step, and end together.
 
-Every step of the protocol begins with an `exchange` of small messages over gloo. A process that
-has failed or left sends that instead, so the others never wait on it. Tensors then go over NCCL
-on GPUs and over gloo on CPUs.
+They `exchange` small messages over gloo before they move tensors. A process that has failed or left
+sends that instead, so the others do not wait on it. Tensors go over a group of their own: NCCL on
+GPUs, and gloo on CPUs.
 """
 
 import gc
+import os
+import threading
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
@@ -17,10 +19,13 @@ import torch.distributed as dist
 
 from runner.base import console
 from runner.base.errors import Fatal, RunnerError
-from runner.base.metrics import Totals
+from runner.training.devices import map_tensors, tensors_in
 from runner.training.processes import Processes
 
 T = TypeVar("T")
+
+_SECONDS_FOR_THE_OTHERS = 20
+_GOES_ON = "The same command continues from the last checkpoint."
 
 
 class PeerFailed(RunnerError):
@@ -35,7 +40,9 @@ class Distributed(Processes):
     def __init__(self) -> None:
         dist.init_process_group("gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._nccl: Any = None
+        # Whether the others may be inside one of torch's collectives, where no message reaches.
+        self.entangled = False
+        self._groups: dict[str, Any] = {}
         self._broken = False
         # The last error that every process knows of.
         self._shared: BaseException | None = None
@@ -53,38 +60,36 @@ class Distributed(Processes):
             raise self._shared
         return [content for _, content in messages]
 
-    def combine(
-        self, totals: Totals, parameters: Sequence[torch.Tensor], device: torch.device
-    ) -> Totals:
-        # A rank whose share was empty knows no metric's name and has no gradient.
-        missing = [index for index, parameter in enumerate(parameters) if parameter.grad is None]
-        messages = self.exchange((list(totals.sums), missing))
-        names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
-        unused = set.intersection(*(set(indices) for _, indices in messages))
-
-        values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
-        sums = torch.stack([_on(device, value) for value in values])
-        mine = sums[0].clone()
-        self._reduce(sums)
-        share = mine / sums[0].where(sums[0] > 0, 1.0)
-        used = [parameter for index, parameter in enumerate(parameters) if index not in unused]
-        for dtype in dict.fromkeys(parameter.dtype for parameter in used):
-            alike = [parameter for parameter in used if parameter.dtype == dtype]
-            flat = torch.cat([_dense_gradient(parameter).flatten() for parameter in alike])
-            self._reduce(flat.mul_(share))
-            for parameter, part in zip(alike, flat.split([p.numel() for p in alike]), strict=True):
-                parameter.grad = torch.empty_like(parameter).copy_(part.view_as(parameter))
-        count, *rest = sums.unbind()
-        return Totals(count, dict(zip(names, rest, strict=True)))
+    def share(self, work: Callable[[], T]) -> T:
+        value: Any = work() if self.rank == 0 else None
+        outline, dense = self.lead(lambda: _outline(value))
+        if self.rank:
+            flags = iter(dense)
+            value = map_tensors(
+                lambda t: torch.empty_like(t, device="cpu") if next(flags) else t, outline
+            )
+        self.broadcast(t for t, sent in zip(tensors_in(value), dense, strict=True) if sent)
+        return value  # type: ignore[no-any-return]
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         self.exchange(None)
         for tensor in tensors:
             # Through .data, so that a frozen weight still counts as never written to.
             whole = tensor.data.contiguous()
+            group = self.group(whole.device)
             with self._watching():
-                dist.broadcast(whole, 0, self._group(whole))
+                # As bytes, since neither backend knows every type.
+                dist.broadcast(whole.view(whole.numel()).view(torch.uint8), 0, group)
             tensor.data.copy_(whole)
+
+    def group(self, device: torch.device) -> Any:
+        """For the tensors on this device."""
+        if device.type not in self._groups:
+            self.exchange(None)
+            with self._watching():
+                backend = "nccl" if device.type == "cuda" else "gloo"
+                self._groups[device.type] = dist.new_group(backend=backend)
+        return self._groups[device.type]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -92,38 +97,52 @@ class Distributed(Processes):
             yield
             self.exchange(None)
         except Exception as error:
+            # They may hold half of a collective, which the next run must not meet.
+            self._groups = {}
             if error is not self._shared:
-                self._shared = error
-                text = traceback.format_exception_only(error)[0].strip().rpartition("errors.")[2]
-                with suppress(PeerLost):
-                    self._gather("fatal" if isinstance(error, Fatal) else "failed", text)
+                self._tell(error)
             raise
+        finally:
+            self.entangled = False
 
     def leave(self, status: int) -> int:
         with suppress(PeerLost):
             messages = self._gather("left", status)
             while any(kind != "left" for kind, _ in messages):
                 messages = self._gather("left", status)
-            # Garbage that holds the group would keep its threads alive until Python exits.
+            # Whatever still holds a group would keep its threads alive until Python exits.
+            self._groups, self._shared = {}, None
             gc.collect()
             dist.destroy_process_group()
             return int(messages[0][1])
         return status or 1
+
+    def _tell(self, error: Exception) -> None:
+        """Pass an error on. If the others cannot hear it, ending this process frees them."""
+        self._shared = error
+        text = traceback.format_exception_only(error)[0].strip().rpartition("errors.")[2]
+        patience = threading.Timer(_SECONDS_FOR_THE_OTHERS, self._quit, [error])
+        if self.entangled:
+            patience.start()
+        try:
+            self._gather("fatal" if isinstance(error, Fatal) else "failed", text)
+        except PeerLost:
+            if self.entangled:
+                raise self._lost(error) from None
+        finally:
+            patience.cancel()
+
+    def _quit(self, error: Exception) -> None:
+        console.muted = False
+        console.report(error)
+        console.report(PeerLost(f"Rank {self.rank} failed while the others wait for it.", _GOES_ON))
+        os._exit(1)
 
     def _gather(self, kind: str, content: Any) -> list[tuple[str, Any]]:
         messages: list[Any] = [None] * self.size
         with self._watching():
             dist.all_gather_object(messages, (kind, content))
         return messages
-
-    def _reduce(self, tensor: torch.Tensor) -> None:
-        with self._watching():
-            dist.all_reduce(tensor, group=self._group(tensor))
-
-    def _group(self, tensor: torch.Tensor) -> Any:
-        if tensor.is_cuda and self._nccl is None:
-            self._nccl = dist.new_group(backend="nccl")
-        return self._nccl if tensor.is_cuda else None
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
@@ -132,12 +151,13 @@ class Distributed(Processes):
         try:
             yield
         except RuntimeError as error:
-            self._broken, console.muted = True, False
-            self._shared = PeerLost(
-                f"Rank {self.rank} lost another process: {str(error).splitlines()[0][:200]}",
-                "The same command continues from the last checkpoint.",
-            )
-            raise self._shared from None
+            raise self._lost(error) from None
+
+    def _lost(self, error: Exception) -> PeerLost:
+        self._broken, console.muted = True, False
+        # All of it: NCCL gives its cause last.
+        self._shared = PeerLost(f"Rank {self.rank} lost another process: {error}".strip(), _GOES_ON)
+        return self._shared
 
 
 @cache
@@ -152,11 +172,11 @@ def leave(status: int) -> int:
     return connect().leave(status) if dist.is_initialized() else status
 
 
-def _on(device: torch.device, value: Any) -> torch.Tensor:
-    if isinstance(value, torch.Tensor):
-        return value.to(device)
-    return torch.full((), value, dtype=torch.float64, device=device)
+def _outline(value: Any) -> tuple[Any, list[bool]]:
+    """`value` without the contents of its dense tensors, and which those are."""
 
+    def dense(tensor: Any) -> bool:
+        return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
 
-def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
-    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+    outline = map_tensors(lambda tensor: tensor.to("meta") if dense(tensor) else tensor, value)
+    return outline, list(map(dense, tensors_in(value)))

@@ -5,7 +5,6 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
@@ -15,6 +14,7 @@ from runner.training.assembly import Learner
 from runner.training.callbacks import Context
 from runner.training.devices import map_tensors, tensors_in
 from runner.training.engine import Outcome, Step
+from runner.training.parallel import Scored
 from runner.training.scoring import evaluating, fetched
 from runner.training.tally import Tally
 from runner.training.update import forward, update
@@ -27,10 +27,10 @@ class EagerEngine:
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self.model, self.task = learner, learner.model, learner.task
+        self.parallel = learner.parallel
         self.longest_block = _UPDATES_PER_FETCH if learner.deferred else 1
         # A state that no checkpoint can hold is refused now, not minutes into the run.
         checkpoints.pack(learner.callbacks.state_dict(), "callbacks")
-        learner.processes.broadcast(p for p in learner.model.parameters() if not is_lazy(p))
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
         outcomes = []
@@ -51,15 +51,18 @@ class EagerEngine:
     def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
         learner, totals, tally = self._learner, Totals(), Tally(self._learner.job)
         placement, processes = learner.placement, learner.processes
+
+        def score(index: int, batch: Any) -> Scored:
+            reseed("evaluation", index, processes.rank, device=placement.device)
+            return forward(learner, batch, placement.runs_ahead)
+
         # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
         processes.broadcast(learner.model.buffers())
         with evaluating(learner.model), learner.optimizers.evaluating():
-            for index, batch in enumerate(batches):
-                reseed("evaluation", index, processes.rank, device=placement.device)
-                result, scores = forward(learner, batch, placement.runs_ahead)
+            for result, scores in self.parallel.evaluations(batches, score):
                 totals.add(scores)
                 tally.add(result.predictions, result.targets)
-        return [tally.beside(fetched(processes.combine(totals, [], placement.device)), processes)]
+        return [tally.beside(processes.total(fetched(totals)), processes)]
 
     def weights(self, slot: int) -> dict[str, Any]:
         with self._learner.optimizers.evaluating():

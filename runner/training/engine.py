@@ -11,6 +11,7 @@ from runner.base.metrics import Totals
 from runner.records.history import Row
 from runner.schedules.bundle import Rates
 from runner.tasks import Task
+from runner.training.parallel import Parallel
 
 
 class Step(NamedTuple):
@@ -50,6 +51,7 @@ class Engine(Protocol):
     longest_block: int
     model: nn.Module
     task: Task
+    parallel: Parallel
 
     def advance(self, block: Iterable[Step]) -> Mapping[int, Sequence[Outcome]]:
         """Make these updates. Returns each slot's outcomes, in order, as plain numbers."""

@@ -40,9 +40,10 @@ def cautions(job: Job, model: nn.Module, task: Task) -> Iterator[str]:
 
 
 def require_batches_to_normalise(
-    job: Job, model: nn.Module, task: Task, data: Data, placement: Placement
+    job: Job, engine: Engine, data: Data, placement: Placement
 ) -> None:
     """Batch norm cannot train on one value for each channel."""
+    model = engine.model
     norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
     size, timeline = job.trainer.batch_size, job.timeline
     last = timeline.examples % timeline.examples_per_update
@@ -65,7 +66,7 @@ def require_batches_to_normalise(
     with ExitStack() as hooks, evaluating(model), placement.autocast():
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(check))
-        task(model, batch)
+        engine.parallel.call(lambda: engine.task(model, batch))
 
 
 def rehearse_evaluation(job: Job, engine: Engine, feed: Feed) -> None:

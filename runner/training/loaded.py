@@ -31,6 +31,10 @@ class Loaded:
         self._kept: dict[str, tuple[Data, int]] = {}
         self._wearing: set[str] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process loads its own."""
+        return {**vars(self), "_kept": {}}
+
     def data(self, job: Job) -> Data:
         key = _key(job)
         if key not in self._kept:

@@ -1,6 +1,6 @@
 """What the eager engine and the loop need from the processes that share a run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -25,11 +25,16 @@ class Processes:
         result: Any = work() if self.rank == 0 else None
         return self.exchange(result)[0]  # type: ignore[no-any-return]
 
-    def combine(
-        self, totals: Totals, parameters: Sequence[torch.Tensor], device: torch.device
-    ) -> Totals:
-        """Sum the totals, and make each gradient the mean over every process's counted items."""
-        return totals
+    def share(self, work: Callable[[], T]) -> T:
+        """As `lead`, for a value with large tensors: each process holds them once."""
+        return work()
+
+    def total(self, totals: Totals) -> Totals:
+        """The sum of every process's, which are plain numbers."""
+        whole = Totals()
+        for each in self.exchange(totals):
+            whole.add(each)
+        return whole
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Give every process rank 0's values."""

@@ -14,7 +14,6 @@ from runner.records.recorder import Recorder
 from runner.schedules.bundle import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
 from runner.schedules.scheduling import read_scheduling
-from runner.training import checkpoints
 from runner.training.assembly import Learner
 from runner.training.branch import find_parent
 from runner.training.checking import check_job, sized
@@ -51,16 +50,16 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
     groups = {name: (rising, g.peak(peak) / peak) for name, g in job.param_groups.items()}
     run = Run(job, Schedules(rising, groups), Recorder(job, None, writes=False), processes)
     data = services.data(job)
-    engine = EagerEngine(Learner(job, data, placement, processes))
-    engine.longest_block = 1
-    if job.branch_from:
-        state = processes.lead(lambda: checkpoints.read(find_parent(job, goes_on=False).checkpoint))
-        engine.load(0, state["engine"])
-    feed = Feed(job, placement.data(replace(data, val=None)), processes.rank, placement.device)
     rates: list[float] = []
     losses: list[float] = []
     smoother = Smoother()
     with placement.configured(), closing(Progress(job.timeline, 0, steps, True)) as progress:
+        engine = EagerEngine(Learner(job, data, placement, processes))
+        engine.longest_block = 1
+        if job.branch_from:
+            path = processes.lead(lambda: find_parent(job, goes_on=False).checkpoint)
+            engine.load(0, engine.parallel.read(path)["engine"])
+        feed = Feed(job, placement.data(replace(data, val=None)), processes.rank, placement.device)
 
         def note(row: Row) -> None:
             progress.show(row)

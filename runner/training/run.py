@@ -47,7 +47,7 @@ class Run:
         self._kept = {timeline.steps(duration) for duration in trainer.keep_checkpoints}
         # The step of its newest checkpoint, or 0.
         self.saved_step = 0
-        self._saved_at, self._savable = time.monotonic(), recorder.writes
+        self._saved_at, self._savable = time.monotonic(), recorder.writes or job.sharded
 
     @property
     def goes_on(self) -> bool:
@@ -143,6 +143,9 @@ class Run:
 
     def checkpoint_due(self) -> bool:
         waited = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
+        if self.job.sharded and not self._save_every:
+            # Every process saves, and each has its own clock.
+            waited = self._processes.exchange(waited)[0]
         return self._saves_after(self.step) or (waited and not self._save_every)
 
     def _saves_after(self, step: int) -> bool:
@@ -154,7 +157,7 @@ class Run:
             return
         self.recorder.sync()
         try:
-            checkpoints.save(self.job.folder, self._export(engine) | feed.bookmark(self.step))
+            engine.parallel.write(self.job.folder, self._export(engine) | feed.bookmark(self.step))
         except checkpoints.Unsavable as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
@@ -170,7 +173,7 @@ class Run:
         self.recorder.save()
 
     def prune(self, also_keep: int = 0) -> None:
-        if self._savable:
+        if self._savable and self.recorder.writes:
             kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
             checkpoints.prune(self.job.folder, kept)
 

@@ -1,7 +1,7 @@
 """Calling a task, and checking what it returns."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +44,23 @@ def totals_of(result: Any, on_device: bool) -> Totals:
     if not 0 <= count < math.inf:
         raise ConfigError(f"The task's count is {count:g}.", "It is the number of items scored.")
     return Totals(count, {name: convert(value) if count else 0.0 for name, value in sums.items()})
+
+
+class Gate:
+    """Lets no gradient through from a batch that counts nothing, without the host looking.
+
+    A mean over no items is NaN, and its gradient would spoil that of the update's other batches.
+    """
+
+    def __init__(self, parameters: Iterable[torch.nn.Parameter]) -> None:
+        self.count: Any = 1.0
+        for parameter in parameters:
+            parameter.register_hook(self._let_through)
+
+    def _let_through(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or gradient.is_sparse or not isinstance(self.count, torch.Tensor):
+            return gradient
+        return torch.where(self.count > 0, gradient, 0.0)
 
 
 def number(value: Any) -> float:

@@ -1,7 +1,6 @@
 """Where a run starts: at its own checkpoint, at its parent's, or from nothing."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from runner.base import console
 from runner.base.files import shown, writing_to
@@ -48,8 +47,7 @@ def take_up(run: Run, engine: Engine, feed: Feed, services: Services, fill_slot:
     folder, parent = run.job.folder, run.parent
     if run.first_step:
         path = parent.checkpoint if parent else checkpoints.path_of(folder, run.first_step)
-        # From rank 0, since other machines need not see its disk.
-        state: dict[str, Any] = services.processes.lead(lambda: checkpoints.read(path))
+        state = engine.parallel.read(path)
         if fill_slot:
             engine.load(run.slot, state["engine"])
         run.load(state)

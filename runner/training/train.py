@@ -4,7 +4,6 @@ import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 
 import torch
 
@@ -22,7 +21,7 @@ from runner.training import checkpoints
 from runner.training.assembly import Learner
 from runner.training.branch import Parent
 from runner.training.checking import check_job
-from runner.training.devices import Placement, map_tensors, place
+from runner.training.devices import Placement, place
 from runner.training.eager import EagerEngine
 from runner.training.engine import Engine
 from runner.training.inspection import cautions, rehearse_evaluation, require_batches_to_normalise
@@ -67,6 +66,8 @@ def train(
             if processes.rank == 0:
                 work.fail(error)
             raise
+        finally:
+            work.settle()
         return work.summaries()
 
 
@@ -82,6 +83,11 @@ class _Work:
     def summaries(self) -> list[Summary | None]:
         begun = {i: run.recorder.summary for i, run in self._runs.items() if run.recorder.opened}
         return [begun.get(index, before) for index, before in enumerate(self._earlier)]
+
+    def settle(self) -> None:
+        for run in self._runs.values():
+            with suppress(WriteError):
+                run.recorder.settle()
 
     def carry_out(self, stacker: Stacker | None) -> None:
         if not self._left:
@@ -160,7 +166,7 @@ class _Work:
             with services.stop.deferring():
                 if group[0].recorder.is_open:
                     path = checkpoints.path_of(group[0].job.folder, group[0].step)
-                    state = services.processes.lead(partial(checkpoints.read, path))
+                    state = engine.parallel.read(path)
                     engine.load(0, state.pop("engine"))
                     feed.go_to(state)
                 else:
@@ -187,7 +193,7 @@ class _Work:
             if text not in self._services.warned:
                 self._services.warned.add(text)
                 console.warn(text)
-        require_batches_to_normalise(job, engine.model, engine.task, data, placement)
+        require_batches_to_normalise(job, engine, data, placement)
         rehearse_evaluation(job, engine, feed)
 
     def _alike(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
@@ -234,8 +240,8 @@ class _Work:
                 run.add_test(totals[run.slot])
                 run.note_position()
         for run in (run for run in runs if not run.divergence):
+            weights = engine.parallel.plain(engine.weights(run.slot))
             if run.recorder.writes:
-                weights = map_tensors(lambda t: t.to("cpu"), engine.weights(run.slot))
                 checkpoints.write_tensors(run.job.folder / run_folder.MODEL, weights)
             run.prune()
             run.recorder.close("completed")
@@ -251,10 +257,12 @@ class _Work:
                     run.step = run.recorder.last_step
                     run.note_position()
                     run.recorder.close("failed", _in_a_line(error))
+                    run.recorder.settle()
                 elif fresh and not (bad_config or self._jobs[1:] or (run and run.recorder.opened)):
                     recorder = Recorder(job, None)
                     recorder.open(self._services.wandb)
                     recorder.close("failed", _in_a_line(error))
+                    recorder.settle()
             if bad_config and fresh and not (run and run.recorder.last_step):
                 run_folder.discard(job.folder, self._own_wandb)
 

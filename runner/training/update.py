@@ -7,11 +7,11 @@ import torch
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
-from runner.tasks import BatchResult
 from runner.training.assembly import Learner
 from runner.training.callbacks import Context
 from runner.training.engine import Outcome, Step
-from runner.training.scoring import fetched, number, totals_of
+from runner.training.parallel import Scored
+from runner.training.scoring import number, totals_of
 
 
 def update(learner: Learner, step: Step) -> Outcome:
@@ -20,21 +20,23 @@ def update(learner: Learner, step: Step) -> Outcome:
     If the learner is `deferred`, the numbers stay on the device, and nothing here waits for them.
     """
     job, optimizers, scaler = learner.job, learner.optimizers, learner.scaler
-    device, deferred = learner.placement.device, learner.deferred
+    device, deferred, parallel = learner.placement.device, learner.deferred, learner.parallel
     rates = optimizers.prepare(step.rates[0])
 
-    # Forward and backward, a batch at a time. Then the mean over all processes.
-    totals = Totals()
-    for index, batch in enumerate(step.batches):
+    def score(index: int, batch: Any) -> Scored:
         reseed("dropout", job.seed, step.number, index, learner.processes.rank, device=device)
         result, scores = forward(learner, batch, on_device=deferred)
-        counted_before = totals.count
-        totals.add(scores)
-        if isinstance(totals.count, torch.Tensor) or scores.count:
-            _backward(learner, result.loss_sum, counted_before, totals.count)
-    totals = learner.processes.combine(totals, optimizers.parameters, device)
-    outcome = Outcome(rates, totals if deferred else fetched(totals))
-    gradients = _gradients(learner)
+        learner.gate.count = scores.count
+        return result, scores
+
+    # Forward and backward, a batch at a time. Several processes end with the mean over all.
+    totals, before = Totals(), 0.0
+    for done in parallel.passes(step.batches, score):
+        if done.loss_sum is not None:
+            _backward(learner, done.loss_sum, before, done.divisor)
+        totals, before = done.totals, done.divisor
+    outcome = Outcome(rates, totals)
+    gradients = parallel.gradients(optimizers.parameters)
     if not gradients or not (deferred or outcome.totals.count):
         return outcome
 
@@ -43,7 +45,7 @@ def update(learner: Learner, step: Step) -> Outcome:
         outcome.loss_scale = scaler.scale(torch.ones((), device=device))
         scaler.unscale_(optimizers)  # type: ignore[arg-type]
         scaler.update()
-    outcome.grad_norm = norm = _norm(gradients)
+    outcome.grad_norm = norm = parallel.norm(gradients)
     if job.trainer.clip_grad_norm:
         factor = (job.trainer.clip_grad_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
@@ -66,7 +68,7 @@ def update(learner: Learner, step: Step) -> Outcome:
     return outcome
 
 
-def forward(learner: Learner, batch: Any, on_device: bool) -> tuple[BatchResult, Totals]:
+def forward(learner: Learner, batch: Any, on_device: bool) -> Scored:
     """What the task makes of a batch, and its totals."""
     batch = learner.placement.batch(batch)
     with learner.placement.autocast():
@@ -80,9 +82,8 @@ def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any)
     A running mean. The total count is not known until the last batch,
     and a summed loss would overflow fp16.
     """
-    if isinstance(count, torch.Tensor):
-        count = count.where(count > 0, 1.0)
-    if earlier := _gradients(learner):
+    count = count.where(count > 0, 1.0) if isinstance(count, torch.Tensor) else count or 1.0
+    if earlier := learner.parallel.gradients(learner.optimizers.parameters):
         share = before / count
         for gradient in earlier:
             gradient.mul_(share)
@@ -93,14 +94,3 @@ def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any)
     else:
         # The same gradient, without a division for autograd to go back through.
         loss_sum.backward(torch.full_like(loss_sum, 1 / count))
-
-
-def _gradients(learner: Learner) -> list[torch.Tensor]:
-    return [p.grad for p in learner.optimizers.parameters if p.grad is not None]
-
-
-def _norm(gradients: list[torch.Tensor]) -> torch.Tensor:
-    """What torch's clip_grad_norm_ computes, without its sorting by device on every update."""
-    dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-    norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
-    return norm

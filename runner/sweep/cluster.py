@@ -1,0 +1,195 @@
+"""A sweep's units as SLURM jobs, through submitit. The queue says which are alive, and each run's
+own folder says how it ended."""
+
+import os
+import secrets
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.base import console
+from runner.base.errors import ConfigError, RunnerError, Stopped
+from runner.base.files import read_record, shown, write_json, writing_to
+from runner.base.signals import Stop
+from runner.config.job import Job
+from runner.records.folder import is_run, previous_run, write_config
+from runner.records.recorder import Recorder
+from runner.records.summary import Summary, read_summary
+from runner.sweep.assignments import Assignment, Endings
+from runner.sweep.workers import Workers
+from runner.training.services import Services
+
+SUBMITTED, FORMAT = "slurm.json", 1
+
+# submitit's own names. Its other keys are SLURM's, and take a prefix.
+_GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
+_GENERAL |= {"name", "stderr_to_stdout"}
+# SLURM's default MaxArraySize allows no more.
+_LONGEST_ARRAY = 1000
+_MOST_SECONDS_BETWEEN_LOOKS = 30
+
+# A job: the tag that ends its array's name, and its index there.
+Task = tuple[str, int]
+
+
+class Cluster:
+    def __init__(self, keys: Mapping[str, Any], folder: Path) -> None:
+        """`keys` are those of Hydra's submitit_slurm launcher. `folder` is the sweep's."""
+        if keys["nodes"] * keys["tasks_per_node"] > 1:
+            raise ConfigError(
+                "hydra.launcher.nodes and tasks_per_node must be 1: each job is one process.",
+                "For runs on several GPUs, start torchrun with sbatch, as docs/hardware.md shows.",
+            )
+        self._keys, self._folder = keys, folder
+        self._logs = folder / keys["submitit_folder"]
+        # By tag: the runs of each job of that array.
+        self._arrays: dict[str, list[list[int]]] = {}
+        self._ids: dict[Task, str] = {}
+
+    def perform(self, waiting: list[Assignment]) -> Iterator[Endings]:
+        """Submit those that no earlier command's job is training, and wait for them all."""
+        if (self._folder / SUBMITTED).exists():
+            self._arrays = read_record(self._folder / SUBMITTED, FORMAT)["arrays"]
+        jobs = {number: job for unit in waiting for number, job in unit.jobs.items()}
+        # The queue first: a job that ends after this has finished its runs by the next line.
+        watched = {
+            task: runs
+            for task in self._alive()
+            if (runs := [n for n in self._arrays[task[0]][task[1]] if n in jobs])
+        }
+        if watched:
+            console.say(f"Waiting for {console.count(len(watched), 'job')} in SLURM's queue.")
+        taken = {number for runs in watched.values() for number in runs}
+        new = []
+        for unit in waiting:
+            if not (free := {n: job for n, job in unit.jobs.items() if n not in taken}):
+                continue
+            earlier = {number: previous_run(job) for number, job in free.items()}
+            if all(summary and summary.finished for summary in earlier.values()):
+                yield earlier
+            else:
+                new += [unit] if free == unit.jobs else unit.apart(free)
+        for start in range(0, len(new), _LONGEST_ARRAY):
+            watched |= self._submit(new[start : start + _LONGEST_ARRAY])
+        yield from self._watch(watched, jobs)
+
+    def _watch(self, watched: dict[Task, list[int]], jobs: Mapping[int, Job]) -> Iterator[Endings]:
+        began = time.monotonic()
+        try:
+            while watched:
+                time.sleep(min(1 + (time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_LOOKS))
+                for task in sorted(watched.keys() - self._alive()):
+                    endings = {n: self._ending(jobs[n], task) for n in watched.pop(task)}
+                    yield endings
+                    if None in endings.values() and jobs[min(endings)].sweep.fail_fast:
+                        if watched:
+                            subprocess.run(["scancel", *map(self._ids.__getitem__, watched)])
+                        watched.clear()
+                        return
+        finally:
+            if arrays := sorted({self._ids[task].partition("_")[0] for task in watched}):
+                console.say(f"SLURM's jobs go on. To stop them: scancel {' '.join(arrays)}")
+
+    def _submit(self, units: Sequence[Assignment]) -> dict[Task, list[int]]:
+        import submitit
+
+        tag, keys = secrets.token_hex(4), dict(self._keys)
+        self._arrays[tag] = [list(unit.jobs) for unit in units]
+        # First, so that no kill can leave a job that the next command does not know.
+        write_json(self._folder / SUBMITTED, {"format": FORMAT, "arrays": self._arrays})
+        del keys["submitit_folder"]
+        keys["name"] = f"{keys['name']}-{tag}"
+        try:
+            executor = submitit.AutoExecutor(
+                self._logs, "slurm", slurm_max_num_timeout=keys.pop("max_num_timeout")
+            )
+            executor.update_parameters(
+                **{key if key in _GENERAL else f"slurm_{key}": value for key, value in keys.items()}
+            )
+            submitted = executor.submit_array([_Errand(unit) for unit in units])
+        except (RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"SLURM did not take the jobs: {str(error).strip()}",
+                "Run this on a login node, with the hydra.launcher keys that your cluster needs.",
+            ) from None
+        self._ids |= {(tag, index): job.job_id for index, job in enumerate(submitted)}
+        return {(tag, index): runs for index, runs in enumerate(self._arrays[tag])}
+
+    def _alive(self) -> set[Task]:
+        """Those that are waiting, running or being requeued."""
+        alive = set()
+        for line in _queue() if self._arrays else ():
+            number, index, name = line.split("|", 2)
+            if (tag := name.rpartition("-")[2]) in self._arrays:
+                # A lone job is no array.
+                alive.add(task := (tag, int(index) if index.isdigit() else 0))
+                self._ids[task] = number
+        return alive
+
+    def _ending(self, job: Job, task: Task) -> Summary | None:
+        with writing_to(job.folder):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            # Listing it makes NFS drop what it has cached of it.
+            os.listdir(job.folder)
+        summary = read_summary(job.folder) if is_run(job.folder) else None
+        if summary and summary.finished:
+            return summary
+        number = self._ids[task]
+        if not (summary and summary.status == "failed"):
+            if not summary:
+                write_config(job.folder, job.config)
+            cause = f"SLURM job {number} ended before the run did"
+            summary = replace(summary or Recorder(job, None).summary, status="failed", error=cause)
+            summary.write(job.folder)
+        logs = shown(Path(str(self._logs).replace("%j", number)))
+        console.report(
+            RunnerError(f"{job.name}: {summary.error}", f"Its job's logs are in {logs}.")
+        )
+        return None
+
+
+def _queue() -> list[str]:
+    """Waits out a controller that does not answer: silence is not the end of a job."""
+    command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i|%K|%j"]
+    # These would filter the list.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
+    warned = False
+    while (
+        done := subprocess.run(command, capture_output=True, text=True, env=environment)
+    ).returncode:
+        if not warned:
+            console.warn(f"{done.stderr.strip()}\nTrying again until it answers.")
+        warned = True
+        time.sleep(_MOST_SECONDS_BETWEEN_LOOKS)
+    return done.stdout.splitlines()
+
+
+@dataclass(frozen=True)
+class _Errand:
+    """What a job does. If it is requeued it does the same again, and its runs continue."""
+
+    unit: Assignment
+
+    def __call__(self) -> None:
+        services = Services(stop=Stop.under_launcher())
+        endings: Endings = {}
+        with services.stop.deferring(), suppress(Stopped):
+            endings, rest = self.unit.perform(services)
+            with closing(Workers(1, torch.get_num_threads(), services)) as workers:
+                for more in workers.perform(rest or []):
+                    endings |= more
+        summaries = map(endings.get, self.unit.jobs)
+        if not all(summary and summary.finished for summary in summaries):
+            services.stop.pass_on_warning()
+
+    def checkpoint(self) -> Any:
+        """submitit requeues only what has this method."""
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)

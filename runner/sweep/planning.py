@@ -1,0 +1,69 @@
+"""Where a sweep is packed: so that trying its models takes no memory from those who train them."""
+
+import multiprocessing
+from collections.abc import Collection, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+from runner.base.signals import SIGNALS, serve_parent
+from runner.config.job import Job
+from runner.records.manifest import Unit
+from runner.sweep.packing import Node, Packer
+from runner.training.devices import gpus
+from runner.training.loaded import Loaded
+from runner.training.services import Services
+
+# What a cluster's GPU, or a job that names no mem_gb, is taken to have.
+_GIGABYTES = 12
+
+
+class Plan(NamedTuple):
+    units: list[Unit]
+    workers: int
+    lines: list[str]
+    notes: list[str]
+
+
+def plan(
+    jobs: Mapping[int, Job],
+    numbers: Collection[int],
+    services: Services,
+    solitary: str | None,
+    slurm: Mapping[str, Any] | None,
+    spread: bool,
+) -> Plan:
+    """For the jobs with these `numbers`. If `spread`, stacks are split so that no worker is idle."""
+    first = next(iter(jobs.values()))
+    if slurm or solitary or not _has_gpu_workers(first):
+        return _plan(Packer(jobs, services, solitary, _node(first, slurm)), numbers, spread)
+    # A process keeps its CUDA context, with its memory, until it ends.
+    start = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, start, serve_parent, SIGNALS) as helper:
+        return helper.submit(_plan_apart, jobs, numbers, services.loaded, spread).result()
+
+
+def _plan(packer: Packer, numbers: Collection[int], spread: bool) -> Plan:
+    units = packer.units(numbers)
+    if spread or (units and packer.workers(packer.spread(units)) > 1):
+        units = packer.spread(units)
+    return Plan(units, packer.workers(units), packer.describe(units), packer.notes)
+
+
+def _plan_apart(
+    jobs: Mapping[int, Job], numbers: Collection[int], loaded: Loaded, spread: bool
+) -> Plan:
+    return _plan(Packer(jobs, Services(loaded=loaded), None), numbers, spread)
+
+
+def _has_gpu_workers(job: Job) -> bool:
+    found = 0 if job.trainer.device == "cpu" or job.processes > 1 else gpus()
+    usual = 1 if ":" in job.trainer.device else found
+    return bool(found) and (job.sweep.workers or usual) > 1
+
+
+def _node(job: Job, slurm: Mapping[str, Any] | None) -> Node | None:
+    if not slurm:
+        return None
+    asked = slurm["gpus_per_node"] or slurm["gpus_per_task"] or "gpu" in (slurm["gres"] or "")
+    gpu = bool(asked) if job.trainer.device == "auto" else job.trainer.device != "cpu"
+    return Node(gpu, int((_GIGABYTES if gpu else slurm["mem_gb"] or _GIGABYTES) * 2**30))

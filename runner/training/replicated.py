@@ -1,0 +1,99 @@
+"""`trainer.parallel=ddp`: each process has the whole model, under DistributedDataParallel."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.base.metrics import Totals
+from runner.training.distributed import Distributed
+from runner.training.parallel import Caller, Parallel, Pass, Score, counts
+
+
+class Replicated(Parallel):
+    """Gradients are averaged once an update, during the backward pass of its last batch."""
+
+    processes: Distributed
+
+    def __init__(self, model: nn.Module, processes: Distributed) -> None:
+        super().__init__(processes)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # It is part of every loss. A process with nothing to score goes back through it alone.
+        self._anchor = nn.Parameter(trainable[0].new_zeros(()))
+        self._group = processes.group(self._anchor.device)
+        self._ddp = DistributedDataParallel(
+            Caller(nn.ParameterList([*trainable, self._anchor])),
+            process_group=self._group,
+            find_unused_parameters=True,
+            init_sync=False,
+        )
+        # Whether averaging may begin before the backward pass ends. None until a loss is seen.
+        self._overlaps: bool | None = None
+
+    def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
+        totals, overlaps = Totals(), self._overlaps
+
+        def loss_of(index: int) -> Tensor:
+            if batches:
+                result, scores = score(index, batches[index])
+                totals.add(scores)
+                if counts(scores):
+                    return self._anchored(result.loss_sum)
+            return self._nothing()
+
+        last = max(0, len(batches) - 1)
+        with self._ddp.no_sync():
+            for index in range(last):
+                yield Pass(self._ddp(partial(loss_of, index)), totals.count, totals)
+        with nullcontext() if overlaps else self._ddp.no_sync():
+            loss_sum = self._ddp(partial(loss_of, last))
+        whole = self._total(totals)
+        self.processes.entangled = True
+        yield Pass(loss_sum, whole.count / self.processes.size, whole)
+        if not overlaps:
+            self._ddp(self._nothing).backward()
+        self.processes.entangled = False
+
+    def _nothing(self) -> Tensor:
+        return self._anchor * 0
+
+    def _anchored(self, loss_sum: Tensor) -> Tensor:
+        if self._overlaps is None:
+            self._overlaps = not _reenters(loss_sum)
+        # One that has no gradient should fail as it does on one process.
+        return loss_sum + self._nothing() if loss_sum.requires_grad else loss_sum
+
+    def _total(self, totals: Totals) -> Totals:
+        """Numbers that are on the device stay there."""
+        on_device = isinstance(totals.count, Tensor) or any(
+            isinstance(value, Tensor) for value in totals.sums.values()
+        )
+        messages = self.processes.exchange((list(totals.sums), None if on_device else totals))
+        if all(plain for _, plain in messages):
+            whole = Totals()
+            for _, plain in messages:
+                whole.add(plain)  # type: ignore[arg-type]
+            return whole
+        # A process whose share was empty knows no metric's name.
+        names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
+        zero = self._anchor.new_zeros((), dtype=torch.float64)
+        values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
+        dist.all_reduce(sums := torch.stack([zero + value for value in values]), group=self._group)
+        count, *rest = sums.unbind()
+        return Totals(count, dict(zip(names, rest, strict=True)))
+
+
+def _reenters(loss: Tensor) -> bool:
+    """Reentrant checkpointing hides parameters, which torch would take for unused."""
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return any("Checkpoint" in node.name() for node in seen)

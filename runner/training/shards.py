@@ -1,0 +1,127 @@
+"""A checkpoint's sharded tensors, in a folder of torch.distributed.checkpoint.
+
+The rest of the state has an empty (`meta`) tensor in the place of each. Their keys in the folder
+are their numbers, in the order that they occur there.
+"""
+
+import pickle
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed import tensor as distributed
+from torch.distributed.checkpoint import metadata
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from runner.base.errors import ConfigError, WriteError
+from runner.base.files import shown
+from runner.training.devices import map_tensors
+
+_BY_ROWS = (Shard(0),)
+
+
+def whole(tensor: Any) -> Any:
+    """Every process must ask."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def write(folder: Path, state: dict[str, Any], group: Any) -> dict[str, Any]:
+    """Each process writes its own slices. Returns the rest."""
+    tensors: dict[str, Tensor] = {}
+
+    def set_aside(tensor: Any) -> Any:
+        if not (isinstance(tensor, DTensor) and tensor.placements == _BY_ROWS):
+            return whole(tensor)
+        tensors[str(len(tensors))] = tensor
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    rest = map_tensors(set_aside, state)
+    try:
+        dcp.save(tensors, checkpoint_id=folder, process_group=group)
+    except dcp.CheckpointException as error:
+        raise WriteError(
+            f"Could not write to {folder}: {_cause(error)}.",
+            "Make room there, or make it writable. What was saved before is intact.",
+        ) from None
+    return rest  # type: ignore[no-any-return]
+
+
+def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) -> dict[str, Any]:
+    """`state` with this process's slices in their places or, with no `mesh`, the whole tensors."""
+    tensors: dict[str, Tensor] = {}
+
+    def make_room(tensor: Any) -> Any:
+        if not tensor.is_meta:
+            return tensor
+        tensors[str(len(tensors))] = room = (
+            distributed.empty(
+                tensor.shape, dtype=tensor.dtype, device_mesh=mesh, placements=_BY_ROWS
+            )
+            if mesh
+            else torch.empty_like(tensor, device="cpu")
+        )
+        return room
+
+    filled: dict[str, Any] = map_tensors(make_room, state)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dcp.load(tensors, storage_reader=_Reader(folder), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise ConfigError(
+            f"{shown(folder)} cannot be read: {_cause(error)}.",
+            "Every process must see the run's folder.",
+        ) from None
+    return filled
+
+
+def slice_up(
+    state: dict[str, Any], parameters: Collection[str], mesh: DeviceMesh
+) -> dict[str, Any]:
+    """A checkpoint that was not sharded, as if it had been. `parameters` are the model's names."""
+
+    def sliced(tensor: Tensor) -> Tensor:
+        # A count of steps has no rows.
+        if not tensor.ndim:
+            return tensor
+        return distributed.distribute_tensor(tensor.to_dense(), mesh, _BY_ROWS, src_data_rank=None)
+
+    engine = state["engine"]
+    for weights in filter(None, [engine["model"], state["run"].get("watch", {}).get("weights")]):
+        weights.update({name: sliced(weights[name]) for name in weights if name in parameters})
+    engine["training_weights"] = map_tensors(sliced, engine["training_weights"])
+    for optimizer in engine["optimizers"].values():
+        optimizer["state"] = map_tensors(sliced, optimizer["state"])
+    return state
+
+
+class _Reader(dcp.FileSystemReader):
+    """torch's would run whatever code the folder's index names."""
+
+    def read_metadata(self, *_: Any, **__: Any) -> metadata.Metadata:
+        with Path(self.path, ".metadata").open("rb") as file:
+            return _Index(file).load()  # type: ignore[no-any-return]
+
+
+class _Index(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        plain = (
+            module == metadata.__name__ and isinstance(vars(metadata).get(name), type),
+            (module, name) == ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+            (module, name) == ("torch.serialization", "_get_layout"),
+            module == "torch"
+            and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)),
+            module.partition(".")[0] == "pathlib" and name.endswith("Path"),
+        )
+        if not any(plain):
+            raise pickle.UnpicklingError(f"its index names {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _cause(error: dcp.CheckpointException) -> str:
+    cause, _ = next(iter(error.failures.values()))
+    return str(getattr(cause, "strerror", None) or cause)
