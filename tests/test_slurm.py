@@ -1,0 +1,155 @@
+"""Sweeps and studies on a real SLURM."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from slurm import PATH, PROGRAMS, running, until
+from support import PROJECT, TESTS, at, finish, largest_gap, start, toy
+
+missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        bool(missing) and not os.environ.get("CI"),
+        reason="needs Debian's slurmctld, slurmd, slurm-client and munge",
+    ),
+]
+
+LAUNCHER = ("+experiment=slurm", "hydra.launcher.gpus_per_node=null")
+LAUNCHER += ("hydra.launcher.cpus_per_task=1", "hydra.sweep.dir=cluster", "sweep.report=false")
+WORK = ("data._target_=parts.noisy", "data.size=20", "trainer.val_fraction=0.2")
+WORK += ("model._target_=parts.net", "trainer.max_steps=12")
+TRIPPING = (*WORK, "callbacks.trip._target_=parts.Trip", "callbacks.trip.seed=${seed}", "seed=0,1")
+WAITING = Path("waiting")
+
+
+@pytest.fixture
+def slurm():
+    with running() as cluster:
+        yield cluster
+
+
+def submit(slurm, *words, command="-m", **env):
+    return start(command, *toy(*words), *LAUNCHER, env=slurm.env | env)
+
+
+def signalled():
+    """Whether SLURM has told a job to end. Its run is then let go on, to act on that."""
+    logs = Path("cluster/.submitit").rglob("*.err")
+    return any("STEP" in (text := path.read_text()) and "CANCELLED" in text for path in logs)
+
+
+def assert_as_here(result, here):
+    assert result.status == 0, result.err
+    assert [run.record for run in result.runs] == [run.record for run in here.runs]
+
+
+@pytest.mark.parametrize("cause", ["scontrol requeue", "the warning of a time limit"])
+def test_a_requeued_job_ends_with_the_unbroken_runs_weights(slurm, sweep, cause):
+    command = submit(slurm, *TRIPPING, TRIP="wait@5@1")
+    until(WAITING.exists)
+    job = f"{slurm.jobs()[0].partition('_')[0]}_1"
+    if cause == "scontrol requeue":
+        slurm("scontrol", "requeue", job)
+        until(signalled)
+    else:
+        slurm("scancel", "--signal=USR2", job)
+    until(lambda: Path("cluster/1/summary.json").exists())
+    WAITING.unlink() if cause == "scontrol requeue" else release_soon()
+    until(lambda: job in slurm.jobs("PENDING"))
+    assert (at("cluster/1").summary["status"], at("cluster/1").checkpoints) == ("interrupted", [5])
+    # SLURM would hold it back for two minutes.
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert_as_here(finish(command, "cluster"), sweep(*TRIPPING))
+    logs = "".join(path.read_text() for path in Path("cluster/.submitit").rglob("*.out"))
+    assert "after step 5" in logs
+
+
+def release_soon():
+    import time
+
+    time.sleep(2)
+    WAITING.unlink()
+
+
+def test_a_cancelled_job_fails_its_run_alone_and_resume_submits_it_again(slurm, sweep):
+    command = submit(slurm, *TRIPPING, TRIP="wait@5@1")
+    until(WAITING.exists)
+    job = f"{slurm.jobs()[0].partition('_')[0]}_1"
+    slurm("scancel", job)
+    until(signalled)
+    WAITING.unlink()
+    result = finish(command, "cluster")
+    assert result.status == 1
+    assert [run.summary["status"] for run in result.runs] == ["completed", "failed"]
+    assert f"SLURM job {job} ended before the run did" in result.err
+    assert result.entries["one_cycle"]["n"] == 1
+
+    refused = finish(start("resume", "cluster", "hydra.launcher.partition=none", env=slurm.env))
+    assert (refused.status, "invalid partition" in refused.err.lower()) == (2, True)
+    assert_as_here(finish(start("resume", "cluster", env=slurm.env), "cluster"), sweep(*TRIPPING))
+    assert len(slurm.jobs()) == 3
+
+
+def test_killing_the_command_and_giving_it_again_submits_nothing_twice(slurm, sweep):
+    first = submit(slurm, *TRIPPING, TRIP="wait@5@1")
+    until(WAITING.exists)
+    first.kill()
+    finish(first)
+    second = submit(slurm, *TRIPPING)
+    assert any("in SLURM's queue" in line for line in second.stdout)
+    WAITING.unlink()
+    assert_as_here(finish(second, "cluster"), sweep(*TRIPPING))
+    assert len(slurm.jobs()) == 2
+
+
+def test_a_stack_is_one_job_and_so_is_a_tree(slurm, sweep):
+    words = (*WORK, "scheduler=wsd", "scheduler.warmup=2", "scheduler.decay=2,4", "optimizer.lr=0.01")
+    words += ("optimizer=sgd,muon", "sweep.stack=true")
+    result = finish(submit(slurm, *words), "cluster")
+    assert "2 runs train in 1 stack" in result.out
+    assert "2 runs share their first updates" in result.out
+    assert len(slurm.jobs()) == 2
+    assert [bool(run.summary["stack"]) for run in result.runs] == [True, True, False, False]
+    assert_as_here(result, sweep(*words))
+
+
+def test_a_study_finishes(slurm):
+    words = (*WORK, "scheduler=cosine,constant", "study.max_runs=24", "study.lr_range=[0.003,0.1]")
+    words += ("sweep.stack=true", "study.report=false")
+    result = finish(submit(slurm, *words, command="study"), "cluster", timeout=600)
+    assert result.status == 0, result.err
+    assert "best" in {e["verdict"] for e in json.loads(Path("cluster/study.json").read_text())["entries"]}
+    assert {run.summary["status"] for run in result.runs} == {"completed"}
+    assert 0 < len(slurm.jobs()) < len(result.runs)
+
+
+def test_the_docs_script_trains_on_two_nodes_and_outlives_a_requeue(slurm, train):
+    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (PROJECT / "docs/hardware.md").read_text(), re.S)
+    # These nodes have one core and no GPU.
+    Path("train.sh").write_text(re.sub(r"#SBATCH --(gpus|cpus).*\n", "", script[1]))
+    words = (*WORK, "model.norm=false", "model.dropout=0", "trainer.precision=fp64")
+    words += ("callbacks.trip._target_=parts.OnRank",)
+    slurm.environ |= {
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), PATH]),
+        "PYTHONPATH": os.pathsep.join(map(str, (TESTS, PROJECT))),
+        **{"GLOO_SOCKET_IFNAME": "lo", "TRIP": "wait@5", "TRIP_RANK": "0"},
+    }
+    two = toy(*words, "trainer.batch_size=2", "trainer.parallel=fsdp")
+    (job,) = slurm("sbatch", "--parsable", "train.sh", *two)
+    until(WAITING.exists)
+    slurm("scontrol", "requeue", job)
+    release_soon()
+    until(lambda: job in slurm.jobs("PENDING"))
+    run = at(f"outputs/{job}")
+    assert run.checkpoints == [5]
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    until(lambda: job in slurm.jobs("COMPLETED"), 240)
+    assert run.summary["processes"] == 2
+    assert largest_gap(run.weights, train(*words).weights) < 1e-10
