@@ -5,12 +5,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import outside, scale, searches, speed
+from benchmarks import outside, scale, searches, sharding, speed
 from benchmarks.measure import measure
 
 
 def main() -> None:
-    usual = [*speed.CASES, *scale.CASES, *outside.CASES, "study"]
+    usual = [*speed.CASES, *scale.CASES, *outside.CASES, "fsdp", "study"]
     known = [*usual, *speed.GPU_CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
@@ -28,6 +28,8 @@ def main() -> None:
             measure("runner", ["preview"], Path(name))
             if case in speed.CASES | speed.GPU_CASES:
                 speed.compare(case, arguments.repeats, Path(name))
+            elif case == "fsdp":
+                sharding.compare(Path(name))
             elif case == "study":
                 searches.compare()
             else:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,7 @@ _ENVIRONMENT = {
     "WANDB_ERROR_REPORTING": "false",
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONPATH": os.pathsep.join(
         filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
     ),
@@ -39,9 +41,10 @@ def measure(
     folder: Path,
     memory: bool = False,
     environment: Mapping[str, str] = {},
+    processes: int = 1,
 ) -> Measured:
     """`memory` samples what the command's processes hold that is not a mapped file."""
-    command, peak = [sys.executable, "-m", module, *words], 0
+    command, peak = [sys.executable, *_torchrun(processes), "-m", module, *words], 0
     with tempfile.TemporaryFile("w+") as log:
         start = time.perf_counter()
         process = subprocess.Popen(
@@ -63,6 +66,14 @@ def measure(
     if status:
         raise SystemExit(f"{output[-3000:]}\n{' '.join(command)} exited with {status}.")
     return Measured(seconds, peak / 1e6, output)
+
+
+def _torchrun(processes: int) -> list[str]:
+    if processes == 1:
+        return []
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        place = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *place]
 
 
 def report(accuracy: float, seconds: float) -> None:

@@ -1,5 +1,6 @@
-"""What each process holds of a model of 100M parameters, alone and under each `trainer.parallel`."""
+"""What each process holds of a model of 100M parameters, under each `trainer.parallel`."""
 
+import atexit
 import json
 import os
 import resource
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks.measure import measure, table
 
@@ -22,10 +24,6 @@ class Weigh:
     exit the process's peak."""
 
     def __init__(self) -> None:
-        import atexit
-
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
         self._found: dict[str, int] = {}
         register_optimizer_step_post_hook(self._stepped)
         atexit.register(self._write)
@@ -55,7 +53,10 @@ def compare(folder: Path) -> None:
         words = [*_WORK.split(), f"trainer.batch_size={4 // processes}"]
         words += [f"trainer.parallel={name}"] * (processes > 1)
         found = []
-        for more in (["hydra.run.dir=a"], ["hydra.run.dir=b", "branch_from=a/checkpoints/step_2.pt"]):
+        for more in (
+            ["hydra.run.dir=a"],
+            ["hydra.run.dir=b", "branch_from=a/checkpoints/step_2.pt"],
+        ):
             (home := folder / name).mkdir(exist_ok=True)
             given = [word.replace("text.txt", "../text.txt") for word in (*words, *more)]
             measure("runner", given, home, processes=processes)

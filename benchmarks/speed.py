@@ -54,6 +54,10 @@ CASES = {
         f"{_GPT} {_ONE} lr=0.005 steps=100",
         _RUNS | {"Trainer": "benchmarks.with_trainer"},
     ),
+    "run-ddp": (
+        f"{_GPT} {_ONE} lr=0.005 steps=200",
+        {"runner": "runner trainer.batch_size=16", "by hand": "benchmarks.with_ddp"},
+    ),
 }
 # Only when asked for by name.
 GPU_CASES = {
@@ -70,7 +74,7 @@ class Timing:
     runs: int
 
 
-def time_once(program: str, work: str, environment: Mapping[str, str]) -> Timing:
+def time_once(program: str, work: str, environment: Mapping[str, str], processes: int) -> Timing:
     module, *words = program.split()
     # A study chooses its own runs.
     words += [] if "study" in words else work.split()
@@ -81,7 +85,7 @@ def time_once(program: str, work: str, environment: Mapping[str, str]) -> Timing
         if module == "runner":
             pairs = [word.partition("=") for word in words + ["data=text"] * (_GPT in work)]
             words = [_OUR_KEYS.get(key, key) + sign + value for key, sign, value in pairs]
-        done = measure(module, words, folder, environment=environment)
+        done = measure(module, words, folder, environment=environment, processes=processes)
         lines = (line.partition(RESULT)[2] for line in done.output.splitlines())
         results = [json.loads(line) for line in lines if line]
         for path in folder.rglob("summary.json") if module == "runner" else ():
@@ -103,7 +107,7 @@ def compare(case: str, repeats: int, folder: Path) -> None:
         for name, program in programs.items():
             # These take minutes.
             if lone or not repeat or name not in ("Lightning", "by hand", "the default study"):
-                timings[name].append(time_once(program, work, environment))
+                timings[name].append(time_once(program, work, environment, 1 + (case == "run-ddp")))
                 print(f"{case}, {name}: {timings[name][-1]}", file=sys.stderr)
     steps = int(dict(word.split("=") for word in work.split())["steps"])
     judged = {

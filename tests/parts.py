@@ -181,8 +181,20 @@ class Trip:
             Path("waiting").touch()
             while Path("waiting").exists():
                 time.sleep(0.02)
+        elif action == "await":
+            _until_signalled()
         else:
             os.kill(os.getpid(), getattr(signal, action))
+
+
+def _until_signalled():
+    heard, told = os.pipe()
+    os.set_blocking(told, False)
+    before = signal.set_wakeup_fd(told)
+    Path("waiting").touch()
+    while os.read(heard, 1)[0] not in (signal.SIGTERM, signal.SIGUSR2):
+        pass
+    signal.set_wakeup_fd(before)
 
 
 class Slow:
@@ -379,3 +391,25 @@ def counted_blobs():
 class NotesItsProcess:
     def on_after_epoch(self, ctx):
         ctx.log("process", os.getpid())
+
+
+class Asserts:
+    """Seeds 0 and 2 fail as a device-side assert does: nothing more works in their process."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def on_before_optimize(self, ctx):
+        from runner.training import devices
+
+        if self.seed in (0, 2):
+            process = os.getpid()
+            devices.spoiled = lambda: process == os.getpid()
+        if devices.spoiled():
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+
+def notes_its_maker():
+    with Path("makers").open("a") as file:
+        print(os.getpid(), file=file)
+    return nn.Linear(5, 3)

@@ -4,11 +4,10 @@ import getpass
 import os
 import subprocess
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from support import free_port
+from support import free_port, until
 
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch")
 PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin"])
@@ -43,14 +42,6 @@ PartitionName=main Nodes=one,two Default=YES
 """
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.1)
-    return found
-
-
 class Slurm:
     def __init__(self, home):
         # None of the settings of a cluster that the tests may be running on.
@@ -77,7 +68,9 @@ def running():
     with tempfile.TemporaryDirectory(dir="/tmp") as name, ExitStack() as stack:
         home, ports = Path(name), [free_port() for _ in range(3)]
         slurm = Slurm(home)
-        (home / "slurm.conf").write_text(CONFIG.format(home=home, ports=ports, user=getpass.getuser()))
+        (home / "slurm.conf").write_text(
+            CONFIG.format(home=home, ports=ports, user=getpass.getuser())
+        )
         (home / "munge.key").touch(0o600)
         (home / "munge.key").write_bytes(os.urandom(128))
 

@@ -2,8 +2,10 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,11 +114,11 @@ def largest_gap(ours, theirs):
     return max((ours[name].double() - theirs[name].double()).abs().max().item() for name in ours)
 
 
-def start(*words, env=(), python=(), **options):
+def start(*words, env=(), python=(), module="runner", **options):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, PROJECT)))}
     environment = {k: v for k, v in {**environment, **dict(env)}.items() if v is not None}
     defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = [sys.executable, *python, "-m", "runner", *map(str, words)]
+    command = [sys.executable, *python, "-m", module, *map(str, words)]
     return subprocess.Popen(command, env=environment, text=True, **{**defaults, **options})
 
 
@@ -130,3 +132,28 @@ def finish(process, folder=None, timeout=300):
 
 def launch(*words, folder=None, **options):
     return finish(start(*words, **options), folder)
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun(*words, processes=2, nodes=1, env=(), module="runner"):
+    """Returns the result of the node that has rank 0, with those of all its `nodes`."""
+    options = ["-m", "torch.distributed.run", f"--nnodes={nodes}"]
+    options += [f"--nproc-per-node={processes // nodes}", "--local-addr=127.0.0.1"]
+    options += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    keys = {"env": {"GLOO_SOCKET_IFNAME": "lo", **dict(env)}, "module": module}
+    started = [start(*words, python=[*options, f"--node-rank={n}"], **keys) for n in range(nodes)]
+    results = [finish(process) for process in started]
+    results[0].nodes = results
+    return results[0]

@@ -3,7 +3,6 @@
 import json
 import signal
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -13,7 +12,7 @@ import runner
 from runner.records.printed import last_printed
 
 from scripts import loss
-from support import TESTS, finish, launch, start
+from support import TESTS, finish, launch, start, until
 
 KEYS = ("scheduler=good,bad", "study.report=false", "hydra.sweep.dir=study")
 
@@ -36,14 +35,6 @@ def as_a_function():
         return loss(params["lr"], params["scheduler"], params["seed"])
 
     return runner.run_study(*KEYS[:2], train=train)
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def hanging():

@@ -1,31 +1,16 @@
 """Real torchrun, on loopback."""
 
-import socket
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
-from support import at, finish, largest_gap, start, toy
+from support import at, finish, largest_gap, start, torchrun, toy
 from wandb_file import read_runs
 
 ON_RANK = "callbacks.trip._target_=parts.OnRank"
 HARD = ("data._target_=parts.noisy", "data.size=20", "trainer.val_fraction=0.2", ON_RANK)
 HARD += ("model._target_=parts.net", "trainer.max_steps=12", "trainer.checkpoint_every=3")
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def torchrun(*words, nodes=1, env=()):
-    """Two processes in all. Returns the result of the node that has rank 0."""
-    options = ["-m", "torch.distributed.run", f"--nnodes={nodes}", f"--nproc-per-node={2 // nodes}"]
-    options += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]
-    env = {"GLOO_SOCKET_IFNAME": "lo", **dict(env)}
-    started = [start(*words, python=[*options, f"--node-rank={n}"], env=env) for n in range(nodes)]
-    return [finish(process, timeout=120) for process in started][0]  # noqa: RUF015
 
 
 def assert_same(ours, theirs):

@@ -13,8 +13,7 @@ from runner.base.metrics import direction
 from runner.config.measures import read_measures
 
 from cooking import sample
-from support import at, toy
-from test_distributed import torchrun
+from support import at, torchrun, toy
 
 OWN = "task._target_=cooking.probabilities"
 TASKS = {"binary": "classification", "many": "classification", "labels": "multilabel"}

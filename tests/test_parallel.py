@@ -154,9 +154,7 @@ def test_what_fsdp_cannot_do_is_refused_with_the_cause():
         "uses a block's weights outside it": ("task._target_=spread.penalised",),
         "optimizer=prodigy": ("optimizer=prodigy", "optimizer.lr=1"),
     }
-    commands = {
-        cause: run_on(2, "fsdp", n, *more) for n, (cause, more) in enumerate(cases.items())
-    }
+    commands = {cause: run_on(2, "fsdp", n, *more) for n, (cause, more) in enumerate(cases.items())}
     ended = give(2, commands | {"sound": run_on(2, "fsdp", "sound")})
     assert ended.pop("sound") == [0, ""]
     for cause, (status, errors) in ended.items():

@@ -14,8 +14,8 @@ from runner.optim.layers import by_layer
 
 from cooking import sample
 from parts import net
-from support import at, largest_gap, launch, toy
-from test_distributed import assert_same, torchrun
+from support import at, largest_gap, launch, torchrun, toy
+from test_distributed import assert_same
 
 UNEVEN = ("data._target_=cooking.uneven", "trainer.precision=fp64")
 # It overfits within a few updates.

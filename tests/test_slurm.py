@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from slurm import PATH, PROGRAMS, running
 
-from slurm import PATH, PROGRAMS, running, until
-from support import PROJECT, TESTS, at, finish, largest_gap, start, toy
+from support import PROJECT, TESTS, at, finish, largest_gap, start, toy, until
 
 missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
 pytestmark = [
@@ -39,29 +39,18 @@ def submit(slurm, *words, command="-m", **env):
     return start(command, *toy(*words), *LAUNCHER, env=slurm.env | env)
 
 
-def signalled():
-    """Whether SLURM has told a job to end. Its run is then let go on, to act on that."""
-    logs = Path("cluster/.submitit").rglob("*.err")
-    return any("STEP" in (text := path.read_text()) and "CANCELLED" in text for path in logs)
-
-
 def assert_as_here(result, here):
     assert result.status == 0, result.err
     assert [run.record for run in result.runs] == [run.record for run in here.runs]
 
 
-@pytest.mark.parametrize("cause", ["scontrol requeue", "the warning of a time limit"])
+@pytest.mark.parametrize("cause", ["scontrol requeue", "scancel --signal=USR2"])
 def test_a_requeued_job_ends_with_the_unbroken_runs_weights(slurm, sweep, cause):
-    command = submit(slurm, *TRIPPING, TRIP="wait@5@1")
+    """SIGUSR2 is SLURM's warning of the time limit."""
+    command = submit(slurm, *TRIPPING, TRIP="await@5@1")
     until(WAITING.exists)
     job = f"{slurm.jobs()[0].partition('_')[0]}_1"
-    if cause == "scontrol requeue":
-        slurm("scontrol", "requeue", job)
-        until(signalled)
-    else:
-        slurm("scancel", "--signal=USR2", job)
-    until(lambda: Path("cluster/1/summary.json").exists())
-    WAITING.unlink() if cause == "scontrol requeue" else release_soon()
+    slurm(*cause.split(), job)
     until(lambda: job in slurm.jobs("PENDING"))
     assert (at("cluster/1").summary["status"], at("cluster/1").checkpoints) == ("interrupted", [5])
     # SLURM would hold it back for two minutes.
@@ -71,20 +60,11 @@ def test_a_requeued_job_ends_with_the_unbroken_runs_weights(slurm, sweep, cause)
     assert "after step 5" in logs
 
 
-def release_soon():
-    import time
-
-    time.sleep(2)
-    WAITING.unlink()
-
-
 def test_a_cancelled_job_fails_its_run_alone_and_resume_submits_it_again(slurm, sweep):
-    command = submit(slurm, *TRIPPING, TRIP="wait@5@1")
+    command = submit(slurm, *TRIPPING, TRIP="await@5@1")
     until(WAITING.exists)
     job = f"{slurm.jobs()[0].partition('_')[0]}_1"
     slurm("scancel", job)
-    until(signalled)
-    WAITING.unlink()
     result = finish(command, "cluster")
     assert result.status == 1
     assert [run.summary["status"] for run in result.runs] == ["completed", "failed"]
@@ -110,7 +90,13 @@ def test_killing_the_command_and_giving_it_again_submits_nothing_twice(slurm, sw
 
 
 def test_a_stack_is_one_job_and_so_is_a_tree(slurm, sweep):
-    words = (*WORK, "scheduler=wsd", "scheduler.warmup=2", "scheduler.decay=2,4", "optimizer.lr=0.01")
+    words = (
+        *WORK,
+        "scheduler=wsd",
+        "scheduler.warmup=2",
+        "scheduler.decay=2,4",
+        "optimizer.lr=0.01",
+    )
     words += ("optimizer=sgd,muon", "sweep.stack=true")
     result = finish(submit(slurm, *words), "cluster")
     assert "2 runs train in 1 stack" in result.out
@@ -125,13 +111,17 @@ def test_a_study_finishes(slurm):
     words += ("sweep.stack=true", "study.report=false")
     result = finish(submit(slurm, *words, command="study"), "cluster", timeout=600)
     assert result.status == 0, result.err
-    assert "best" in {e["verdict"] for e in json.loads(Path("cluster/study.json").read_text())["entries"]}
+    assert "best" in {
+        e["verdict"] for e in json.loads(Path("cluster/study.json").read_text())["entries"]
+    }
     assert {run.summary["status"] for run in result.runs} == {"completed"}
     assert 0 < len(slurm.jobs()) < len(result.runs)
 
 
 def test_the_docs_script_trains_on_two_nodes_and_outlives_a_requeue(slurm, train):
-    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (PROJECT / "docs/hardware.md").read_text(), re.S)
+    script = re.search(
+        r"```sh\n(#!/bin/bash.*?)```", (PROJECT / "docs/hardware.md").read_text(), re.S
+    )
     # These nodes have one core and no GPU.
     Path("train.sh").write_text(re.sub(r"#SBATCH --(gpus|cpus).*\n", "", script[1]))
     words = (*WORK, "model.norm=false", "model.dropout=0", "trainer.precision=fp64")
@@ -139,13 +129,12 @@ def test_the_docs_script_trains_on_two_nodes_and_outlives_a_requeue(slurm, train
     slurm.environ |= {
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), PATH]),
         "PYTHONPATH": os.pathsep.join(map(str, (TESTS, PROJECT))),
-        **{"GLOO_SOCKET_IFNAME": "lo", "TRIP": "wait@5", "TRIP_RANK": "0"},
+        **{"GLOO_SOCKET_IFNAME": "lo", "TRIP": "await@5", "TRIP_RANK": "0"},
     }
     two = toy(*words, "trainer.batch_size=2", "trainer.parallel=fsdp")
     (job,) = slurm("sbatch", "--parsable", "train.sh", *two)
     until(WAITING.exists)
     slurm("scontrol", "requeue", job)
-    release_soon()
     until(lambda: job in slurm.jobs("PENDING"))
     run = at(f"outputs/{job}")
     assert run.checkpoints == [5]

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from wandb_server import Server
 
 from support import PROJECT, TESTS, at, finish, launch, start, toy, until
-from wandb_server import Server
 
 pytestmark = pytest.mark.slow
 
@@ -20,8 +20,11 @@ RUN = (*toy(*WORK), "hydra.run.dir=run")
 STEPS = list(range(1, 13))
 WAITING = Path("waiting")
 # So that a test need not wait a minute for a server that is gone.
-IMPATIENT = ("-c", "import runner.records.mirror as m, runner.cli, sys; m._CLOSING = 3\n"
-             "del sys.argv[1:3]; runner.cli.program()")
+IMPATIENT = (
+    "-c",
+    "import runner.records.mirror as m, runner.cli, sys; m._CLOSING = 3\n"
+    "del sys.argv[1:3]; runner.cli.program()",
+)
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ def require_same_data(job: Job, earlier: Summary, folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system frees this lock when its process dies. Without flock, it is a file that can stay."""
+    """The system frees this lock when its process dies, if the disk has flock."""
     lock = FileLock(folder / _LOCK)
     try:
         with writing_to(folder):
@@ -145,7 +145,7 @@ def locked(folder: Path) -> Iterator[None]:
         if not lock.is_locked:
             raise ConfigError(
                 f"{shown(folder)} is being written by another process.",
-                f"Wait for it to end, or use another folder. If none is running, delete its {_LOCK}.",
+                f"Wait for it to end, or use another folder. If there is none, delete {_LOCK}.",
             )
         # Files that a killed process left half written.
         for partial in [*folder.glob(".*.partial"), *folder.glob(f"{CHECKPOINTS}/.*.partial")]:

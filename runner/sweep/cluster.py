@@ -136,7 +136,7 @@ class Cluster:
         with writing_to(job.folder):
             job.folder.mkdir(parents=True, exist_ok=True)
             # Listing it makes NFS drop what it has cached of it.
-            os.listdir(job.folder)
+            list(job.folder.iterdir())
         summary = read_summary(job.folder) if is_run(job.folder) else None
         if summary and summary.finished:
             return summary

@@ -32,7 +32,7 @@ def plan(
     slurm: Mapping[str, Any] | None,
     spread: bool,
 ) -> Plan:
-    """For the jobs with these `numbers`. If `spread`, stacks are split so that no worker is idle."""
+    """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle."""
     first = next(iter(jobs.values()))
     if slurm or solitary or not _has_gpu_workers(first):
         return _plan(Packer(jobs, services, solitary, _node(first, slurm)), numbers, spread)

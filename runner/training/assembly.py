@@ -91,7 +91,7 @@ def _give_shapes(learner: Learner, data: Data) -> None:
             learner.task(model, batch)
     if name := next((name for name, p in model.named_parameters() if is_lazy(p)), None):
         raise ConfigError(
-            f"{name} is lazy, and an evaluation does not reach it, so processes would differ in it.",
+            f"{name} is lazy and unused in evaluation, so each process would draw its own.",
             "Give its layer its size.",
         )
 
