@@ -65,8 +65,12 @@ def test_a_run_arrives_whole(server):
 
 @pytest.mark.parametrize(
     ("action", "first", "then"),
-    [("SIGINT", None, None), ("SIGKILL", None, None), ("SIGINT", "offline", None)]
-    + [("SIGINT", None, "offline")],
+    [
+        ("SIGINT", None, None),
+        ("SIGKILL", None, None),
+        ("SIGINT", "offline", None),
+        ("SIGINT", None, "offline"),
+    ],
 )
 def test_a_resumed_run_is_one_run_with_every_row(server, action, first, then):
     trip = {"TRIP": f"{action}@8", "WANDB_MODE": first}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runner.base.errors import first_line, refusing_exit
 from runner.base.holdings import code_of, generators_of, surroundings_of
@@ -40,6 +40,7 @@ class Probe:
     # Why its update cannot be recorded, which a stack of several seeds needs.
     unrecordable: str | None = None
     relaid: bool = False
+    convolves: bool = False
 
 
 @refusing_exit()
@@ -62,7 +63,7 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
             for relaid in (True, False):
                 reasons[form] = _mismatch(alone, Unit([], True, form, relaid))
                 if not reasons[form]:
-                    return Probe(alone.size, None, reasons["recorded"], relaid)
+                    return Probe(alone.size, None, reasons["recorded"], relaid, alone.convolves)
     return Probe(alone.size, reasons["called"])
 
 
@@ -78,6 +79,7 @@ class _Alone:
         self._generators = list(map(generators_of, self._owners))
         self._python = surroundings_of(self._owners)
         self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
+        self.convolves = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules())
         self.unrecordable = None
         if data.stream or data.train.collate:
             self.unrecordable = "its batches come from a stream or a collate_fn"

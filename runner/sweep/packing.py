@@ -212,7 +212,9 @@ class Packer:
         found, model = self._probe(family[0], self._largest), self._model(family[0])
         if obstacle := found.obstacle or (found.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
-        slow = self._minds_the_cache and not found.relaid and found.size >= _GAINS_UNAIDED
+        # Matrix products that large are as fast alone. Only convolutions still gain.
+        aided = math.inf if found.convolves else _CACHE // 2
+        slow = self._minds_the_cache and found.size >= (aided if found.relaid else _GAINS_UNAIDED)
         if slow or found.size >= self._largest:
             outcome = (
                 "would not fit in memory" if 2 * found.size >= self._room else "would not gain"
