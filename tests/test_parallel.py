@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 # 37 examples to train on, 12 an update: an epoch's last update has one, which leaves ranks empty.
 # They count from 0 to 6 tokens each. The 5 that are held out divide unevenly too.
-WORK = ("data._target_=parts.tokens", "data.size=42", "trainer.val_fraction=0.12")
+WORK = ("data._target_=parts.tokens", "data.size=42", "trainer.val_fraction=0.11")
 WORK += ("model._target_=spread.Awkward", "trainer.precision=fp64", "trainer.max_steps=10")
 WORK += ("trainer.batch_size=2", "trainer.clip_grad_norm=0.5", "optimizer.weight_decay=0.1")
 WORK += ("optimizer.lr=0.02", "trainer.eval_every=4")
@@ -29,7 +29,12 @@ CASES = {
     "reentrant": ("model.reentrant=true",),
     "recomputed": ("model.reentrant=false",),
     "sparse": ("model.sparse=true", "optimizer=sgd", "optimizer.weight_decay=0"),
-    "recipes": (*STATEFUL, "metrics=[top2]", "param_groups=no_decay", "trainer.save=trainable"),
+    "recipes": (
+        *STATEFUL,
+        "metrics=[perplexity]",
+        "param_groups=no_decay",
+        "trainer.save=trainable",
+    ),
     "callback": ("callbacks.a._target_=spread.Watching",),
     "reference_adamw": ("optimizer=reference_adamw",),
     "schedule_free": ("optimizer=schedule_free", "scheduler=constant"),

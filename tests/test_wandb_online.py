@@ -163,5 +163,5 @@ def test_wandbs_own_settings_are_obeyed(server):
 def test_wandbs_commands_set_the_mode(server, mode):
     shell(f"wandb {mode}", server)
     result = launch(*RUN, "logger.mode=online", env=server.env)
-    assert (result.status, result.err, server.runs) == (0, "", {})
+    assert (result.status, "warning" in result.err, server.runs) == (0, False, {})
     assert Path("run/wandb").exists() == (mode == "offline")

@@ -65,6 +65,12 @@ class Server:
             return {"model": {**project, "bucket": self._resumed(given["name"])}}
         if "createRunFiles" in query:
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": []}}
+        if "createArtifact" in query:
+            # As if it had the table's files already.
+            stored = {"id": "a", "state": "COMMITTED", "artifactSequence": {}}
+            return {"createArtifact": {"artifact": stored}}
+        if "ArtifactType" in query:
+            return {"project": None}
         if "createAgent" in query:
             return {"createAgent": {"agent": {"id": "agent"}}}
         if "agentHeartbeat" in query:

@@ -93,7 +93,9 @@ def _parts(value: Any) -> Any:
                 cells.append(cell.cell_contents)
         return [value.__code__, *cells, *(value.__defaults__ or ()), *vars(value).values()]
     if isinstance(value, torch.nn.Module):
-        own = [item for name, item in vars(value).items() if name not in _OF_EVERY_MODULE]
+        # `fully_shard` keeps its own state in attributes too.
+        names = [name for name in vars(value) if not name.startswith("__composable_api")]
+        own = [vars(value)[name] for name in names if name not in _OF_EVERY_MODULE]
         return [*own, *map(value._buffers.get, sorted(value._non_persistent_buffers_set))]
     if not hasattr(value, "__dict__"):
         return None

@@ -41,6 +41,8 @@ class Traits:
     takes_model: bool = False
     # It is torch's fused AdamW, whose kernel may be called directly.
     direct: bool = False
+    # It cannot work on a slice of each parameter.
+    needs_whole: bool = False
 
 
 def traits(optimizer: Part) -> Traits:

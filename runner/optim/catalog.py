@@ -25,10 +25,12 @@ TRAITS = {
     "torch_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay"), direct=True),
     "reference_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay")),
     "sgd": Traits(per_row=("lr", "momentum", "weight_decay")),
-    "muon": Traits(takes_model=True),
-    "adafactor": Traits(package="transformers", has_momentum=False, relative_step=True),
-    "dadapt_adam": Traits(package="dadaptation", one_rate=True),
-    "prodigy": Traits(package="prodigyopt", one_rate=True),
+    "muon": Traits(takes_model=True, needs_whole=True),
+    "adafactor": Traits(
+        package="transformers", has_momentum=False, relative_step=True, needs_whole=True
+    ),
+    "dadapt_adam": Traits(package="dadaptation", one_rate=True, needs_whole=True),
+    "prodigy": Traits(package="prodigyopt", one_rate=True, needs_whole=True),
     "schedule_free": Traits(package="schedulefree", has_momentum=False),
 }
 

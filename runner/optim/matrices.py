@@ -35,7 +35,7 @@ class MuonWithAdamW(torch.optim.Optimizer):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for parameter, view in self._views:
             # Its memory may have moved, as when something assigns to its `.data`.
-            view.set_(parameter.detach().view(view.shape))
+            view.data = parameter.detach().view(view.shape)
             view.grad = None if parameter.grad is None else parameter.grad.reshape(view.shape)
         groups = iter(self.param_groups)
         for part in self._parts:

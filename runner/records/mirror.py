@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
-from runner.base.files import shown
+from runner.base.files import absolute, shown
 from runner.config.sections import LoggerKeys
 from runner.records import summary
 
@@ -115,7 +115,7 @@ def _release(run_id: str) -> None:
 
 
 def _continued(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dict[str, Any]:
-    files = Path(run.settings.sync_dir)
+    files = absolute(run.settings.sync_dir)
     files = files.relative_to(folder) if files.is_relative_to(folder) else files
     return {
         "id": run.id,
@@ -171,7 +171,7 @@ class Mirror:
             with self._guard():
                 self._run.summary.update(dict(results))
                 sender = ThreadPoolExecutor(1)
-                self._closing = sender.submit(self._run.finish, exit_code)
+                self._closing = sender.submit(_finish, self._run, exit_code)
                 sender.shutdown(wait=False)
             self._run = None
 
@@ -200,6 +200,14 @@ class Mirror:
                 run.finish(1)
 
 
+def _finish(run: Any, exit_code: int) -> None:
+    log = absolute(run.settings.log_internal)
+    run.finish(exit_code)
+    # It returns as usual if the server has refused the rows, and says so only in its log.
+    if not run.offline and b"filestream: fatal error" in log.read_bytes():
+        raise RuntimeError("the server refused it")
+
+
 @cache
 def connection() -> Wandb:
     """One for the process, as wandb's own state is, whichever launcher calls our jobs."""
@@ -221,6 +229,8 @@ def whereabouts(folder: Path, record: Mapping[str, Any] | None) -> str | None:
         for name in own.get("unsent", ())
         if not name.startswith("wandb/offline-run-")
     ]
+    if any(Path(name).name.startswith("run-") for name in paths):
+        paths.insert(0, "--include-online")
     lines = [records[folder].get("url"), paths and f"wandb sync {' '.join(paths)}"]
     return "\n        ".join(str(line) for line in lines if line) or None
 

@@ -64,6 +64,11 @@ def _check_targets(job: Job) -> None:
         targets.check(part)
     for part in job.optimizers:
         targets.check(part, positional=1)
+        if job.sharded and traits(part).needs_whole:
+            raise ConfigError(
+                f"{part} needs whole tensors, and trainer.parallel=fsdp keeps slices.",
+                "Use trainer.parallel=ddp, or another optimizer.",
+            )
         if (package := traits(part).package) and not find_spec(package):
             raise ConfigError(
                 f"{part} needs its makers' package, which is not installed.",

@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed import tensor as distributed
 from torch.distributed.checkpoint import metadata
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -42,8 +45,8 @@ def write(folder: Path, state: dict[str, Any], group: Any) -> dict[str, Any]:
 
     rest = map_tensors(set_aside, state)
     try:
-        dcp.save(tensors, checkpoint_id=folder, process_group=group)
-    except dcp.CheckpointException as error:
+        save(tensors, checkpoint_id=folder, process_group=group)
+    except CheckpointException as error:
         raise WriteError(
             f"Could not write to {folder}: {_cause(error)}.",
             "Make room there, or make it writable. What was saved before is intact.",
@@ -70,8 +73,8 @@ def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) ->
     filled: dict[str, Any] = map_tensors(make_room, state)
     try:
         with warnings.catch_warnings(action="ignore"):
-            dcp.load(tensors, storage_reader=_Reader(folder), no_dist=True)
-    except dcp.CheckpointException as error:
+            load(tensors, storage_reader=_Reader(folder), no_dist=True)
+    except CheckpointException as error:
         raise ConfigError(
             f"{shown(folder)} cannot be read: {_cause(error)}.",
             "Every process must see the run's folder.",
@@ -99,7 +102,7 @@ def slice_up(
     return state
 
 
-class _Reader(dcp.FileSystemReader):
+class _Reader(FileSystemReader):
     """torch's would run whatever code the folder's index names."""
 
     def read_metadata(self, *_: Any, **__: Any) -> metadata.Metadata:
@@ -122,6 +125,6 @@ class _Index(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _cause(error: dcp.CheckpointException) -> str:
+def _cause(error: CheckpointException) -> str:
     cause, _ = next(iter(error.failures.values()))
     return str(getattr(cause, "strerror", None) or cause)
