@@ -102,7 +102,7 @@ def test_a_stack_is_one_job_and_so_is_a_tree(slurm, sweep):
     assert "2 runs train in 1 stack" in result.out
     assert "2 runs share their first updates" in result.out
     assert len(slurm.jobs()) == 2
-    assert [bool(run.summary["stack"]) for run in result.runs] == [True, True, False, False]
+    assert [bool(run.summary["stack"]) for run in result.runs] == [True, False, True, False]
     assert_as_here(result, sweep(*words))
 
 

@@ -110,6 +110,8 @@ def as_hydra_job(
     # A worker that was spawned has not set Hydra up.
     version.setbase("1.3")
     setup_globals()
+    # `run_job` leaves it read-only, and a job that was requeued comes here again.
+    OmegaConf.set_readonly(config.hydra, False)
     key = "hydra.runtime.output_dir"
     OmegaConf.update(config, key, str(folder).replace("${", "\\${"))
     with writing_to(folder):
