@@ -116,6 +116,13 @@ def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
     assert [run.summary["stack"] for run in result.runs] == [None, None]
 
 
+@pytest.mark.parametrize(("model", "stacked"), [("cnn", True), ("mlp", False)])
+def test_beyond_a_cpus_cache_only_convolutions_are_stacked(sweep, monkeypatch, model, stacked):
+    monkeypatch.setattr("runner.sweep.packing._CACHE", 2)
+    result = sweep(f"model={model}", "seed=0,1", "trainer.max_steps=100", "sweep.workers=1")
+    assert [bool(run.summary["stack"]) for run in result.runs] == [stacked] * 2
+
+
 def test_a_stack_that_would_not_fit_is_split(sweep, monkeypatch):
     # A run takes 0.3 MB, and a stack may take a third of what is free.
     words = ("model=mlp", "lr_scale=1,2,3,4", STACK)

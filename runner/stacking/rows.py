@@ -103,4 +103,4 @@ class RowOptimizer:
             for index, view in enumerate(columns(self.state[name][row], self._shapes)):
                 if (value := saved["state"].get(index, {}).get(name)) is not None:
                     view.copy_(value)
-        self.state["step"][row] = int(saved["state"].get(0, {}).get("step", 0))
+        self.state["step"][row].fill_(int(saved["state"].get(0, {}).get("step", 0)))
