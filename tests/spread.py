@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from contextlib import ExitStack, redirect_stderr
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -30,29 +31,55 @@ class Block(nn.Module):
         return self.layer(x)
 
 
+class Recomputed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, block):
+        ctx.x, ctx.block = x.detach().requires_grad_(), block
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            ctx.block(ctx.x).backward(gradient)
+        return ctx.x.grad, None
+
+
+class Complex(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(7, 7, dtype=torch.cdouble))
+
+    def forward(self, tokens):
+        return self.table[tokens].abs()
+
+
 class Awkward(nn.Module):
     """For parts.tokens, with tied, frozen and unused weights. Its 5 rows divide unevenly."""
 
-    def __init__(self, reentrant=None, sparse=False, routed=False, scalar=False):
+    def __init__(self, reentrant=None, sparse=False, routed=False, scalar=False, writes=None):
         super().__init__()
         self.embedding, self.head = nn.Embedding(7, 5), nn.Linear(5, 7)
         self.head.weight = self.embedding.weight
-        self.extra = nn.Embedding(7, 5, sparse=sparse)
+        self.extra = nn.Embedding(7, 5, sparse=sparse, max_norm=1 if writes == "rows" else None)
         self.blocks = nn.ModuleList([Block(), Block(), Block()])
         self.blocks[0].layer.requires_grad_(False)
         self.temperature = nn.Parameter(torch.ones(() if scalar else 1))
-        self.reentrant, self.routed = reentrant, routed
+        self.reentrant, self.routed, self.writes = reentrant, routed, writes
 
     def encode(self, tokens):
         x, marked = self.embedding(tokens) + self.extra(tokens), tokens[:, :1, None] == 3
         for block in self.blocks[int(tokens[0, 0]) % 2 if self.routed else 0 :][:2]:
             if self.reentrant is None or not self.training:
                 x = block(x, marked).tanh_()
+            elif self.reentrant == "by hand":
+                x = Recomputed.apply(x, partial(block, marked=marked)).tanh()
             else:
                 x = checkpoint(block, x, marked, use_reentrant=self.reentrant).tanh()
         return x
 
     def forward(self, tokens):
+        if self.writes == "data":
+            self.temperature.data.fill_(2)
         return self.head(self.encode(tokens)) * self.temperature
 
 
@@ -69,6 +96,12 @@ def penalised(model, batch):
     result = by_parts(model, batch)
     penalty = model.blocks[1].layer.weight.square().sum() * result.count
     return BatchResult(result.loss_sum + penalty, result.count)
+
+
+def weighing(model, batch):
+    result = by_parts(model, batch)
+    weight = model.blocks[1].layer.weight.detach().sum() * result.count
+    return BatchResult(result.loss_sum, result.count, {"weight": weight})
 
 
 def fails_going_back(model, batch):

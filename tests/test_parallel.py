@@ -27,6 +27,7 @@ CASES = {
     "by parts": (BY_PARTS,),
     "running ahead": (BY_PARTS,),
     "reentrant": ("model.reentrant=true",),
+    "reentrant by hand": ("model.reentrant='by hand'",),
     "recomputed": ("model.reentrant=false",),
     "sparse": ("model.sparse=true", "optimizer=sgd", "optimizer.weight_decay=0"),
     "recipes": (
@@ -157,6 +158,9 @@ def test_what_fsdp_cannot_do_is_refused_with_the_cause():
         "every batch must take one path": ("model.routed=true",),
         "cannot shard the model": ("model.scalar=true",),
         "uses a block's weights outside it": ("task._target_=spread.penalised",),
+        "the task uses a block's weights": ("task._target_=spread.weighing",),
+        "writes to its weights": ("model.writes=rows",),
+        "would lose what it wrote": ("model.writes=data",),
         "optimizer=prodigy": ("optimizer=prodigy", "optimizer.lr=1"),
     }
     commands = {cause: run_on(2, "fsdp", n, *more) for n, (cause, more) in enumerate(cases.items())}
@@ -165,6 +169,14 @@ def test_what_fsdp_cannot_do_is_refused_with_the_cause():
     for cause, (status, errors) in ended.items():
         assert (status, cause in errors) == (2, True), errors
         assert "trainer.parallel=ddp" in errors
+
+
+def test_ddp_takes_complex_weights_and_says_nothing(train):
+    more = ("model._target_=spread.Complex", "optimizer=sgd")
+    result = torchrun(*run_on(2, "ddp", "two", *more)[0], env={"OMP_NUM_THREADS": "1"})
+    assert (result.status, result.err) == (0, "")
+    whole = train(*WORK, *more, "trainer.batch_size=12")
+    assert (at("two").weights["table"] - whole.weights["table"]).abs().max() < 1e-10
 
 
 def test_runs_share_their_first_updates_under_fsdp(sweep):

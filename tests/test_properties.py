@@ -129,6 +129,7 @@ SAME = {
         f"trainer.{k}": v
         for k, v in {"device": "cpu", "compile": True, "tf32": True, "deterministic": True}.items()
     },
+    "trainer.parallel": "fsdp",
 }
 OTHER = {
     **{"seed": 1, "lr_scale": 2, "branch_from": "x", "optimizer.lr": 0.2, "optimizer.momentum": 0},

@@ -73,7 +73,12 @@ def test_a_cancelled_job_fails_its_run_alone_and_resume_submits_it_again(slurm, 
 
     refused = finish(start("resume", "cluster", "hydra.launcher.partition=none", env=slurm.env))
     assert (refused.status, "invalid partition" in refused.err.lower()) == (2, True)
-    assert_as_here(finish(start("resume", "cluster", env=slurm.env), "cluster"), sweep(*TRIPPING))
+    assert finish(start("resume", "cluster", env=slurm.env)).status == 2
+    resumed = finish(
+        start("resume", "cluster", "hydra.launcher.partition=main", env=slurm.env), "cluster"
+    )
+    assert_as_here(resumed, sweep(*TRIPPING))
+    assert "hydra.launcher.cpus_per_task=1" in resumed.out.partition("Next:")[2]
     assert len(slurm.jobs()) == 3
 
 
@@ -82,6 +87,8 @@ def test_killing_the_command_and_giving_it_again_submits_nothing_twice(slurm, sw
     until(WAITING.exists)
     first.kill()
     finish(first)
+    here = finish(start("resume", "cluster", "hydra/launcher=runner", env=slurm.env))
+    assert (here.status, "SLURM still has" in here.err) == (2, True)
     second = submit(slurm, *TRIPPING)
     assert any("in SLURM's queue" in line for line in second.stdout)
     WAITING.unlink()

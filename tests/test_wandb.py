@@ -28,6 +28,12 @@ def test_the_last_row_is_sent_without_an_evaluation(train):
     assert [row["_step"] for row in offline.history] == [1, 6]
 
 
+def test_only_the_first_run_takes_a_given_id(train, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "given")
+    first, second = (read_runs(train("logger=wandb").folder)[0].info.run_id for _ in range(2))
+    assert first == "given" != second
+
+
 def test_wandb_can_be_turned_off(train, monkeypatch):
     assert not (train("logger=none").folder / "wandb").exists()
     monkeypatch.setenv("WANDB_MODE", "disabled")

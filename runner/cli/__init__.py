@@ -17,6 +17,9 @@ def program() -> None:
         # Under LC_ALL=C, Python could neither read an accent in a key nor open a path with one.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
     console.outlast_readers()
+    if ranks.world_size() > 1:
+        # Or each rank advises against find_unused_parameters, which is not the user's choice.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Python would otherwise walk torch's million objects again and again, and once more to exit.
     gc.set_threshold(50_000)
     status = main(sys.argv[1:])

@@ -39,3 +39,7 @@ def filled(
 def command(words: Sequence[str]) -> str:
     """A command to paste into a shell."""
     return shlex.join(["python", "-m", "runner", *words])
+
+
+def names_launcher(word: str) -> bool:
+    return key_of(word).startswith(("hydra/launcher", "hydra.launcher."))

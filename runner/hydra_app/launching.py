@@ -12,6 +12,7 @@ from runner.base import console, ranks
 from runner.base.errors import ConfigError
 from runner.base.files import shown
 from runner.config.job import Job, read_section
+from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
 from runner.hydra_app.compose import flags_of, resolve, result_of, typed
 from runner.hydra_app.composer import SLURM_LAUNCHER, Composer
@@ -37,7 +38,8 @@ def sweep(
 
     from runner.sweep.rounds import Sweep
 
-    with Sweep(composer, ["-m", *flags_of(context), *overrides]) as sweep:
+    launcher = [word for word in master.hydra.overrides.hydra if names_launcher(word)]
+    with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:
         with sweep.services.processes.together():
             checked = composer.check(jobs, sweep.services, here=ours)
         sweep.add(checked, whole=True)

@@ -27,6 +27,7 @@ class Wandb:
 
     def __init__(self) -> None:
         self.unusable: set[str] = set()
+        self._taken: set[str] = set()
 
     def load(self, keys: LoggerKeys) -> None:
         """Import it now, so that forked workers need not. `open` reports a failure."""
@@ -48,10 +49,13 @@ class Wandb:
     ) -> "Mirror":
         """`earlier` is the `Mirror.record` of a run to continue.
 
-        Only a run that `stands_alone`, for the whole command, takes the id that an agent gives.
+        The first run that `stands_alone`, for its whole command, takes the id that an agent gives.
         """
-        given = os.environ.get("WANDB_RUN_ID") if stands_alone else None
-        record = {"id": given or secrets.token_hex(4), "sent": 0, **(earlier or {})}
+        record = {"id": secrets.token_hex(4), "sent": 0, **(earlier or {})}
+        given = os.environ.get("WANDB_RUN_ID")
+        if given and stands_alone and given not in self._taken and "mode" not in record:
+            record["id"] = given
+            self._taken.add(given)
         wanted, problem = _mode(keys.mode, os.environ.get("WANDB_MODE")), None
         for mode in (mode for mode in ("online", "offline") if mode not in self.unusable):
             asked = False
@@ -69,7 +73,9 @@ class Wandb:
                     continue
                 asked = True
                 # While this is set, wandb gives every run the agent's id.
-                settings.sweep_id = os.environ.get("WANDB_SWEEP_ID") if stands_alone else None
+                settings.sweep_id = (
+                    os.environ.get("WANDB_SWEEP_ID") if record["id"] == given else None
+                )
                 run = wandb.init(
                     id=record["id"],
                     resume="allow" if earlier and mode == "online" else None,

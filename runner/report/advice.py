@@ -9,7 +9,7 @@ from runner.base.errors import show
 from runner.base.files import shown
 from runner.config.experiment import within
 from runner.config.job import Job
-from runner.config.overrides import command, key_of, literal
+from runner.config.overrides import command, key_of, literal, names_launcher
 from runner.config.sections import CompareKeys
 from runner.records.results import ours
 
@@ -45,7 +45,8 @@ def advise(comparison: Comparison) -> Advice | None:
         if key != "tune" and value != getattr(CompareKeys, key)
     ]
     reuse = f"study.reuse=[{','.join(folders)}]"
-    line = command(["study", *job.origin.flags, *_entries(ranking), *judged, reuse])
+    launcher = [w for words in comparison.found.commands[:1] for w in words if names_launcher(w)]
+    line = command(["study", *job.origin.flags, *_entries(ranking), *judged, *launcher, reuse])
     which = "of the first ranking " * (len(comparison.rankings) > 1)
     return Advice(
         f"Other rates, or more seeds, may change this. To tune each entry {which}and race them to "

@@ -1,7 +1,6 @@
 """Making a comparison, and putting it in the terminal, in files and in wandb."""
 
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -109,7 +108,7 @@ def mirror(
         group=group,
         config={"compare": keys},
         # A resumed sweep updates this run, at a later step, rather than adding another.
-        earlier={"id": os.getenv("WANDB_RUN_ID") or hashlib.sha256(group.encode()).hexdigest()[:8]},
+        earlier={"id": hashlib.sha256(group.encode()).hexdigest()[:8]},
         job_type="comparison",
     )
     run.log_media({"table": table}, images, step=runs)

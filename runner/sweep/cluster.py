@@ -3,9 +3,10 @@ own folder says how it ended."""
 
 import os
 import secrets
+import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,7 +36,7 @@ _LONGEST_ARRAY = 1000
 _MOST_SECONDS_BETWEEN_LOOKS = 30
 
 # A job: the tag that ends its array's name, and its index there.
-Task = tuple[str, int]
+Ticket = tuple[str, int]
 
 
 class Cluster:
@@ -50,18 +51,17 @@ class Cluster:
         self._logs = folder / keys["submitit_folder"]
         # By tag: the runs of each job of that array.
         self._arrays: dict[str, list[list[int]]] = {}
-        self._ids: dict[Task, str] = {}
+        self._ids: dict[Ticket, str] = {}
 
     def perform(self, waiting: list[Assignment]) -> Iterator[Endings]:
         """Submit those that no earlier command's job is training, and wait for them all."""
-        if (self._folder / SUBMITTED).exists():
-            self._arrays = read_record(self._folder / SUBMITTED, FORMAT)["arrays"]
+        self._arrays = _submitted(self._folder)
         jobs = {number: job for unit in waiting for number, job in unit.jobs.items()}
         # The queue first: a job that ends after this has finished its runs by the next line.
         watched = {
-            task: runs
-            for task in self._alive()
-            if (runs := [n for n in self._arrays[task[0]][task[1]] if n in jobs])
+            ticket: runs
+            for ticket in self._alive()
+            if (runs := [n for n in self._arrays[ticket[0]][ticket[1]] if n in jobs])
         }
         if watched:
             console.say(f"Waiting for {console.count(len(watched), 'job')} in SLURM's queue.")
@@ -79,13 +79,15 @@ class Cluster:
             watched |= self._submit(new[start : start + _LONGEST_ARRAY])
         yield from self._watch(watched, jobs)
 
-    def _watch(self, watched: dict[Task, list[int]], jobs: Mapping[int, Job]) -> Iterator[Endings]:
+    def _watch(
+        self, watched: dict[Ticket, list[int]], jobs: Mapping[int, Job]
+    ) -> Iterator[Endings]:
         began = time.monotonic()
         try:
             while watched:
                 time.sleep(min(1 + (time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_LOOKS))
-                for task in sorted(watched.keys() - self._alive()):
-                    endings = {n: self._ending(jobs[n], task) for n in watched.pop(task)}
+                for ticket in sorted(watched.keys() - self._alive()):
+                    endings = {n: self._ending(jobs[n], ticket) for n in watched.pop(ticket)}
                     yield endings
                     if None in endings.values() and jobs[min(endings)].sweep.fail_fast:
                         if watched:
@@ -93,10 +95,11 @@ class Cluster:
                         watched.clear()
                         return
         finally:
-            if arrays := sorted({self._ids[task].partition("_")[0] for task in watched}):
-                console.say(f"SLURM's jobs go on. To stop them: scancel {' '.join(arrays)}")
+            if watched:
+                line = _scancel(self._ids[ticket] for ticket in watched)
+                console.say(f"SLURM's jobs go on. To stop them: {line}")
 
-    def _submit(self, units: Sequence[Assignment]) -> dict[Task, list[int]]:
+    def _submit(self, units: Sequence[Assignment]) -> dict[Ticket, list[int]]:
         import submitit
 
         tag, keys = secrets.token_hex(4), dict(self._keys)
@@ -121,18 +124,11 @@ class Cluster:
         self._ids |= {(tag, index): job.job_id for index, job in enumerate(submitted)}
         return {(tag, index): runs for index, runs in enumerate(self._arrays[tag])}
 
-    def _alive(self) -> set[Task]:
-        """Those that are waiting, running or being requeued."""
-        alive = set()
-        for line in _queue() if self._arrays else ():
-            number, index, name = line.split("|", 2)
-            if (tag := name.rpartition("-")[2]) in self._arrays:
-                # A lone job is no array.
-                alive.add(task := (tag, int(index) if index.isdigit() else 0))
-                self._ids[task] = number
-        return alive
+    def _alive(self) -> set[Ticket]:
+        self._ids |= (queued := _queued(self._arrays))
+        return set(queued)
 
-    def _ending(self, job: Job, task: Task) -> Summary | None:
+    def _ending(self, job: Job, ticket: Ticket) -> Summary | None:
         with writing_to(job.folder):
             job.folder.mkdir(parents=True, exist_ok=True)
             # Listing it makes NFS drop what it has cached of it.
@@ -140,7 +136,7 @@ class Cluster:
         summary = read_summary(job.folder) if is_run(job.folder) else None
         if summary and summary.finished:
             return summary
-        number = self._ids[task]
+        number = self._ids[ticket]
         if not (summary and summary.status == "failed"):
             if not summary:
                 write_config(job.folder, job.config)
@@ -152,6 +148,35 @@ class Cluster:
             RunnerError(f"{job.name}: {summary.error}", f"Its job's logs are in {logs}.")
         )
         return None
+
+
+def require_no_jobs(folder: Path) -> None:
+    """Before a sweep's runs train anywhere but on SLURM."""
+    if shutil.which("squeue") and (queued := _queued(_submitted(folder))):
+        raise ConfigError(
+            f"SLURM still has {console.count(len(queued), 'job')} of {shown(folder)}.",
+            f"Wait for them, or end them: {_scancel(queued.values())}",
+        )
+
+
+def _scancel(numbers: Iterable[str]) -> str:
+    return " ".join(["scancel", *sorted({number.partition("_")[0] for number in numbers})])
+
+
+def _submitted(folder: Path) -> dict[str, list[list[int]]]:
+    path = folder / SUBMITTED
+    return read_record(path, FORMAT)["arrays"] if path.exists() else {}  # type: ignore[no-any-return]
+
+
+def _queued(tags: Collection[str]) -> dict[Ticket, str]:
+    """SLURM's numbers for those that are waiting, running or being requeued."""
+    found = {}
+    for line in _queue() if tags else ():
+        number, index, name = line.split("|", 2)
+        if (tag := name.rpartition("-")[2]) in tags:
+            # A lone job is no array.
+            found[tag, int(index) if index.isdigit() else 0] = number
+    return found
 
 
 def _queue() -> list[str]:

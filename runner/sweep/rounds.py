@@ -16,7 +16,7 @@ from runner.records.manifest import Manifest, Unit
 from runner.records.results import Excluded, Result, read_result
 from runner.sweep.announcing import announce
 from runner.sweep.assignments import Assignment, Endings
-from runner.sweep.cluster import Cluster
+from runner.sweep.cluster import Cluster, require_no_jobs
 from runner.sweep.host import Host
 from runner.sweep.layout import earlier_manifest, lay_out
 from runner.sweep.planning import plan
@@ -74,6 +74,9 @@ class Sweep(ExitStack):
         with self.services.processes.together():
             self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
+        if manifest.slurm != self._host.slurm:
+            manifest.slurm = self._host.slurm
+            self.services.processes.lead(lambda: manifest.write(self._host.folder))
         if self.updates_left():
             with self.services.processes.together():
                 for job in by_data(jobs, lambda job: job):
@@ -84,6 +87,8 @@ class Sweep(ExitStack):
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
         if not self._locked:
             self.services.processes.lead(lambda: self.enter_context(locked(self._host.folder)))
+            if not self._host.slurm:
+                self.services.processes.lead(partial(require_no_jobs, self._host.folder))
         self._locked = True
 
     def result(self, number: int) -> Result | Excluded:

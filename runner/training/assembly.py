@@ -68,10 +68,6 @@ def _spread(learner: Learner, data: Data) -> Parallel:
     require_trainable(job, model)
     _give_shapes(learner, data)
     processes.broadcast(model.parameters())
-    for module in model.modules():
-        if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag):
-            # Neither NCCL nor `fully_shard` takes a sparse gradient.
-            module.sparse = False
     if not job.sharded:
         return Replicated(model, processes)
     # Importing it takes a second.

@@ -88,3 +88,14 @@ class Caller(nn.Module):
 def counts(scores: Totals) -> bool:
     """Whether a batch has a counted item, as far as is known without waiting for the device."""
     return isinstance(scores.count, Tensor) or bool(scores.count)
+
+
+def keep_dense(parameter: Tensor) -> None:
+    """An embedding's gradient may be sparse, which neither NCCL nor `fully_shard` takes."""
+
+    def densify(tensor: Tensor) -> None:
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            tensor.grad = tensor.grad.to_dense()
+
+    if parameter.ndim == 2:
+        parameter.register_post_accumulate_grad_hook(densify)

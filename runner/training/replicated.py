@@ -1,18 +1,19 @@
 """`trainer.parallel=ddp`: each process has the whole model, under DistributedDataParallel."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.base.metrics import Totals
 from runner.training.distributed import Distributed
-from runner.training.parallel import Caller, Parallel, Pass, Score, counts
+from runner.training.parallel import Caller, Parallel, Pass, Score, counts, keep_dense
 
 
 class Replicated(Parallel):
@@ -24,7 +25,7 @@ class Replicated(Parallel):
         super().__init__(processes)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         # It is part of every loss. A process with nothing to score goes back through it alone.
-        self._anchor = nn.Parameter(trainable[0].new_zeros(()))
+        self._anchor = nn.Parameter(trainable[0].new_zeros(()).real.clone())
         self._group = processes.group(self._anchor.device)
         self._ddp = DistributedDataParallel(
             Caller(nn.ParameterList([*trainable, self._anchor])),
@@ -32,26 +33,31 @@ class Replicated(Parallel):
             find_unused_parameters=True,
             init_sync=False,
         )
-        # Whether averaging may begin before the backward pass ends. None until a loss is seen.
-        self._overlaps: bool | None = None
+        for parameter in trainable:
+            keep_dense(parameter)
 
     def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
-        totals, overlaps = Totals(), self._overlaps
+        totals, last = Totals(), max(0, len(batches) - 1)
 
         def loss_of(index: int) -> Tensor:
-            if batches:
-                result, scores = score(index, batches[index])
-                totals.add(scores)
-                if counts(scores):
-                    return self._anchored(result.loss_sum)
-            return self._nothing()
+            if not batches:
+                return self._nothing()
+            result, scores = score(index, batches[index])
+            totals.add(scores)
+            if not counts(scores):
+                return self._nothing()
+            if index == last and _may_reenter(result.loss_sum):
+                late.enter_context(self._ddp.no_sync())
+            # One that has no gradient should fail as it does on one process.
+            loss_sum = result.loss_sum
+            return loss_sum + self._nothing() if loss_sum.requires_grad else loss_sum
 
-        last = max(0, len(batches) - 1)
         with self._ddp.no_sync():
             for index in range(last):
                 yield Pass(self._ddp(partial(loss_of, index)), totals.count, totals)
-        with nullcontext() if overlaps else self._ddp.no_sync():
+        with ExitStack() as late:
             loss_sum = self._ddp(partial(loss_of, last))
+            overlaps = self._ddp.require_backward_grad_sync
         whole = self._total(totals)
         self.processes.entangled = True
         yield Pass(loss_sum, whole.count / self.processes.size, whole)
@@ -61,12 +67,6 @@ class Replicated(Parallel):
 
     def _nothing(self) -> Tensor:
         return self._anchor * 0
-
-    def _anchored(self, loss_sum: Tensor) -> Tensor:
-        if self._overlaps is None:
-            self._overlaps = not _reenters(loss_sum)
-        # One that has no gradient should fail as it does on one process.
-        return loss_sum + self._nothing() if loss_sum.requires_grad else loss_sum
 
     def _total(self, totals: Totals) -> Totals:
         """Numbers that are on the device stay there."""
@@ -88,12 +88,14 @@ class Replicated(Parallel):
         return Totals(count, dict(zip(names, rest, strict=True)))
 
 
-def _reenters(loss: Tensor) -> bool:
-    """Reentrant checkpointing hides parameters, which torch would take for unused."""
+def _may_reenter(loss: Tensor) -> bool:
+    """A Function written in Python may start a backward pass of its own, as reentrant checkpointing
+    does. That hides parameters from torch, so averaging must wait until the pass has ended."""
     seen: set[Any] = set()
     waiting = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    return any("Checkpoint" in node.name() for node in seen)
+    written = (node.name() for node in seen if isinstance(node, BackwardCFunction))
+    return any(name != "CompiledFunctionBackward" for name in written)

@@ -27,7 +27,7 @@ from runner.base.metrics import Totals
 from runner.training import checkpoints, shards
 from runner.training.devices import map_tensors
 from runner.training.distributed import Distributed
-from runner.training.parallel import Caller, Parallel, Pass, Score, Scored, counts
+from runner.training.parallel import Caller, Parallel, Pass, Score, Scored, counts, keep_dense
 
 T = TypeVar("T")
 
@@ -62,14 +62,16 @@ class Sharded(Parallel):
         self._parameters = list(model.parameters())
         # Whether this batch's gradient counts, and the parameters that a counted one has reached.
         self._counts, self._used = True, set[int]()
-        self._watched: set[Tensor] = set()
+        # Of each gathered weight, and whether this batch has written to one.
+        self._versions: dict[Tensor, int] = {}
+        self._written: Any = False
         numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
         for name, block in {**blocks, "the model": self._root}.items():
             own = [numbers[parameter] for parameter in block.parameters()]
             # Around torch's own hooks, which gather the weights and let them go.
             block.register_forward_pre_hook(partial(self._agree, f"enters {name}"), prepend=True)
             block.register_forward_pre_hook(partial(self._watch, own))
-            block.register_forward_hook(partial(self._left, name), prepend=True)
+            block.register_forward_hook(partial(self._left, name, own), prepend=True)
 
     def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
         totals, self._used = Totals(), set()
@@ -138,14 +140,23 @@ class Sharded(Parallel):
 
         def loss_sum() -> Tensor:
             found.append(work())
-            if isinstance(loss := found[0][0].loss_sum, DTensor):
+            result, _ = found[0]
+            if any(isinstance(v, DTensor) for v in (result.loss_sum, *result.metrics.values())):
                 raise ConfigError(
-                    "Under trainer.parallel=fsdp, the loss uses a block's weights outside it.",
+                    "Under trainer.parallel=fsdp, the task uses a block's weights outside it.",
                     "To penalise them, set optimizer.weight_decay. Or use trainer.parallel=ddp.",
                 )
-            return loss
+            return result.loss_sum
 
-        return self.call(loss_sum), found.pop()
+        self._written = False
+        loss = self.call(loss_sum)
+        if self._written:
+            raise ConfigError(
+                "The model writes to its weights as it runs, and trainer.parallel=fsdp would lose "
+                "what it wrote.",
+                "Do that in a callback, or use trainer.parallel=ddp.",
+            )
+        return loss, found.pop()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _agree(self, place: str, *_: Any) -> None:
@@ -159,14 +170,20 @@ class Sharded(Parallel):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _watch(self, numbers: list[int], block: nn.Module, _: Any) -> None:
-        for number, whole in zip(numbers, block.parameters(), strict=True):
-            if (
-                whole.requires_grad
-                and not isinstance(whole, DTensor)
-                and whole not in self._watched
-            ):
-                self._watched.add(whole)
+        for number, whole in _gathered(numbers, block):
+            if whole.requires_grad and whole not in self._versions:
                 whole.register_hook(partial(self._reached, number))
+                keep_dense(whole)
+            self._versions[whole] = whole._version
+
+    @torch.no_grad()
+    def _differs(self, number: int, whole: Tensor) -> Any:
+        """From when it was gathered. A write through `.data` shows only in its values."""
+        own = self._parameters[number].to_local()  # type: ignore[attr-defined]
+        rows = whole[self.processes.rank * math.ceil(len(whole) / self.processes.size) :][
+            : len(own)
+        ]
+        return ((rows != own) & ~own.isnan()).any() | (whole._version != self._versions[whole])
 
     def _reached(self, number: int, gradient: Tensor | None) -> Tensor | None:
         if gradient is not None and self._counts:
@@ -175,8 +192,10 @@ class Sharded(Parallel):
         return gradient if gradient is None or self._counts else torch.zeros_like(gradient)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _left(self, name: str, _: nn.Module, inputs: Any, output: Any) -> Any:
+    def _left(self, name: str, numbers: list[int], block: nn.Module, _: Any, output: Any) -> Any:
         self._agree(f"leaves {name}")
+        for number, whole in _gathered(numbers, block):
+            self._written = self._differs(number, whole) | self._written
         if any(isinstance(leaf, Tensor) and leaf._is_view() for leaf in tree_leaves(output)):
             # If a later layer changed a view in place, torch would lose its hook on it.
             output = tree_map_only(Tensor, torch.clone, output)
@@ -184,6 +203,12 @@ class Sharded(Parallel):
         going_back = partial(self._agree, f"goes back through {name}")
         register_multi_grad_hook([t for t in tensors if t.requires_grad], going_back, mode="any")
         return output
+
+
+def _gathered(numbers: list[int], block: nn.Module) -> Iterator[tuple[int, Tensor]]:
+    """Its parameters that are whole just now, each after its number."""
+    pairs = zip(numbers, block.parameters(), strict=True)
+    return ((number, weight) for number, weight in pairs if not isinstance(weight, DTensor))
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
