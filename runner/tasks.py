@@ -77,12 +77,22 @@ def classification(
                 "Number the classes from 0, and give the model one output for each. "
                 "task.ignore_index names a target that is no class.",
             ) from None
-        correct = (logits.detach().argmax(dim=1) == targets).sum()
+        correct = (_guesses(logits.detach()) == targets).sum()
         counted = targets != IGNORED_TARGET
         weight = (weights[targets.clamp(min=0)] * counted).sum() if class_weights else None
         return BatchResult(loss_sum, counted.sum(), {"acc": correct}, logits, targets, weight)
 
     return score
+
+
+def _guesses(logits: "Tensor") -> "Tensor":
+    import torch
+
+    wide = logits.is_cpu and logits.dtype == torch.float32 and logits.shape[1] > 64
+    if wide and type(logits) is torch.Tensor and not torch._C._are_functorch_transforms_active():
+        # Over a vocabulary, NumPy's is ten times as fast.
+        return torch.from_numpy(logits.numpy().argmax(axis=1))
+    return logits.argmax(dim=1)
 
 
 def _weights(given: tuple[float, ...], logits: "Tensor") -> "Tensor":

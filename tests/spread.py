@@ -4,9 +4,11 @@ commands.json in turn, so that they share one start."""
 import io
 import json
 import os
+import signal
 import sys
 from contextlib import ExitStack, redirect_stderr
 from functools import partial
+from itertools import count
 from pathlib import Path
 from unittest.mock import patch
 
@@ -102,6 +104,15 @@ def weighing(model, batch):
     result = by_parts(model, batch)
     weight = model.blocks[1].layer.weight.detach().sum() * result.count
     return BatchResult(result.loss_sum, result.count, {"weight": weight})
+
+
+CALLS = count(1)
+
+
+def signalling(model, batch):
+    if os.environ["RANK"] == "1" and str(next(CALLS)) == os.environ.get("CALLS"):
+        signal.raise_signal(signal.SIGINT)
+    return by_parts(model, batch)
 
 
 def fails_going_back(model, batch):

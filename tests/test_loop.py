@@ -250,3 +250,12 @@ def test_a_users_groups_keep_their_ratio(train, monkeypatch, tensor):
     )
     assert run.column("lr") == [1, 0.75, 0.5, 0.25]
     assert used == [approx([rate, rate / 10]) for rate in (1, 0.75, 0.5, 0.25)]
+
+
+def test_accuracy_over_a_vocabulary_takes_the_first_of_equal_logits():
+    from runner.tasks import classification
+
+    logits = torch.zeros(4, 100)
+    logits[:3, [7, 90]] = 1
+    result = classification()(lambda x: x, (logits, torch.tensor([7, 7, 90, 0])))
+    assert result.metrics["acc"] == 3

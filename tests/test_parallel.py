@@ -179,6 +179,15 @@ def test_ddp_takes_complex_weights_and_says_nothing(train):
     assert (at("two").weights["table"] - whole.weights["table"]).abs().max() < 1e-10
 
 
+def test_a_signal_to_one_rank_stops_a_run_with_no_callback_and_it_resumes_exactly():
+    more = ("task._target_=spread.signalling", "trainer.max_steps=300", "trainer.eval_every=300")
+    commands = {"run": run_on(2, "ddp", "run", *more, CALLS="60")}
+    assert give(2, commands)["run"][0] == 130
+    assert 20 <= at("run").summary["steps"] < 300
+    give(2, {"run": (["resume", "run"], {}), "whole": run_on(2, "ddp", "whole", *more)})
+    assert at("run").record == at("whole").record
+
+
 def test_runs_share_their_first_updates_under_fsdp(sweep):
     swept = ("scheduler=wsd", "scheduler.warmup=2", "scheduler.decay=2", "trainer.max_steps=8,10")
     words = toy(*words_for(2, "trainer.parallel=fsdp", *swept), "sweep.report=false")

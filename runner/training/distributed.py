@@ -7,6 +7,7 @@ GPUs, and gloo on CPUs.
 
 import gc
 import os
+import pickle
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -23,8 +24,11 @@ from runner.training.devices import map_tensors, tensors_in
 from runner.training.processes import Processes
 
 T = TypeVar("T")
+# Its kind, and its content.
+Message = tuple[str, Any]
 
 _SECONDS_FOR_THE_OTHERS = 20
+_SHORT = 512
 _GOES_ON = "The same command continues from the last checkpoint."
 
 
@@ -48,7 +52,14 @@ class Distributed(Processes):
         self._shared: BaseException | None = None
 
     def exchange(self, value: T) -> list[T]:
-        messages = self._gather("value", value)
+        return self.post(value)()
+
+    def post(self, value: T) -> Callable[[], list[T]]:
+        """Begin an exchange. Call what this returns before the next."""
+        receive = self._send("value", value)
+        return lambda: self._values(receive())
+
+    def _values(self, messages: list[Message]) -> list[Any]:
         for rank, (kind, content) in enumerate(messages):
             if kind == "left":
                 self._shared = PeerLost(f"Rank {rank} has left.")
@@ -138,11 +149,27 @@ class Distributed(Processes):
         console.report(PeerLost(f"Rank {self.rank} failed while the others wait for it.", _GOES_ON))
         os._exit(1)
 
-    def _gather(self, kind: str, content: Any) -> list[tuple[str, Any]]:
-        messages: list[Any] = [None] * self.size
+    def _send(self, kind: str, content: Any) -> Callable[[], list[Message]]:
+        """Returns what waits for everyone's. Most fit one round trip, of a fixed size."""
+        packed = pickle.dumps((kind, content))
+        short = bytearray(packed if len(packed) <= _SHORT else b"").ljust(_SHORT, b"\0")
+        sent = torch.frombuffer(short * self.size, dtype=torch.uint8)
         with self._watching():
-            dist.all_gather_object(messages, (kind, content))
-        return messages
+            arrival: Any = dist.all_to_all_single(rows := sent.clone(), sent, async_op=True)
+
+        def receive() -> list[Message]:
+            with self._watching():
+                arrival.wait()
+                if rows[::_SHORT].all():
+                    return [pickle.loads(row.numpy().tobytes()) for row in rows.split(_SHORT)]
+                messages: list[Any] = [None] * self.size
+                dist.all_gather_object(messages, (kind, content))
+            return messages
+
+        return receive
+
+    def _gather(self, kind: str, content: Any) -> list[Message]:
+        return self._send(kind, content)()
 
     @contextmanager
     def _watching(self) -> Iterator[None]:

@@ -25,8 +25,8 @@ class Pass(NamedTuple):
 
     # None if there is nothing to go back through.
     loss_sum: Tensor | None
-    # What the summed loss of all batches so far is divided by. torch averages gradients over the
-    # processes, so where it will, this is the mean of their counts.
+    # What the summed loss of all batches so far is divided by: their count or, where torch
+    # averages each batch's gradients over the processes, the mean of their counts.
     divisor: Any
     # So far. The last pass has those of every process.
     totals: Totals

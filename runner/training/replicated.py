@@ -1,14 +1,16 @@
 """`trainer.parallel=ddp`: each process has the whole model, under DistributedDataParallel."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
+from weakref import WeakMethod
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
+from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.base.metrics import Totals
@@ -33,6 +35,9 @@ class Replicated(Parallel):
             find_unused_parameters=True,
             init_sync=False,
         )
+        # Weakly, since torch holds the hook where Python cannot collect a cycle.
+        average = WeakMethod(self._average)
+        self._ddp.register_comm_hook(None, lambda state, bucket: average()(state, bucket))  # type: ignore[misc]
         for parameter in trainable:
             keep_dense(parameter)
 
@@ -58,34 +63,46 @@ class Replicated(Parallel):
         with ExitStack() as late:
             loss_sum = self._ddp(partial(loss_of, last))
             overlaps = self._ddp.require_backward_grad_sync
-        whole = self._total(totals)
+        # The counts travel while the backward pass begins.
+        self._own, self._whole = totals, cache(self._summing(totals))
         self.processes.entangled = True
-        yield Pass(loss_sum, whole.count / self.processes.size, whole)
+        yield Pass(loss_sum, totals.count, totals)
         if not overlaps:
             self._ddp(self._nothing).backward()
         self.processes.entangled = False
+        yield Pass(None, totals.count, self._whole())
 
     def _nothing(self) -> Tensor:
         return self._anchor * 0
 
-    def _total(self, totals: Totals) -> Totals:
-        """Numbers that are on the device stay there."""
-        on_device = isinstance(totals.count, Tensor) or any(
-            isinstance(value, Tensor) for value in totals.sums.values()
-        )
-        messages = self.processes.exchange((list(totals.sums), None if on_device else totals))
-        if all(plain for _, plain in messages):
-            whole = Totals()
-            for _, plain in messages:
-                whole.add(plain)  # type: ignore[arg-type]
-            return whole
-        # A process whose share was empty knows no metric's name.
-        names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
-        zero = self._anchor.new_zeros((), dtype=torch.float64)
-        values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
-        dist.all_reduce(sums := torch.stack([zero + value for value in values]), group=self._group)
-        count, *rest = sums.unbind()
-        return Totals(count, dict(zip(names, rest, strict=True)))
+    def _average(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        """torch calls this for each bucket of gradients. A process weighs as much as it counted."""
+        count = self._whole().count
+        count = count.where(count > 0, 1.0) if isinstance(count, Tensor) else count or 1.0
+        weighed = bucket.buffer().mul_(self._own.count / count)
+        summing: Any = dist.all_reduce(weighed, group=self._group, async_op=True)
+        return summing.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    def _summing(self, totals: Totals) -> Callable[[], Totals]:
+        """Returns what waits for the sum over the processes. Numbers on the device stay there."""
+        on_device = any(isinstance(v, Tensor) for v in (totals.count, *totals.sums.values()))
+        receive = self.processes.post((list(totals.sums), None if on_device else totals))
+
+        def whole() -> Totals:
+            messages, summed = receive(), Totals()
+            if len(plain := [each for _, each in messages if each]) == len(messages):
+                for each in plain:
+                    summed.add(each)
+                return summed
+            # A process whose share was empty knows no metric's name.
+            names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
+            zero = self._anchor.new_zeros((), dtype=torch.float64)
+            values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
+            dist.all_reduce(sums := torch.stack([zero + v for v in values]), group=self._group)
+            count, *rest = sums.unbind()
+            return Totals(count, dict(zip(names, rest, strict=True)))
+
+        return whole
 
 
 def _may_reenter(loss: Tensor) -> bool:

@@ -1,5 +1,8 @@
 """What the runs of one command share: wandb, signals, the other processes and the loaded data."""
 
+import math
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.base import ranks
@@ -10,6 +13,8 @@ from runner.records.mirror import Wandb, connection
 from runner.training.distributed import connect
 from runner.training.loaded import Loaded
 from runner.training.processes import Processes
+
+_SECONDS_BETWEEN_ANSWERS = 0.5
 
 
 def join() -> Processes:
@@ -32,6 +37,25 @@ class Services:
         if agreed:
             self.stop.signal = agreed
         return agreed is not None
+
+    def stopping_soon(self) -> Callable[[], bool]:
+        """`stopping`, to ask after every update. Several processes answer twice a second."""
+        calls, every, asked_at = 0, 1, -math.inf
+
+        def ask() -> bool:
+            nonlocal calls, every, asked_at
+            if (calls := calls + 1) < every:
+                return False
+            now = time.monotonic()
+            fitting = int(calls * _SECONDS_BETWEEN_ANSWERS / (now - asked_at + 1e-9))
+            # Rank 0's pace, since all must ask at the same update.
+            every = self.processes.exchange(min(fitting, 2 * calls))[0]
+            calls, asked_at = 0, now
+            if stopping := self.stopping():
+                every, asked_at = 0, -math.inf
+            return stopping
+
+        return ask if self.processes.size > 1 else self.stopping
 
     def data(self, job: Job) -> Data:
         return self.loaded.data(job)

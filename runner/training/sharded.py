@@ -214,8 +214,9 @@ def _gathered(numbers: list[int], block: nn.Module) -> Iterator[tuple[int, Tenso
 def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The members of its outermost lists of layers, but for those that share a weight."""
 
-    def uses(module: nn.Module) -> Counter[Tensor]:
-        return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+    def uses(module: nn.Module) -> Counter[int]:
+        # By id, so that this keeps no whole weight alive.
+        return Counter(id(weight) for _, weight in module.named_parameters(remove_duplicate=False))
 
     def within(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
         for name, child in module.named_children():

@@ -210,9 +210,11 @@ class _Work:
     def _advance(
         self, runs: Sequence[Run], engine: Engine, feed: Feed, placement: Placement, until: int
     ) -> None:
-        first, clock = runs[0].step, time.monotonic()
+        first, clock, services = runs[0].step, time.monotonic(), self._services
+        # A callback may send a signal to end the run at its own step.
+        stopping = services.stopping if runs[0].job.callbacks else services.stopping_soon()
         with closing(Progress(feed.timeline, first, until, self._quiet)) as progress:
-            advance(runs, engine, feed, until, progress.show, self._services.stopping)
+            advance(runs, engine, feed, until, progress.show, stopping)
         seconds, seen = time.monotonic() - clock, feed.timeline.examples_seen
         for run in runs:
             run.recorder.note_pace(seen(run.step) - seen(first), seconds)
