@@ -165,7 +165,7 @@ def _scancel(numbers: Iterable[str]) -> str:
 
 def _submitted(folder: Path) -> dict[str, list[list[int]]]:
     path = folder / SUBMITTED
-    return read_record(path, FORMAT)["arrays"] if path.exists() else {}  # type: ignore[no-any-return]
+    return read_record(path, FORMAT)["arrays"] if path.exists() else {}
 
 
 def _queued(tags: Collection[str]) -> dict[Ticket, str]:

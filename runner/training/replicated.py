@@ -75,7 +75,7 @@ class Replicated(Parallel):
     def _nothing(self) -> Tensor:
         return self._anchor * 0
 
-    def _average(self, _: None, bucket: dist.GradBucket) -> Future[Tensor]:
+    def _average(self, _: None, bucket: Any) -> Future[Tensor]:
         """torch calls this for each bucket of gradients. A process weighs as much as it counted."""
         count = self._whole().count
         count = count.where(count > 0, 1.0) if isinstance(count, Tensor) else count or 1.0
@@ -114,5 +114,5 @@ def _may_reenter(loss: Tensor) -> bool:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    written = (node.name() for node in seen if isinstance(node, BackwardCFunction))
+    written = (type(node).__name__ for node in seen if isinstance(node, BackwardCFunction))
     return any(name != "CompiledFunctionBackward" for name in written)
