@@ -169,7 +169,7 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
 def test_find_lr_suggests_a_rate_near_the_best_of_the_study(cli):
     result = cli("find-lr", "hydra.run.dir=range")
     reading = json.loads(Path("range/find_lr.json").read_text())
-    # `make sweep` finds 0.04 best; the README has its table.
+    # The best rates in benchmarks/tables/cnn.csv are near 0.04.
     assert 0.04 / 5 <= reading["suggestion"] <= 0.04 * 5
     assert "blew up" in result.out
     assert len(reading["rates"]) < 400
