@@ -23,6 +23,12 @@ gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
+# Under nohup, or in the background, the commands that tests start would ignore these too.
+# A handler that does nothing is not inherited.
+for _number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(_number) == signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def wandb_home(tmp_path_factory):
