@@ -10,6 +10,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean, median
 
+import numpy as np
+
+from runner.base.seeding import permutation
+
 from benchmarks.measure import RESULT, measure, table
 
 _OUR_KEYS = {"steps": "trainer.max_steps", "lr": "optimizer.lr", "text": "data.path"}
@@ -82,6 +86,8 @@ def time_once(program: str, work: str, environment: Mapping[str, str], processes
         folder = Path(name)
         # Python's own reference manual: prose that every installation has.
         (folder / "prose.txt").write_text("".join(topics.values()), "utf-8")
+        # For JAX. Holding out other examples would shift its mean accuracy.
+        np.save(folder / "split.npy", permutation(4000, "held out"))
         if module == "runner":
             pairs = [word.partition("=") for word in words + ["data=text"] * (_GPT in work)]
             words = [_OUR_KEYS.get(key, key) + sign + value for key, sign, value in pairs]

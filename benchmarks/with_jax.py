@@ -1,6 +1,7 @@
 """A sweep by hand in JAX: all runs in one vmap, an epoch in one scan, optax's AdamW, no logging.
 
 It never imports torch, so its weights and its order of data are its own, drawn as torch's are.
+It reads which examples runner holds out from `split.npy`.
 """
 
 import itertools
@@ -60,7 +61,7 @@ def cnn(layers: Layers, x: Array) -> Array:
 def sweep(model: str, steps: int, grid: list[tuple[str, float, int]]) -> None:
     forward: Callable[[Layers, Array], Array] = {"mlp": mlp, "cnn": cnn}[model]
     arrays = mnist1d_arrays()
-    kept, held = np.split(np.random.default_rng(0).permutation(len(arrays["y"])), [3600])
+    held, kept = np.split(np.load("split.npy"), [400])
     x, y = jnp.asarray(arrays["x"][kept]), jnp.asarray(arrays["y"][kept])
     adamw = optax.adamw(1.0, weight_decay=0.01)
 
