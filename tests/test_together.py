@@ -110,7 +110,7 @@ def test_one_run_diverging_leaves_the_others_untouched(sweep):
     ],
 )
 def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
-    monkeypatch.setattr("runner.sweep.packing._KEPT", 2**23)
+    monkeypatch.setattr("runner.sweep.capacity._KEPT", 2**23)
     result = sweep(*words.split(), "lr_scale=0.5,1")
     assert reason in result.out.partition("Not stacked: ")[2].splitlines()[0]
     assert [run.summary["stack"] for run in result.runs] == [None, None]
@@ -118,7 +118,7 @@ def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
 
 @pytest.mark.parametrize(("model", "stacked"), [("cnn", True), ("mlp", False)])
 def test_beyond_a_cpus_cache_only_convolutions_are_stacked(sweep, monkeypatch, model, stacked):
-    monkeypatch.setattr("runner.sweep.packing._CACHE", 2)
+    monkeypatch.setattr("runner.sweep.capacity._CACHE", 2)
     result = sweep(f"model={model}", "seed=0,1", "trainer.max_steps=100", "sweep.workers=1")
     assert [bool(run.summary["stack"]) for run in result.runs] == [stacked] * 2
 
@@ -126,9 +126,9 @@ def test_beyond_a_cpus_cache_only_convolutions_are_stacked(sweep, monkeypatch, m
 def test_a_stack_that_would_not_fit_is_split(sweep, monkeypatch):
     # A run takes 0.3 MB, and a stack may take a third of what is free.
     words = ("model=mlp", "lr_scale=1,2,3,4", STACK)
-    monkeypatch.setattr("runner.sweep.packing.free_memory", lambda: 3 * 2**20)
+    monkeypatch.setattr("runner.sweep.capacity.free_memory", lambda: 3 * 2**20)
     assert [run.summary["stack"]["runs"] for run in sweep(*words).runs] == [2] * 4
-    monkeypatch.setattr("runner.sweep.packing.free_memory", lambda: 2**20)
+    monkeypatch.setattr("runner.sweep.capacity.free_memory", lambda: 2**20)
     assert "would not fit in memory" in sweep(*words).out
 
 

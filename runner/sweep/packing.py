@@ -9,10 +9,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import groupby
 from operator import attrgetter
-from typing import NamedTuple
 
 import torch
 
@@ -21,25 +20,19 @@ from runner.config.experiment import experiment_of, within
 from runner.config.groups import traits
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.data.locations import free_memory
 from runner.records.manifest import Form, Unit
 from runner.stacking.probe import Probe, probe
+from runner.sweep.capacity import MB, Capacity, Node
 from runner.sweep.vetting import differences
-from runner.training.devices import Placement, gpus, place
+from runner.training.devices import gpus
 from runner.training.prefixes import alike_through, sample, updates_needed
 from runner.training.services import Services
 
-_MB = 2**20
 _WIDEST = 24
-# A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
-# has to fault its pages in anew.
-_CACHE, _KEPT = 32 * _MB, 256 * _MB
-# Without the faster layers, a stack shares only overhead, which a larger run has little of.
-_GAINS_UNAIDED = 4 * _MB
 # Work is a run's size times its updates. For each worker, this much repays a cold compilation.
-_WORK_TO_COMPILE = 100_000 * _MB
+_WORK_TO_COMPILE = 100_000 * MB
 # And this much in all, about two seconds, repays starting workers.
-_WORK_FOR_WORKERS = 2500 * _MB
+_WORK_FOR_WORKERS = 2500 * MB
 _FEWEST_UPDATES_TO_STACK = 200
 # A tree that computes less than this share of its runs' updates beats a stack.
 _TREE_BEATS_STACK = 0.4
@@ -48,13 +41,6 @@ _FEWEST_UPDATES_FOR_WORKERS = 5000
 _SCHEDULE = keys_with(Role.SCHEDULE)
 # Schedule keys that a share of the run turns into different numbers of steps.
 _SPANS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
-
-
-class Node(NamedTuple):
-    """What a cluster gives a job."""
-
-    gpu: bool
-    memory: int
 
 
 class Packer:
@@ -69,8 +55,9 @@ class Packer:
 
         With a `node` they train there, and their models are tried on this machine's CPU.
         """
-        self._jobs, self._services, self._solitary, self._node = jobs, services, solitary, node
+        self._jobs, self._services, self._solitary = jobs, services, solitary
         self._first = next(iter(jobs.values()))
+        self._capacity = Capacity(self._first, services, node)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
         self._apart = dict(zip(jobs, differences(list(jobs.values())), strict=True))
@@ -97,7 +84,7 @@ class Packer:
 
     def spread(self, units: list[Unit]) -> list[Unit]:
         """With the widest stacks halved, until there are as many units for each worker."""
-        hands = self._hands
+        hands = self._capacity.hands
         while len(units) % hands and len(units) < 2 * hands:
             widest = max(units, key=lambda unit: unit.stacked * len(unit.runs))
             if not widest.stacked or len(widest.runs) < 4:
@@ -111,11 +98,11 @@ class Packer:
 
     def workers(self, units: Collection[Unit]) -> int:
         job = self._first
-        if self._solitary or self._node or job.processes > 1:
+        if self._solitary or self._capacity.node or job.processes > 1:
             return 1
         if job.sweep.workers:
             return min(job.sweep.workers, len(units))
-        if self._on_gpu:
+        if self._capacity.on_gpu:
             return 1 if ":" in job.trainer.device else min(gpus(), len(units))
         workers = min(torch.get_num_threads(), len(units))
         sound = [number for number, each in self._jobs.items() if each.steps]
@@ -124,7 +111,7 @@ class Packer:
         sizes = [self._probe(number, 0).size for number in sound]
         work = sum(size * self._length([n]) for size, n in zip(sizes, sound, strict=True))
         long = self._length(sound) >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
-        return workers if long and max(sizes) < self._room else 1
+        return workers if long and max(sizes) < self._capacity.room else 1
 
     def _cost(self, tree: list[int]) -> int:
         """The updates that a tree computes."""
@@ -179,7 +166,7 @@ class Packer:
             if obstacle := self._obstacle(family, forced):
                 self._notes.append(f"Not stacked: {obstacle}.")
                 continue
-            found = self._probe(family[0], self._largest)
+            found = self._probe(family[0], self._capacity.largest)
             # Rows of one seed share the work of making their batches and their dropout.
             family.sort(key=lambda number: self._jobs[number].seed)
             groups = [family]
@@ -188,7 +175,8 @@ class Packer:
             if len(groups) > 1:
                 why = f"{self._model(family[0])}: {found.unrecordable}"
                 self._notes.append(f"Not stacked across seeds: {why}.")
-            form, width = self._form(family, found), self._width(found)
+            form = self._form(family, found)
+            width = max(2, min(_WIDEST, self._capacity.rows(found)))
             parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
             stacks += [Unit(part, True, form, found.relaid) for part in parts]
         return stacks
@@ -209,17 +197,13 @@ class Packer:
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
-        found, model = self._probe(family[0], self._largest), self._model(family[0])
+        found, model = self._probe(family[0], self._capacity.largest), self._model(family[0])
         if obstacle := found.obstacle or (found.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
-        # Matrix products that large are as fast alone. Only convolutions still gain.
-        aided = math.inf if found.convolves else _CACHE // 2
-        slow = self._minds_the_cache and found.size >= (aided if found.relaid else _GAINS_UNAIDED)
-        if slow or found.size >= self._largest:
-            outcome = (
-                "would not fit in memory" if 2 * found.size >= self._room else "would not gain"
-            )
-            return f"{model} takes {found.size / _MB:,.0f} MB a run, so a stack {outcome}"
+        if self._capacity.too_large(found):
+            fits = 2 * found.size < self._capacity.room
+            outcome = "would not gain" if fits else "would not fit in memory"
+            return f"{model} takes {found.size / MB:,.0f} MB a run, so a stack {outcome}"
         return None
 
     def _model(self, number: int) -> str:
@@ -232,48 +216,10 @@ class Packer:
         job = self._jobs[family[0]]
         if found.unrecordable:
             return "called"
-        work = found.size * self._length(family) / self._hands
-        repays = not self._on_gpu and work >= _WORK_TO_COMPILE
+        work = found.size * self._length(family) / self._capacity.hands
+        repays = not self._capacity.on_gpu and work >= _WORK_TO_COMPILE
         wanted = job.trainer.compile or (repays if job.sweep.compile is None else job.sweep.compile)
         return "compiled" if wanted else "recorded"
-
-    def _width(self, found: Probe) -> int:
-        room = min(self._room, _CACHE) if self._minds_the_cache else self._room
-        return max(2, min(_WIDEST, room // max(1, found.size)))
-
-    @property
-    def _largest(self) -> int:
-        """The size from which a run is not stacked."""
-        return (min(self._room, _KEPT) if self._minds_the_cache else self._room) // 2
-
-    @property
-    def _minds_the_cache(self) -> bool:
-        return not (self._on_gpu or self._first.sweep.stack)
-
-    @cached_property
-    def _on_gpu(self) -> bool:
-        return self._node.gpu if self._node else self._placement(self._first).device.type == "cuda"
-
-    def _placement(self, job: Job) -> Placement:
-        trainer = replace(job.trainer, device="cpu") if self._node else job.trainer
-        return place(trainer, self._services.gpu)
-
-    @cached_property
-    def _hands(self) -> int:
-        """The workers that there may be."""
-        usual = 1 if self._node else gpus() if self._on_gpu else torch.get_num_threads()
-        return self._first.sweep.workers or usual
-
-    @cached_property
-    def _room(self) -> int:
-        """For one worker: a power of two, so that a plan seldom depends on other programs."""
-        free, sharing = free_memory(), self._hands
-        if self._node:
-            free, sharing = self._node.memory, 1
-        elif self._on_gpu:
-            free, sharing = self._placement(self._first).free_memory(), math.ceil(sharing / gpus())
-        # A run's size leaves out what its backward pass takes.
-        return 1 << max(1, free // 3 // sharing).bit_length() - 1
 
     def _probe(self, number: int, stack_below: float) -> Probe:
         job, services = self._jobs[number], self._services
@@ -283,7 +229,7 @@ class Packer:
         if key not in self._probes:
             try:
                 self._probes[key] = probe(
-                    job, services.data(job), self._placement(job), stack_below
+                    job, services.data(job), self._capacity.placement(job), stack_below
                 )
             except Exception as error:
                 # The run itself will report it.

@@ -1,0 +1,80 @@
+"""What the machine that trains a sweep has room for: how many workers, and how large a stack."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from runner.config.job import Job
+from runner.data.locations import free_memory
+from runner.stacking.probe import Probe
+from runner.training.devices import Placement, gpus, place
+from runner.training.services import Services
+
+MB = 2**20
+# A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
+# has to fault its pages in anew.
+_CACHE, _KEPT = 32 * MB, 256 * MB
+# Without the faster layers, a stack shares only overhead, which a larger run has little of.
+_GAINS_UNAIDED = 4 * MB
+
+
+class Node(NamedTuple):
+    """What a cluster gives a job."""
+
+    gpu: bool
+    memory: int
+
+
+class Capacity:
+    def __init__(self, job: Job, services: Services, node: Node | None) -> None:
+        """`job` is any of the sweep's. With a `node`, models are tried on this machine's CPU."""
+        self._job, self._services, self.node = job, services, node
+
+    def placement(self, job: Job) -> Placement:
+        trainer = replace(job.trainer, device="cpu") if self.node else job.trainer
+        return place(trainer, self._services.gpu)
+
+    @cached_property
+    def on_gpu(self) -> bool:
+        return self.node.gpu if self.node else self.placement(self._job).device.type == "cuda"
+
+    @cached_property
+    def hands(self) -> int:
+        """The workers that there may be."""
+        usual = 1 if self.node else gpus() if self.on_gpu else torch.get_num_threads()
+        return self._job.sweep.workers or usual
+
+    @cached_property
+    def room(self) -> int:
+        """For one worker: a power of two, so that a plan seldom depends on other programs."""
+        free, sharing = free_memory(), self.hands
+        if self.node:
+            free, sharing = self.node.memory, 1
+        elif self.on_gpu:
+            free, sharing = self.placement(self._job).free_memory(), math.ceil(sharing / gpus())
+        # A run's size leaves out what its backward pass takes.
+        return 1 << max(1, free // 3 // sharing).bit_length() - 1
+
+    @property
+    def largest(self) -> int:
+        """The size from which a run is not stacked."""
+        return (min(self.room, _KEPT) if self._minds_the_cache else self.room) // 2
+
+    def too_large(self, found: Probe) -> bool:
+        """Whether a stack of such runs would not fit, or not gain."""
+        # Matrix products that large are as fast alone. Only convolutions still gain.
+        aided = math.inf if found.convolves else _CACHE // 2
+        slow = self._minds_the_cache and found.size >= (aided if found.relaid else _GAINS_UNAIDED)
+        return slow or found.size >= self.largest
+
+    def rows(self, found: Probe) -> int:
+        """How many such runs one stack has room for."""
+        room = min(self.room, _CACHE) if self._minds_the_cache else self.room
+        return room // max(1, found.size)
+
+    @property
+    def _minds_the_cache(self) -> bool:
+        return not (self.on_gpu or self._job.sweep.stack)
