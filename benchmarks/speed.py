@@ -12,9 +12,8 @@ from statistics import mean, median
 
 import numpy as np
 
-from runner.base.seeding import permutation
-
 from benchmarks.measure import RESULT, measure, table
+from benchmarks.work import Work
 
 _OUR_KEYS = {"steps": "trainer.max_steps", "lr": "optimizer.lr", "text": "data.path"}
 _GRID = "scheduler=one_cycle,cosine,wsd,constant lr=0.003,0.01,0.03 seed=0,1 steps=1440"
@@ -86,8 +85,10 @@ def time_once(program: str, work: str, environment: Mapping[str, str], processes
         folder = Path(name)
         # Python's own reference manual: prose that every installation has.
         (folder / "prose.txt").write_text("".join(topics.values()), "utf-8")
-        # For JAX. Holding out other examples would shift its mean accuracy.
-        np.save(folder / "split.npy", permutation(4000, "held out"))
+        if module == "benchmarks.with_jax":
+            # Holding out other examples would shift its mean accuracy.
+            parts = Work("mlp", 0).parts
+            np.savez(folder / "split.npz", train=parts["train"].rows, val=parts["val"].rows)
         if module == "runner":
             pairs = [word.partition("=") for word in words + ["data=text"] * (_GPT in work)]
             words = [_OUR_KEYS.get(key, key) + sign + value for key, sign, value in pairs]

@@ -1,7 +1,7 @@
 """A sweep by hand in JAX: all runs in one vmap, an epoch in one scan, optax's AdamW, no logging.
 
 It never imports torch, so its weights and its order of data are its own, drawn as torch's are.
-It reads which examples runner holds out from `split.npy`.
+It reads which examples runner holds out from `split.npz`.
 """
 
 import itertools
@@ -61,7 +61,8 @@ def cnn(layers: Layers, x: Array) -> Array:
 def sweep(model: str, steps: int, grid: list[tuple[str, float, int]]) -> None:
     forward: Callable[[Layers, Array], Array] = {"mlp": mlp, "cnn": cnn}[model]
     arrays = mnist1d_arrays()
-    held, kept = np.split(np.load("split.npy"), [400])
+    split = np.load("split.npz")
+    kept, held = split["train"], split["val"]
     x, y = jnp.asarray(arrays["x"][kept]), jnp.asarray(arrays["y"][kept])
     adamw = optax.adamw(1.0, weight_decay=0.01)
 

@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 
 from runner import data, models
 from runner.base.seeding import permutation, reseed
-from runner.data.splits import make_splits
+from runner.data.splits import Split, make_splits
 from runner.schedules import build
 from runner.tasks import IGNORED_TARGET
 
@@ -30,13 +30,17 @@ class Work:
         return 32 if self.model == "gpt" else 100
 
     @cached_property
-    def splits(self) -> dict[str, Pair]:
+    def parts(self) -> dict[str, Split]:
         if self.model == "gpt":
             found = make_splits(data.text(self.text), "text", 0.05, 0.05)
         else:
             found = make_splits(data.mnist1d(), "mnist1d", 0.1, 0)
         named = {"train": found.train, "val": found.val, "test": found.test}
-        return {name: tuple(split.batch(split.rows)) for name, split in named.items() if split}
+        return {name: split for name, split in named.items() if split}
+
+    @cached_property
+    def splits(self) -> dict[str, Pair]:
+        return {name: tuple(split.batch(split.rows)) for name, split in self.parts.items()}
 
     @property
     def steps_per_epoch(self) -> int:
