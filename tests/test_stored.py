@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from support import TESTS, at, largest_gap
+from support import TESTS, at, largest_gap, torchrun
 
 
-@pytest.fixture(autouse=True, params=sorted((TESTS / "stored").iterdir()), ids=lambda p: p.name)
+@pytest.fixture(params=sorted((TESTS / "stored").glob("format_1*")), ids=lambda p: p.name)
 def project(request):
     shutil.copytree(request.param, "project")
 
@@ -28,13 +28,13 @@ def assert_same_verdicts(ours, theirs):
             assert ours.entries[label][key] == approx(entry[key], abs=1e-7)
 
 
-def test_a_stored_run_resumes(cli):
+def test_a_stored_run_resumes(cli, project):
     result = cli("resume", "project/stopped_run")
     assert "after step 5" in result.out
     assert_same(at("project/stopped_run"), at("project/finished_run"))
 
 
-def test_a_stored_sweep_resumes(cli):
+def test_a_stored_sweep_resumes(cli, project):
     resumed, whole = at("project/stopped_sweep"), at("project/finished_sweep")
     assert cli("resume", resumed.folder).out.count("after step 4") == 2
     for ours, theirs in zip(resumed.runs, whole.runs, strict=True):
@@ -42,7 +42,7 @@ def test_a_stored_sweep_resumes(cli):
     assert_same_verdicts(resumed, whole)
 
 
-def test_stored_folders_are_compared(cli):
+def test_stored_folders_are_compared(cli, project):
     result = cli("compare", "project/finished_sweep", "--out", "a", folder=Path("a"))
     assert_same_verdicts(result, at("project/finished_sweep"))
     (entry,) = cli(
@@ -51,10 +51,19 @@ def test_stored_folders_are_compared(cli):
     assert entry["mean"] == at("project/finished_run").summary["metrics"]["test/loss"]
 
 
-def test_a_stored_command_still_describes_its_folder(cli, monkeypatch):
+def test_a_stored_command_still_describes_its_folder(cli, project, monkeypatch):
     monkeypatch.chdir("project")
     words = at("finished_run").summary["origin"]["overrides"]
     assert "holds this run already" in cli(*words, "hydra.run.dir=finished_run").out
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_stored_sharded_checkpoint_resumes(cli, processes):
+    shutil.copytree(TESTS / "stored/72a2167", "project")
+    words = ("resume", "project/stopped_sharded")
+    result = torchrun(*words) if processes == 2 else cli(*words, "trainer.batch_size=8")
+    assert "after step 7" in result.out, result.err
+    assert_same(at("project/stopped_sharded"), at("project/finished_sharded"))
 
 
 # What the configs of format 1 could store as a `_target_`, and the library that came with it.
