@@ -13,8 +13,8 @@ import pytest
 from hypothesis import settings
 
 from runner.cli import main
-from runner.records.history import History
-from runner.records.mirror import connection
+from runner.store.history import History
+from runner.tracking.wandb_logger import connection
 
 from support import Result, toy
 

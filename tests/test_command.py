@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 import runner
-from runner.records.printed import last_printed
+from runner.importers.printed_score import last_printed
 
 from scripts import loss
 from support import TESTS, finish, launch, start, until

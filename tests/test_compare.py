@@ -9,7 +9,7 @@ from PIL import Image
 from pytest import approx
 
 from runner.report import style
-from runner.report.aside import aside
+from runner.report.background_plot import aside
 
 from made_up import write_run
 from support import launch

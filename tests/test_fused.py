@@ -5,7 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 
-from runner.optim.together import Member
+from runner.optim.optimizer_group import Member
 
 SINGLE, DOUBLE = torch.float32, torch.float64
 

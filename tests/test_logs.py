@@ -13,7 +13,7 @@ import yaml
 from pytest import approx
 from torch.utils.data import DataLoader
 
-from runner.records.logs import Logs
+from runner.importers.log_folders import Logs
 
 from support import launch
 

@@ -19,11 +19,11 @@ from runner.config.experiment import experiment_of, flatten
 from runner.config.job import read_job
 from runner.config.sections import CompareKeys
 from runner.data.idx import read_idx
-from runner.records.results import collect
 from runner.report.tables import as_json
 from runner.schedules.pieces import parse_spec
 from runner.schedules.units import duration, rate
 from runner.schema.keys import Invalid
+from runner.store.results import collect
 
 from made_up import write_run
 from support import PROJECT

@@ -16,7 +16,7 @@ from PIL import Image
 
 from runner import models
 from runner.data import generated
-from runner.records.recorder import Recorder
+from runner.tracking.recorder import Recorder
 
 from support import at, launch, start, toy
 
@@ -98,7 +98,7 @@ def test_rows_reach_the_file_each_quarter_second_and_at_the_end(train, monkeypat
 
     # Each update takes a tenth of a second.
     clock = SimpleNamespace(monotonic=lambda: len(written) / 10)
-    monkeypatch.setattr("runner.records.recorder.time", clock)
+    monkeypatch.setattr("runner.tracking.recorder.time", clock)
     monkeypatch.setattr(Recorder, "append", spy)
     run = train("trainer.max_steps=8", folder="run")
     assert written == [1, 1, 1, 4, 4, 4, 7, 7]

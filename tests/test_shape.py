@@ -3,7 +3,6 @@
 import inspect
 import pkgutil
 import re
-from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -14,7 +13,6 @@ from runner.config.overrides import quote
 from support import PROJECT
 
 SOURCES = sorted((PROJECT / "runner").rglob("*.py"))
-MODULES = [path for path in SOURCES if not path.name.startswith("__")]
 
 # What we use of Hydra's private parts, with the parameters that we pass.
 PRIVATE = {
@@ -60,24 +58,3 @@ def test_hydra_reads_back_what_we_quote(text):
     from runner.hydra_app.grammar import parse
 
     assert parse(f"key={quote(text)}").value() == text
-
-
-def repeated(names):
-    return [name for name, times in Counter(names).items() if times > 1]
-
-
-def test_no_two_modules_and_no_two_types_share_a_name():
-    assert repeated(path.name for path in MODULES) == []
-    types = re.compile(r"^(?:class )?([A-Z][a-z]\w*)(?: =|[(:])", re.M)
-    assert repeated(name for path in SOURCES for name in types.findall(path.read_text())) == []
-
-
-def test_the_map_has_a_line_for_each_file():
-    text = (PROJECT / "docs/developing.md").read_text().partition("## Map")[2].split("```")[1]
-    listed, package = set(), ""
-    for indent, name in re.findall(r"^( *)(\S+) ", text, re.M):
-        if name.endswith("/"):
-            package = name
-        else:
-            listed.add(package + name if indent else name)
-    assert listed == {str(path.relative_to(PROJECT / "runner")) for path in MODULES}

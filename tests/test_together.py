@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from runner.records.history import History
 from runner.stacking.stacked import StackedEngine
+from runner.store.history import History
 from runner.training.eager import EagerEngine
 from runner.training.run import Run
 

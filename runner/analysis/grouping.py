@@ -12,9 +12,9 @@ from runner.config.comparing import BUDGET
 from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.roles import Role, keys_with
 from runner.config.sections import CompareKeys
-from runner.records.results import Rankable, Result, ours
+from runner.store.results import FinishedRun, Result, ours
 
-R = TypeVar("R", bound=Rankable)
+R = TypeVar("R", bound=FinishedRun)
 
 _SAME_PROBLEM = keys_with(Role.PROBLEM)
 _PARTS = ("scheduler", "optimizer", "model", "data", "task")
@@ -43,20 +43,20 @@ def with_formulas(run: R, keys: CompareKeys) -> R:
     return replace(run, experiment=Experiment(*views))
 
 
-def into_rankings(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
+def into_rankings(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[list[FinishedRun]]:
     by = setting_keys(keys)
-    groups: dict[str, dict[int, list[Rankable]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[str, dict[int, list[FinishedRun]]] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         budget = _budget(run) if BUDGET in by else 0
         groups[problem(run, keys)][budget].append(run)
     return [budgets[budget] for budgets in groups.values() for budget in sorted(budgets)]
 
 
-def _budget(run: Rankable) -> int:
+def _budget(run: FinishedRun) -> int:
     return (isinstance(run, Result) and run.summary.planned_examples) or 0
 
 
-def problem(run: Rankable, keys: CompareKeys) -> str:
+def problem(run: FinishedRun, keys: CompareKeys) -> str:
     """A run's setting, apart from its budget."""
     if run.setting is not None:
         return _text(run.setting)
@@ -64,13 +64,13 @@ def problem(run: Rankable, keys: CompareKeys) -> str:
     return _text({k: v for k, v in values.items() if within(k, by) and not within(k, keys.tune)})
 
 
-def into_entries(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
+def into_entries(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[list[FinishedRun]]:
     """Runs that differ only in the seed and the tuned keys.
 
     Either spelling may match: `warmup=5%` is `warmup=72`, and it is also `warmup=5%`
     under another tuned batch size.
     """
-    entries: list[tuple[set[tuple[int, str]], list[Rankable]]] = []
+    entries: list[tuple[set[tuple[int, str]], list[FinishedRun]]] = []
     for run in runs:
         views = (run.experiment.resolved, run.experiment.spelled)
         marks = {
@@ -90,8 +90,8 @@ def into_entries(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Ranka
     return [group for _, group in entries]
 
 
-def into_candidates(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Rankable]]:
-    groups: dict[str, list[Rankable]] = defaultdict(list)
+def into_candidates(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[list[FinishedRun]]:
+    groups: dict[str, list[FinishedRun]] = defaultdict(list)
     for run in runs:
         values = run.experiment.resolved
         groups[_text({k: v for k, v in values.items() if within(k, keys.tune)})].append(run)
@@ -101,11 +101,11 @@ def into_candidates(runs: Sequence[Rankable], keys: CompareKeys) -> list[list[Ra
 class Losses:
     """Runs that ended without a score, found by the candidate that they would have joined."""
 
-    def __init__(self, runs: Sequence[Rankable], keys: CompareKeys) -> None:
+    def __init__(self, runs: Sequence[FinishedRun], keys: CompareKeys) -> None:
         self._runs, self._keys = runs, keys
         self._seeds = cache(self._by_candidate)
 
-    def seeds_of(self, candidate: Sequence[Rankable]) -> set[int]:
+    def seeds_of(self, candidate: Sequence[FinishedRun]) -> set[int]:
         """But for those that it has from another try."""
         sizes = next(((r.job.examples, r.job.tokens) for r in ours(candidate[:1])), (None, None))
         lost = self._seeds(*sizes).get(_but_seed(candidate[0]), set())
@@ -122,11 +122,11 @@ class Losses:
         return seeds
 
 
-def _but_seed(run: Rankable) -> str:
+def _but_seed(run: FinishedRun) -> str:
     return _text({key: value for key, value in run.experiment.resolved.items() if key != "seed"})
 
 
-def label_entries(rankings: Sequence[Sequence[Rankable]], keys: CompareKeys) -> list[list[str]]:
+def label_entries(rankings: Sequence[Sequence[FinishedRun]], keys: CompareKeys) -> list[list[str]]:
     """Given a run of each entry, name it by what sets it apart, alike in every ranking."""
     varying: set[tuple[str, str]] = set()
     for runs in rankings:
@@ -139,7 +139,7 @@ def label_entries(rankings: Sequence[Sequence[Rankable]], keys: CompareKeys) -> 
     return labels
 
 
-def describe_settings(runs: Sequence[Rankable], keys: CompareKeys) -> list[dict[str, Any]]:
+def describe_settings(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[dict[str, Any]]:
     """Given a run of each ranking, what its runs have in common."""
     by = setting_keys(keys)
     varying = _varying(ours(runs), keys.tune)
@@ -159,13 +159,13 @@ def describe_settings(runs: Sequence[Rankable], keys: CompareKeys) -> list[dict[
     return settings
 
 
-def subject(every: Sequence[Rankable]) -> dict[str, list[Any]]:
+def subject(every: Sequence[FinishedRun]) -> dict[str, list[Any]]:
     """The models, data, optimizers and budgets that these runs have, each once. Empty if
     another trainer made some."""
     if len(runs := ours(every)) < len(every):
         return {}
 
-    def named(run: Rankable, part: str) -> str:
+    def named(run: FinishedRun, part: str) -> str:
         keys = [
             f"{key.partition('.')[2]}={value}"
             for key, value in run.experiment.spelled.items()
@@ -183,7 +183,7 @@ def subject(every: Sequence[Rankable]) -> dict[str, list[Any]]:
     return {name: list(dict.fromkeys(filter(None, found))) for name, found in facts.items()}
 
 
-def _varying(runs: Sequence[Rankable], ignored: Iterable[str]) -> set[tuple[str, str]]:
+def _varying(runs: Sequence[FinishedRun], ignored: Iterable[str]) -> set[tuple[str, str]]:
     """(option, key) for each key that differs among the runs that have that option.
 
     ("", part) stands for the choice of option itself.
@@ -192,7 +192,7 @@ def _varying(runs: Sequence[Rankable], ignored: Iterable[str]) -> set[tuple[str,
     for key in {key for run in runs for key in run.experiment.resolved}:
         if within(key, ignored):
             continue
-        owners: dict[str, list[Rankable]] = defaultdict(list)
+        owners: dict[str, list[FinishedRun]] = defaultdict(list)
         for run in runs:
             owners[_owner(run, key)].append(run)
         for owner, owned in owners.items():
@@ -203,12 +203,12 @@ def _varying(runs: Sequence[Rankable], ignored: Iterable[str]) -> set[tuple[str,
     return found
 
 
-def _owner(run: Rankable, key: str) -> str:
+def _owner(run: FinishedRun, key: str) -> str:
     part = key.partition(".")[0]
     return run.option(part) if part in _PARTS else ""
 
 
-def _label(run: Rankable, varying: set[tuple[str, str]]) -> str:
+def _label(run: FinishedRun, varying: set[tuple[str, str]]) -> str:
     shown = {k: v for k, v in run.experiment.spelled.items() if (_owner(run, k), k) in varying}
     words = []
     for part in _PARTS:

@@ -11,7 +11,7 @@ from runner.base.metrics import direction
 from runner.config.comparing import require_known_keys, require_metric_among, sign_of
 from runner.config.experiment import flatten, within
 from runner.config.sections import CompareKeys
-from runner.records.results import Found, Rankable, Result, ours
+from runner.store.results import FinishedRun, Found, Result, ours
 
 OTHER_METRIC = {"loss": "acc", "acc": "loss"}
 
@@ -20,7 +20,7 @@ OTHER_METRIC = {"loss": "acc", "acc": "loss"}
 class Candidate:
     """An entry's runs at one value of the tuned keys."""
 
-    runs: list[Rankable]
+    runs: list[FinishedRun]
     tuned: dict[str, Any]
     # Of the metric that chooses, over the seeds that the candidates share. None if not eligible.
     mean: float | None = None
@@ -88,7 +88,7 @@ class Ranking:
     rival: str | None = None
 
     @property
-    def runs(self) -> list[Rankable]:
+    def runs(self) -> list[FinishedRun]:
         return [run for entry in self.entries for each in entry.candidates for run in each.runs]
 
     @property
@@ -102,7 +102,7 @@ class Comparison:
     found: Found
     rankings: list[Ranking]
     # Runs that completed without a metric that the ranking needs, and its name.
-    unscored: list[tuple[Rankable, str]]
+    unscored: list[tuple[FinishedRun, str]]
     # Every entry's label, in an order that does not depend on the results.
     labels: list[str]
 
@@ -148,7 +148,7 @@ def compare(found: Found, keys: CompareKeys) -> Comparison:
     return Comparison(keys, found, rankings, unscored, every_label)
 
 
-def _metrics(runs: Sequence[Rankable], asked: str) -> tuple[str, str]:
+def _metrics(runs: Sequence[FinishedRun], asked: str) -> tuple[str, str]:
     """The metric that chooses the tuned values, and the one that scores them."""
     split, _, name = asked.partition("/")
     completed = [run.metrics for run in runs if run.status == "completed"]
@@ -160,7 +160,7 @@ def _metrics(runs: Sequence[Rankable], asked: str) -> tuple[str, str]:
 
 
 def _grid(
-    runs: Sequence[Rankable], keys: CompareKeys, lost: grouping.Losses, seeds: set[int]
+    runs: Sequence[FinishedRun], keys: CompareKeys, lost: grouping.Losses, seeds: set[int]
 ) -> list[Candidate]:
     candidates = []
     for group in grouping.into_candidates(runs, keys):

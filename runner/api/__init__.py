@@ -13,12 +13,12 @@ def run(*overrides: str) -> dict[str, Any]:
 
     Returns what summary.json holds, and the run's `folder`. Bad config raises a ValueError.
     """
-    from runner.api.guest import as_guest
     from runner.api.launch import launch_run
+    from runner.api.preserve_global_state import as_guest
     from runner.base.errors import ConfigError
     from runner.base.files import strict
     from runner.hydra_app.request import Request
-    from runner.records.summary import read_summary
+    from runner.store.summary import read_summary
 
     request = Request(list(overrides))
     if request.sweeps:
@@ -31,8 +31,8 @@ def run(*overrides: str) -> dict[str, Any]:
 
 def run_sweep(*overrides: str) -> dict[str, Any]:
     """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
-    from runner.api.guest import as_guest
     from runner.api.launch import launch_sweep
+    from runner.api.preserve_global_state import as_guest
     from runner.hydra_app.request import Request
 
     request = Request(list(overrides))
@@ -49,21 +49,21 @@ def run_study(
     With `train`, each run is a call of it, with a dict of `lr`, `seed`, `dir` and the given keys.
     It returns a number, or a dict of metrics.
     """
-    from runner.api.function_trainer import FunctionTrainer
-    from runner.api.studies import conduct
     from runner.base.errors import Abandoned
-    from runner.study.trainer import Trainer
+    from runner.study.backends.base import Trainer
+    from runner.study.backends.function import FunctionTrainer
+    from runner.study.driver import conduct
 
     trainer: Trainer
     with suppress(Abandoned), ExitStack() as held:
         if "--" in overrides and train is None:
-            from runner.api.command_trainer import CommandTrainer
+            from runner.study.backends.command import CommandTrainer
 
             trainer = CommandTrainer(overrides)
         elif train is None:
-            from runner.api.guest import as_guest
+            from runner.api.preserve_global_state import as_guest
             from runner.hydra_app.request import Request
-            from runner.hydra_app.study_trainer import StudyTrainer
+            from runner.study.backends.builtin import StudyTrainer
 
             held.enter_context(as_guest())
             trainer = StudyTrainer(Request(list(overrides)))
@@ -86,8 +86,8 @@ def compare(
 
     The other arguments are its flags.
     """
-    from runner.api.comparisons import compare_folders
-    from runner.records.columns import Hints
+    from runner.api.compare_runs import compare_folders
+    from runner.importers.columns import Hints
 
     hints = Hints(metric, entry, lr, seed, pattern, decimal)
     flags = [f"--{flag}={value}" for flag, value in vars(hints).items() if value]

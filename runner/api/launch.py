@@ -13,11 +13,18 @@ from runner.config.job import Job
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.request import Request
-from runner.records.folder import CHARTER, CURVES, MANIFEST, is_run, previous_run, removed_if_empty
-from runner.records.manifest import read_manifest
-from runner.records.mirror import whereabouts
-from runner.records.results import collect
-from runner.records.summary import Summary
+from runner.store.results import collect
+from runner.store.run_folder import (
+    CHARTER,
+    CURVES,
+    MANIFEST,
+    is_run,
+    previous_run,
+    removed_if_empty,
+)
+from runner.store.summary import Summary
+from runner.store.sweep_manifest import read_manifest
+from runner.tracking.wandb_logger import whereabouts
 
 
 def launch(words: list[str]) -> int:
@@ -32,18 +39,18 @@ def launch(words: list[str]) -> int:
 
 def launch_study(words: list[str]) -> int:
     """`python -m runner study key=value ... [-- command ...]`."""
-    from runner.api.studies import conduct
-    from runner.study.trainer import Trainer
+    from runner.study.backends.base import Trainer
+    from runner.study.driver import conduct
 
     trainer: Trainer
     if "--" in words:
-        from runner.api.command_trainer import CommandTrainer
+        from runner.study.backends.command import CommandTrainer
 
         trainer = CommandTrainer(words)
     elif (request := Request(words)).show():
         return 0
     else:
-        from runner.hydra_app.study_trainer import StudyTrainer
+        from runner.study.backends.builtin import StudyTrainer
 
         trainer = StudyTrainer(request)
     try:

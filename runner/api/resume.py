@@ -18,10 +18,10 @@ from runner.config.job import Origin, read_job
 from runner.config.overrides import key_of, literal, without
 from runner.hydra_app.compose import overridden
 from runner.hydra_app.grammar import single_value, tidy
-from runner.records import summary
-from runner.records.charter import read_charter
-from runner.records.folder import CHARTER, MANIFEST, is_run, read_config
-from runner.records.manifest import Manifest, read_manifest
+from runner.store import summary
+from runner.store.run_folder import CHARTER, MANIFEST, is_run, read_config
+from runner.store.sweep_manifest import Manifest, read_manifest
+from runner.study.store import read_charter
 from runner.sweep.host import Host
 
 _HERE = "hydra/launcher=runner"

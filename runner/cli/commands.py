@@ -25,9 +25,9 @@ def preview(words: list[str]) -> int:
 
 
 def compare(words: list[str]) -> int:
-    from runner.api.comparisons import compare_folders
+    from runner.api.compare_runs import compare_folders
     from runner.hydra_app.grammar import single_value
-    from runner.records.columns import Hints
+    from runner.importers.columns import Hints
 
     parser = argparse.ArgumentParser(
         prog="python -m runner compare",

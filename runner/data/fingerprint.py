@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runner.base.holdings import generators_of
+from runner.base.mutation_check import generators_of
 from runner.base.seeding import reseed
 from runner.data.items import contents
 from runner.data.pairs import Batched

@@ -16,9 +16,9 @@ from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
 from runner.hydra_app.compose import flags_of, resolve, result_of, typed
 from runner.hydra_app.composer import SLURM_LAUNCHER, Composer
-from runner.hydra_app.elsewhere import score
+from runner.hydra_app.external_launcher import score
 from runner.hydra_app.grammar import expand
-from runner.records.results import Result
+from runner.store.results import Result
 from runner.sweep.vetting import overview, warn_once
 
 _OUR_LAUNCHER = "hydra_plugins.runner_sweep.RunnerLauncher"

@@ -17,7 +17,7 @@ from runner.config.overrides import key_of
 from runner.config.sections import LimitKeys
 from runner.hydra_app import internals
 from runner.hydra_app.compose import as_hydra_job, folder_at, make_job, resolve, result_of
-from runner.hydra_app.elsewhere import train_elsewhere
+from runner.hydra_app.external_launcher import train_elsewhere
 from runner.hydra_app.grammar import check_sweeps, expand, parse, single_value, tidy
 from runner.hydra_app.source import ConfigFolder
 from runner.schema.keys import integer, read_value

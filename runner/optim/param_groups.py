@@ -12,7 +12,7 @@ from runner.base.errors import ConfigError
 from runner.config.groups import ParamGroup, traits
 from runner.config.job import Job
 from runner.optim.layers import by_layer
-from runner.optim.together import TAG, Member, Optimizers
+from runner.optim.optimizer_group import TAG, Member, Optimizers
 from runner.schedules.bundle import MAIN
 from runner.schema import targets
 from runner.schema.parts import Part

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from runner.optim.together import ratio, set_momentum
+from runner.optim.optimizer_group import ratio, set_momentum
 from runner.schedules.library import Built
 from runner.schedules.schedule import Schedule
 

@@ -11,7 +11,7 @@ from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, literal, names_launcher
 from runner.config.sections import CompareKeys
-from runner.records.results import ours
+from runner.store.results import ours
 
 _PENDING = ("interrupted", "running", "not started")
 

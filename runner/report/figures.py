@@ -12,10 +12,10 @@ from matplotlib.ticker import MaxNLocator
 from runner.analysis.ranking import Comparison, Entry, Ranking
 from runner.base.metrics import is_accuracy
 from runner.config.comparing import BUDGET
-from runner.records.results import ours
 from runner.report import style
 from runner.report.traces import Trace, read_traces
 from runner.report.wording import MOST_ENTRIES, fate, title
+from runner.store.results import ours
 
 _WIDTH = 11
 _ROWS_FOR_A_PAPER = 4

@@ -12,11 +12,11 @@ from runner.base import console
 from runner.base.files import shown, write_bytes, write_json, write_text
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, LoggerKeys
-from runner.records.mirror import connection
-from runner.records.results import Found, ours
 from runner.report import page, paper, tables, wording
 from runner.report.advice import Advice, advise
-from runner.report.aside import aside
+from runner.report.background_plot import aside
+from runner.store.results import Found, ours
+from runner.tracking.wandb_logger import connection
 
 # Each takes about a second and 150 KB.
 _RANKINGS_WITH_FIGURES = 8

@@ -13,11 +13,11 @@ from runner.base import console
 from runner.base.files import shown
 from runner.config.overrides import command
 from runner.config.sections import LoggerKeys
-from runner.records.charter import Charter
-from runner.records.mirror import whereabouts
 from runner.report import page, study_wording, tables, wording
-from runner.report.aside import aside
+from runner.report.background_plot import aside
 from runner.report.publish import mirror, write_comparison, write_report
+from runner.study.store import Charter
+from runner.tracking.wandb_logger import whereabouts
 
 
 def publish_study(

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from runner.analysis.findings import Finding, Findings
 from runner.base.console import count
 from runner.config.overrides import command, filled
-from runner.records.charter import Charter
 from runner.report.paper import code, trained
 from runner.report.wording import about, amount, difference, level, listing
+from runner.study.store import Charter
 
 
 def sentence(findings: Findings) -> str:

@@ -10,9 +10,9 @@ from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from runner.base.files import write_bytes
-from runner.records.folder import CURVES
-from runner.records.history import read_history
 from runner.report import style
+from runner.store.history import read_history
+from runner.store.run_folder import CURVES
 
 Array = NDArray[np.float64]
 

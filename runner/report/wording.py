@@ -9,7 +9,7 @@ from runner.base.errors import show
 from runner.base.metrics import format_value, is_accuracy
 from runner.config.comparing import BUDGET
 from runner.config.sections import CompareKeys
-from runner.records.results import Excluded, ours
+from runner.store.results import Excluded, ours
 
 # In a figure: as many as there are colours.
 MOST_ENTRIES = 15

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from runner.base.errors import first_line, refusing_exit
-from runner.base.holdings import code_of, generators_of, surroundings_of
+from runner.base.mutation_check import code_of, generators_of, surroundings_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.feed import Feed
 from runner.data.splits import Data
-from runner.records.manifest import Form, Unit
 from runner.schedules.bundle import MAIN, GroupRate
 from runner.stacking.recording import Unstackable
 from runner.stacking.stacked import assemble
+from runner.store.sweep_manifest import Form, Unit
 from runner.training.assembly import build_model, build_task
 from runner.training.devices import Placement
 from runner.training.engine import Step

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from runner.base.errors import RunnerError
-from runner.base.holdings import code_of, python_generators, surroundings_of
+from runner.base.mutation_check import code_of, python_generators, surroundings_of
 
 aten = torch.ops.aten
 # Random values that depend on no tensor's values: by the shape of a tensor, or by a size.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runner.base.holdings import code_of, state_of
+from runner.base.mutation_check import code_of, state_of
 from runner.config.job import Job
 from runner.data.splits import Data
 from runner.stacking.recording import Unstackable

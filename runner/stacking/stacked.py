@@ -14,13 +14,13 @@ from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.feed import Feed, SeedsFeed
 from runner.data.splits import Data
-from runner.records.history import Row
-from runner.records.manifest import Unit
 from runner.schedules.bundle import MAIN
 from runner.stacking.recording import Noise, Scribe, Unstackable, unchanged
 from runner.stacking.replays import Replay
 from runner.stacking.rows import RowOptimizer, columns
 from runner.stacking.stack import Stack
+from runner.store.history import Row
+from runner.store.sweep_manifest import Unit
 from runner.training.devices import Placement
 from runner.training.engine import Outcome, Step
 from runner.training.parallel import Parallel

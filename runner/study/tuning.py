@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean, median, variance
 
 from runner.analysis.answer import Rules, Trial
-from runner.study.profile import Profile, near, rate_at, rung_of
+from runner.study.rate_curve import Profile, near, rate_at, rung_of
 
 # Every scan covers this. While the best is at an end it goes further, up to the limits.
 _COVERED, _LIMITS = (1e-4, 10.0), (1e-12, 1e6)

@@ -9,8 +9,8 @@ from tqdm import tqdm
 from runner.base import console
 from runner.base.metrics import describe
 from runner.config.job import Job
-from runner.records.progress import bar
-from runner.records.summary import Summary
+from runner.store.summary import Summary
+from runner.tracking.progress import bar
 
 
 def announce(

@@ -7,10 +7,10 @@ from functools import partial
 from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
-from runner.records.folder import previous_run
-from runner.records.manifest import Unit
-from runner.records.summary import Summary
 from runner.stacking.stacked import assemble
+from runner.store.run_folder import previous_run
+from runner.store.summary import Summary
+from runner.store.sweep_manifest import Unit
 from runner.sweep.host import Wrapper
 from runner.training import devices
 from runner.training.services import Services

@@ -19,11 +19,11 @@ from runner.base.errors import ConfigError, RunnerError, Stopped
 from runner.base.files import read_record, shown, write_json, writing_to
 from runner.base.signals import Stop
 from runner.config.job import Job
-from runner.records.folder import is_run, previous_run, write_config
-from runner.records.recorder import Recorder
-from runner.records.summary import Summary, read_summary
+from runner.store.run_folder import is_run, previous_run, write_config
+from runner.store.summary import Summary, read_summary
 from runner.sweep.assignments import Assignment, Endings
 from runner.sweep.workers import Workers
+from runner.tracking.recorder import Recorder
 from runner.training.services import Services
 
 SUBMITTED, FORMAT = "slurm.json", 1

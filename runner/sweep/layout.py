@@ -10,8 +10,8 @@ from runner.base.errors import ConfigError
 from runner.base.files import shown
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job
-from runner.records.folder import MANIFEST, is_run, previous_run
-from runner.records.manifest import Manifest, list_job, read_manifest
+from runner.store.run_folder import MANIFEST, is_run, previous_run
+from runner.store.sweep_manifest import Manifest, list_job, read_manifest
 from runner.sweep.host import Host
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."

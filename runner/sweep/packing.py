@@ -20,8 +20,8 @@ from runner.config.experiment import experiment_of, within
 from runner.config.groups import traits
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.records.manifest import Form, Unit
 from runner.stacking.probe import Probe, probe
+from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity, Node
 from runner.sweep.vetting import differences
 from runner.training.devices import gpus

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from runner.base.signals import SIGNALS, serve_parent
 from runner.config.job import Job
-from runner.records.manifest import Unit
+from runner.store.sweep_manifest import Unit
 from runner.sweep.capacity import Node
 from runner.sweep.packing import Packer
 from runner.training.devices import gpus

@@ -11,9 +11,9 @@ from runner.base import console
 from runner.base.errors import Abandoned
 from runner.config.experiment import experiment_of
 from runner.config.job import Job
-from runner.records.folder import locked, previous_run, require_same_data
-from runner.records.manifest import Manifest, Unit
-from runner.records.results import Excluded, Result, read_result
+from runner.store.results import Excluded, Result, read_result
+from runner.store.run_folder import locked, previous_run, require_same_data
+from runner.store.sweep_manifest import Manifest, Unit
 from runner.sweep.announcing import announce
 from runner.sweep.assignments import Assignment, Endings
 from runner.sweep.cluster import Cluster, require_no_jobs

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
-from runner.base.holdings import generators_of, state_of
+from runner.base.mutation_check import generators_of, state_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.splits import Data

@@ -14,9 +14,9 @@ from runner.base.files import shown
 from runner.config.experiment import experiment_of, list_changes, within
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.records.folder import CHECKPOINTS, is_run, require_same_data, stored_job
-from runner.records.history import read_history
-from runner.records.summary import read_summary
+from runner.store.history import read_history
+from runner.store.run_folder import CHECKPOINTS, is_run, require_same_data, stored_job
+from runner.store.summary import read_summary
 from runner.training import checkpoints
 
 # A branch may change these too.

@@ -15,8 +15,8 @@ import torch
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import atomic_write, require_known_format, shown, writing_to
-from runner.records.folder import CHECKPOINTS
-from runner.records.history import read_history
+from runner.store.history import read_history
+from runner.store.run_folder import CHECKPOINTS
 
 # Only a sharded checkpoint has format 2, so that earlier versions read all others.
 FORMAT = 2

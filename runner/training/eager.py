@@ -8,7 +8,7 @@ import torch
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
-from runner.records.history import Row
+from runner.store.history import Row
 from runner.training import checkpoints
 from runner.training.assembly import Learner
 from runner.training.callbacks import Context

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from runner.base.metrics import Totals
-from runner.records.history import Row
 from runner.schedules.bundle import Rates
+from runner.store.history import Row
 from runner.tasks import Task
 from runner.training.parallel import Parallel
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from runner.base.holdings import outline_of
+from runner.base.mutation_check import outline_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.fingerprint import fingerprint

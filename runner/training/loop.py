@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import Any
 
 from runner.data.feed import Feed
-from runner.records.history import Row
+from runner.store.history import Row
 from runner.training.engine import Engine, Step
 from runner.training.run import Run
 

@@ -8,12 +8,12 @@ from runner.base.errors import refusing_exit
 from runner.base.metrics import Smoother
 from runner.config.job import Job
 from runner.data.feed import Feed
-from runner.records.history import Row
-from runner.records.progress import Progress
-from runner.records.recorder import Recorder
 from runner.schedules.bundle import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
 from runner.schedules.scheduling import read_scheduling
+from runner.store.history import Row
+from runner.tracking.progress import Progress
+from runner.tracking.recorder import Recorder
 from runner.training.assembly import Learner
 from runner.training.branch import find_parent
 from runner.training.checking import check_job, sized

@@ -9,9 +9,9 @@ from runner.base import console
 from runner.base.metrics import Totals
 from runner.config.job import Job
 from runner.data.feed import Feed
-from runner.records.history import Row
-from runner.records.recorder import Recorder
 from runner.schedules.bundle import Rates, Schedules
+from runner.store.history import Row
+from runner.tracking.recorder import Recorder
 from runner.training import checkpoints
 from runner.training.branch import Parent
 from runner.training.callbacks import name_clash

@@ -9,7 +9,7 @@ from runner.base import ranks
 from runner.base.signals import Stop
 from runner.config.job import Job
 from runner.data.splits import Data
-from runner.records.mirror import Wandb, connection
+from runner.tracking.wandb_logger import Wandb, connection
 from runner.training.distributed import connect
 from runner.training.loaded import Loaded
 from runner.training.processes import Processes

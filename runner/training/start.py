@@ -6,9 +6,9 @@ from runner.base import console
 from runner.base.files import shown, writing_to
 from runner.config.job import Job
 from runner.data.feed import Feed
-from runner.records.folder import write_config
-from runner.records.history import copy_history
-from runner.records.summary import Summary
+from runner.store.history import copy_history
+from runner.store.run_folder import write_config
+from runner.store.summary import Summary
 from runner.training import checkpoints
 from runner.training.branch import Parent, find_parent
 from runner.training.engine import Engine

@@ -13,10 +13,10 @@ from runner.base.files import shown
 from runner.config.job import Job
 from runner.data.feed import Feed
 from runner.data.splits import Data
-from runner.records import folder as run_folder
-from runner.records.progress import Progress
-from runner.records.recorder import Recorder
-from runner.records.summary import Summary
+from runner.store import run_folder
+from runner.store.summary import Summary
+from runner.tracking.progress import Progress
+from runner.tracking.recorder import Recorder
 from runner.training import checkpoints
 from runner.training.assembly import Learner
 from runner.training.branch import Parent

@@ -9,7 +9,7 @@ from typing import Any
 from runner.base.errors import ConfigError
 from runner.base.metrics import direction
 from runner.config.sections import TrainerKeys
-from runner.records.history import Row
+from runner.store.history import Row
 from runner.training.devices import map_tensors
 
 

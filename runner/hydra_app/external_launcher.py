@@ -12,9 +12,9 @@ from runner.base.errors import Abandoned
 from runner.base.signals import PREEMPTION, Stop
 from runner.config.job import Job
 from runner.hydra_app.compose import folder_at, make_job
-from runner.records.folder import MANIFEST
-from runner.records.manifest import read_manifest
-from runner.records.summary import Summary
+from runner.store.run_folder import MANIFEST
+from runner.store.summary import Summary
+from runner.store.sweep_manifest import read_manifest
 from runner.sweep.announcing import result_line
 
 

@@ -9,19 +9,19 @@ from contextlib import closing
 from pathlib import Path
 
 from runner.analysis.answer import Trial
-from runner.api.free_keys import FreeKeys
 from runner.base import console
 from runner.base.errors import ConfigError, show
 from runner.base.files import shown
 from runner.config.overrides import filled
 from runner.hydra_app.grammar import as_typed
-from runner.records.logs import Logs
-from runner.records.printed import last_printed, tail
-from runner.records.spellings import called
-from runner.records.trail import Trail
-from runner.study.trainer import Ending
-from runner.sweep.journal import Line
-from runner.sweep.shell_free import OUTPUT, Commands, Exit
+from runner.importers.column_names import called
+from runner.importers.external_log import Trail
+from runner.importers.log_folders import Logs
+from runner.importers.printed_score import last_printed, tail
+from runner.study.backends.base import Ending
+from runner.study.backends.external import FreeKeys
+from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
+from runner.study.journal import Line
 from runner.tabular.cells import Notation
 
 # So many equal scores, and no unequal one, show that a key has no effect.

@@ -9,10 +9,10 @@ from runner.base.errors import WriteError
 from runner.base.files import writing_to
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
-from runner.records.folder import stored_job, write_config
-from runner.records.history import History, Row, read_history
-from runner.records.mirror import Mirror, Wandb
-from runner.records.summary import Status, Summary, git_commit, now, versions
+from runner.store.history import History, Row, read_history
+from runner.store.run_folder import stored_job, write_config
+from runner.store.summary import Status, Summary, git_commit, now, versions
+from runner.tracking.wandb_logger import Mirror, Wandb
 
 # Rows are written in bursts: one at a time, they slow a small model's updates.
 _SECONDS_BETWEEN_WRITES = 0.25

@@ -9,8 +9,8 @@ from tqdm import tqdm
 
 from runner.base import console
 from runner.base.metrics import describe
-from runner.records.history import Row
 from runner.schedules.timeline import Timeline
+from runner.store.history import Row
 
 _SECONDS_BETWEEN_LINES = 30
 _FORMAT = "{desc} {percentage:3.0f}%|{bar:10}| {n_fmt}/{total_fmt}TIMES{postfix}"

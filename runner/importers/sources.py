@@ -5,11 +5,11 @@ from pathlib import Path
 
 from runner.base.errors import ConfigError, show
 from runner.base.files import shown
-from runner.records import spellings
-from runner.records.columns import Hints, Ledger, pattern_of
-from runner.records.logs import Logs, is_log
-from runner.records.results import Excluded, Found
-from runner.records.spellings import spelt_like
+from runner.importers import column_names
+from runner.importers.column_names import spelt_like
+from runner.importers.columns import Hints, Ledger, pattern_of
+from runner.importers.log_folders import Logs, is_log
+from runner.store.results import Excluded, Found
 from runner.tabular.cells import Notation
 from runner.tabular.sheets import Expected, read_sheet
 
@@ -60,8 +60,8 @@ def _table(path: Path, hints: Hints) -> Ledger:
     rows = list(numbered.values())
     notation = Notation.of((cell for row in rows for cell in row.values()), hints.decimal)
     names = list(dict.fromkeys(name for row in rows for name in row))
-    counter = next((n for usual in spellings.PROGRESS for n in spelt_like(usual, names)), "")
-    state = next(iter(spelt_like(spellings.STATE, names)), "")
+    counter = next((n for usual in column_names.PROGRESS for n in spelt_like(usual, names)), "")
+    state = next(iter(spelt_like(column_names.STATE, names)), "")
     steps: list[Mapping[str, float]] = []
     for row in rows:
         step = notation.number(row.get(counter))
@@ -74,7 +74,7 @@ def _table(path: Path, hints: Hints) -> Ledger:
 def _with_pattern(ledger: Ledger, hints: Hints) -> Ledger:
     """A run's name serves as well as its path."""
     if hints.pattern:
-        pattern, named = pattern_of(hints.pattern), spelt_like(spellings.NAME, ledger.key_names)
+        pattern, named = pattern_of(hints.pattern), spelt_like(column_names.NAME, ledger.key_names)
         for place, keys in zip(ledger.places, ledger.keys, strict=True):
             texts = [place.as_posix(), *(show(keys.get(name)) for name in named)]
             if ledger.keys is ledger.results:

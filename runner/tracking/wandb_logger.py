@@ -15,7 +15,7 @@ from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute, shown
 from runner.config.sections import LoggerKeys
-from runner.records import summary
+from runner.store import summary
 
 # Seconds to wait for the server, when a run opens and when it closes.
 _OPENING, _CLOSING = 10, 60

@@ -7,12 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from runner.analysis.answer import Trial
-from runner.api.free_keys import FreeKeys
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, refusing_exit
-from runner.records.spellings import called
-from runner.study.trainer import Ending, refuse_timeout
-from runner.sweep.journal import Line
+from runner.importers.column_names import called
+from runner.study.backends.base import Ending, refuse_timeout
+from runner.study.backends.external import FreeKeys
+from runner.study.journal import Line
 
 
 class FunctionTrainer(FreeKeys):

@@ -14,11 +14,11 @@ from runner.base.errors import first_line
 from runner.base.extras import MissingExtra
 from runner.base.text import read_text
 from runner.config.sections import LimitKeys
-from runner.records.events import read_events, read_wandb
-from runner.records.folder import MANIFEST, has_our_config
-from runner.records.spellings import ENTRY, SEED, SPLITS, spelt_like
-from runner.records.trail import Trail
+from runner.importers.column_names import ENTRY, SEED, SPLITS, spelt_like
+from runner.importers.event_files import read_events, read_wandb
+from runner.importers.external_log import Trail
 from runner.schema.yaml_limits import require_within_limits
+from runner.store.run_folder import MANIFEST, has_our_config
 from runner.tabular.sheets import note_torn
 
 _DEEPEST = 8

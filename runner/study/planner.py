@@ -11,8 +11,8 @@ from itertools import chain, zip_longest
 from statistics import fmean
 
 from runner.analysis.answer import Answer, Rules, Stage, Standing, Trial
-from runner.study.profile import near
 from runner.study.race import LOOKS, Comparand, Lag, lags
+from runner.study.rate_curve import near
 from runner.study.tuning import Tuning
 
 _RACE_SHARE = 0.3

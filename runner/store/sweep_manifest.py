@@ -9,7 +9,7 @@ from typing import Any, Literal
 from runner.base.errors import ConfigError
 from runner.base.files import absolute, known_fields, read_record, write_json
 from runner.config.job import Job, Origin, read_job
-from runner.records.folder import MANIFEST, dump_config, parse_config
+from runner.store.run_folder import MANIFEST, dump_config, parse_config
 
 FORMAT = 1
 

@@ -15,7 +15,7 @@ from runner.analysis.answer import Trial
 from runner.analysis.findings import Contender
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
-from runner.config.experiment import experiment_of, within
+from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.config.roles import FINGERPRINT
@@ -24,10 +24,10 @@ from runner.hydra_app.composer import Composer
 from runner.hydra_app.grammar import expand, single_value, swept_keys
 from runner.hydra_app.launching import hand_to_launcher, is_ours
 from runner.hydra_app.request import Request
-from runner.records.folder import require_same_data
-from runner.records.results import Result, collect, ours
-from runner.records.summary import Summary
-from runner.study.trainer import Ending, Trainer, refuse_swept, refuse_timeout
+from runner.store.results import Result, collect, ours
+from runner.store.run_folder import require_same_data
+from runner.store.summary import Summary
+from runner.study.backends.base import Ending, Trainer, refuse_swept, refuse_timeout
 from runner.sweep.host import Wrapper
 from runner.sweep.vetting import distinct, warn_once
 
@@ -200,7 +200,7 @@ def _as_result(job: Job) -> Result:
     """What the job's result will be, as far as grouping looks."""
     examples = job.timeline.examples_seen(job.updates)
     summary = Summary(planned_steps=job.updates, planned_examples=examples)
-    return Result(job, summary, experiment_of(job))
+    return Result.of(job, summary)
 
 
 def _own_words(job: Job) -> list[str]:

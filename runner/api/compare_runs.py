@@ -12,13 +12,13 @@ from runner.base.errors import ConfigError
 from runner.base.files import absolute, read_record, shown
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, tuning_metric
-from runner.records.charter import read_charter
-from runner.records.columns import Hints
-from runner.records.folder import STUDY
-from runner.records.outsiders import add_outsiders
-from runner.records.results import collect, ours
-from runner.records.spellings import called
+from runner.importers.column_names import called
+from runner.importers.columns import Hints
+from runner.importers.external_runs import add_external_runs
 from runner.schema.keys import read_value
+from runner.store.results import collect, ours
+from runner.store.run_folder import STUDY
+from runner.study.store import read_charter
 
 
 def compare_folders(
@@ -45,7 +45,7 @@ def compare_folders(
     # Beside ours, others' runs are judged as ours are.
     metric = metric and str(metric)
     hints = replace(hints, metric=metric or (stored.metric if own else None), by=asked.by)
-    theirs = add_outsiders(found, replace(hints, tune=asked.tune if "tune" in given else ()))
+    theirs = add_external_runs(found, replace(hints, tune=asked.tune if "tune" in given else ()))
     if any(words[:1] == ["study"] for words in found.commands):
         console.warn(
             "Among other runs, a study's are ranked as a grid. Alone, it gives its verdict."

@@ -16,9 +16,9 @@ from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job, read_job
 from runner.config.roles import Role, keys_with
 from runner.config.sections import LimitKeys
-from runner.records import history, summary
-from runner.records.summary import Summary, read_summary
 from runner.schema.yaml_limits import LOADER, require_within_limits
+from runner.store import history, summary
+from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
 MODEL = "model.pt"

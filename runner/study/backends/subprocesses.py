@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from runner.base.files import writing_to
-from runner.sweep import reaper
+from runner.study.backends import kill_processes
 
 OUTPUT = "output.log"
 
@@ -42,7 +42,7 @@ class Commands:
         self._exits: SimpleQueue[Exit] = SimpleQueue()
         self._variable = f"RUNNER_STUDY_{secrets.token_hex(8)}"
         self._reaper = subprocess.Popen(
-            [sys.executable, "-P", reaper.__file__, self._variable],
+            [sys.executable, "-P", kill_processes.__file__, self._variable],
             stdin=subprocess.PIPE,
             start_new_session=True,
         )
@@ -77,7 +77,7 @@ class Commands:
 
     def close(self) -> None:
         if self.busy:
-            reaper.reap(self._variable)
+            kill_processes.reap(self._variable)
         self._reaper.communicate(b"All have ended.")
 
     def _watch(self, process: "subprocess.Popen[bytes]", folder: Path, started: float) -> None:
@@ -94,7 +94,7 @@ class Commands:
             problem = f"crashed with exit status {status}"
         if problem:
             # Its loader workers may still hold a GPU.
-            reaper.reap(self._variable, folder.name)
+            kill_processes.reap(self._variable, folder.name)
             process.kill()
         self._exits.put(Exit(folder, problem, started))
 

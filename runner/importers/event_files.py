@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.extras import optional_module
-from runner.records.trail import Trail
+from runner.importers.external_log import Trail
 from runner.tabular.sheets import note_torn
 
 # wandb's file is LevelDB's log: blocks of records, of which a long one is cut into parts.

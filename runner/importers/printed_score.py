@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.records.spellings import SPLITS, words_of
+from runner.importers.column_names import SPLITS, words_of
 
 _TAIL_BYTES = 2**24
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")

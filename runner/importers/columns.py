@@ -12,8 +12,8 @@ from typing import Any
 from runner.base import console
 from runner.base.errors import ConfigError, show
 from runner.base.metrics import direction
-from runner.records import spellings
-from runner.records.spellings import called, plain_metric, spelt_like
+from runner.importers import column_names
+from runner.importers.column_names import called, plain_metric, spelt_like
 from runner.tabular.cells import Notation, is_missing
 
 _DIGIT = re.compile(r"\d")
@@ -94,19 +94,19 @@ def choose(ledger: Ledger, hints: Hints) -> Columns:
     """Prints what it had to guess."""
     names = ledger.key_names
     metric = _metric(ledger, hints.metric)
-    settings = [n for n in names if n != metric and not spellings.is_measured(n)]
-    lr = _one(ledger, "lr", hints.lr, spelt_like(spellings.RATE, settings))
-    seed = _one(ledger, "seed", hints.seed, spelt_like(spellings.SEED, settings))
+    settings = [n for n in names if n != metric and not column_names.is_measured(n)]
+    lr = _one(ledger, "lr", hints.lr, spelt_like(column_names.RATE, settings))
+    seed = _one(ledger, "seed", hints.seed, spelt_like(column_names.SEED, settings))
     tuned = [name for key in hints.tune for name in called(key, names) if name != lr]
     if hints.by is None:
-        setting = [n for n in spelt_like(spellings.SETTING, settings) if ledger.varies(n)]
+        setting = [n for n in spelt_like(column_names.SETTING, settings) if ledger.varies(n)]
     else:
         setting = [name for key in hints.by for name in called(key, names)]
     if hints.entry:
         asked = [hints.entry] if called(hints.entry, names) else hints.entry.split(",")
         entry = [_given("entry", name.strip(), names, ledger) for name in asked]
     else:
-        usual = [n for n in spelt_like(spellings.ENTRY, settings) if n not in setting]
+        usual = [n for n in spelt_like(column_names.ENTRY, settings) if n not in setting]
         patterned = [n for n in ledger.preferred if n not in (lr, seed, *setting, *tuned)]
         entry = patterned or list(filter(None, [_one(ledger, "entry", None, usual)]))
     setting = [name for name in setting if name not in (*entry, *tuned)]
@@ -129,7 +129,9 @@ def _metric(ledger: Ledger, asked: str | None) -> str:
     names = ledger.result_names
     if asked:
         return _given("metric", asked, names, ledger)
-    scores = [n for n in filter(spellings.is_measured, names) if _DIGIT.search(" ".join(values(n)))]
+    scores = [
+        n for n in filter(column_names.is_measured, names) if _DIGIT.search(" ".join(values(n)))
+    ]
     held_out = [name for name in scores if plain_metric(name).startswith("val/")]
     found = (
         called("val/loss", scores)
@@ -202,7 +204,7 @@ def _require_repeats(ledger: Ledger, columns: Columns, settings: list[str], hint
         return 2 * len(set(ledger.column(name))) > len(cells)
 
     others = [n for n in settings if n not in (*fixed, columns.seed)]
-    others = [n for n in others if not spellings.is_bookkeeping(n, is_unique(n)) and differs(n)]
+    others = [n for n in others if not column_names.is_bookkeeping(n, is_unique(n)) and differs(n)]
     # In a table, what has a value of its own in most rows was measured, or names the run.
     measured = [n for n in others if ledger.keys is ledger.results and is_unique(n)]
     others = [name for name in others if name not in measured]

@@ -1,7 +1,6 @@
 """Reading the results in some folders, and setting aside those that cannot be ranked."""
 
 import os
-from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,49 +9,35 @@ from pathlib import Path
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute
 from runner.config.experiment import Experiment, experiment_of, within
-from runner.config.job import Job
+from runner.config.job import PARTS, Job
 from runner.config.roles import FINGERPRINT
-from runner.records.folder import MANIFEST, is_run, stored_job
-from runner.records.history import last_logged
-from runner.records.manifest import read_manifest
-from runner.records.summary import Summary, read_summary
+from runner.store.history import last_logged
+from runner.store.run_folder import MANIFEST, is_run, stored_job
+from runner.store.summary import Summary, read_summary
+from runner.store.sweep_manifest import read_manifest
 
 _DEEPEST = 4
 
 
-class Rankable(ABC):
-    """What a ranking needs of a run that has ended, whoever trained it."""
+@dataclass(frozen=True)
+class FinishedRun:
+    """What a comparison needs of a run that has ended, whoever trained it."""
 
+    folder: Path
+    status: str
+    # Below 0 if it has none, so that it is paired with no other run.
+    seed: int
+    metrics: Mapping[str, float | None]
+    # None where the schedule brings its own rates.
+    peak: float | None
     experiment: Experiment
+    # What its scheduler, optimizer, model, data and task are called.
+    options: Mapping[str, str]
+    # For another trainer's run: the values that separate its ranking from others.
+    setting: Mapping[str, str] | None
 
-    @property
-    @abstractmethod
-    def folder(self) -> Path: ...
-
-    @property
-    @abstractmethod
-    def status(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def seed(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def metrics(self) -> Mapping[str, float | None]: ...
-
-    @property
-    @abstractmethod
-    def peak(self) -> float | None: ...
-
-    @abstractmethod
     def option(self, part: str) -> str:
-        """What its scheduler, optimizer, model, data or task is called."""
-
-    @property
-    def setting(self) -> Mapping[str, str] | None:
-        """What separates its ranking from others, if the table of keys cannot say."""
-        return None
+        return self.options.get(part, "")
 
     def value(self, metric: str) -> float | None:
         return self.metrics.get(metric)
@@ -63,38 +48,20 @@ class Rankable(ABC):
 
 
 @dataclass(frozen=True)
-class Result(Rankable):
+class Result(FinishedRun):
     """A run of ours that has ended, as read from its folder."""
 
     job: Job
     summary: Summary
-    experiment: Experiment
     # The metrics that it stopped logging before its end, each with its last step.
-    stale: Mapping[str, int] = field(default_factory=dict)
+    stale: Mapping[str, int]
 
-    @property
-    def folder(self) -> Path:
-        return self.job.folder
-
-    @property
-    def status(self) -> str:
-        return self.summary.status
-
-    @property
-    def seed(self) -> int:
-        return self.job.seed
-
-    @property
-    def metrics(self) -> Mapping[str, float | None]:
-        return self.summary.metrics
-
-    @property
-    def peak(self) -> float | None:
-        return self.job.peak
-
-    def option(self, part: str) -> str:
-        job = self.job
-        return job.option(job.scheduler.part if part == "scheduler" else vars(job)[part])
+    @classmethod
+    def of(cls, job: Job, summary: Summary, stale: Mapping[str, int] = {}) -> "Result":
+        parts = {name: vars(job)[name] for name in PARTS} | {"scheduler": job.scheduler.part}
+        options = {name: job.option(part) for name, part in parts.items()}
+        ended = job.folder, summary.status, job.seed, summary.metrics, job.peak
+        return cls(*ended, experiment_of(job), options, None, job, summary, stale)
 
     def value(self, metric: str) -> float | None:
         return None if metric in self.stale else super().value(metric)
@@ -105,7 +72,7 @@ class Result(Rankable):
         return f"last logged {metric} at step {self.stale[metric]:,} of {self.summary.steps:,}"
 
 
-def ours(runs: Iterable[Rankable]) -> list[Result]:
+def ours(runs: Iterable[FinishedRun]) -> list[Result]:
     return [run for run in runs if isinstance(run, Result)]
 
 
@@ -122,8 +89,8 @@ class Excluded:
 class Found:
     sources: Sequence[Path]
     # Those that completed or diverged.
-    runs: list[Rankable] = field(default_factory=list)
-    failed: list[Rankable] = field(default_factory=list)
+    runs: list[FinishedRun] = field(default_factory=list)
+    failed: list[FinishedRun] = field(default_factory=list)
     excluded: list[Excluded] = field(default_factory=list)
     # The words of each sweep's command.
     commands: list[list[str]] = field(default_factory=list)
@@ -234,13 +201,13 @@ def _read(folder: Path) -> Result | Excluded:
         return Excluded(folder, "skipped", reason)
     if not summary.finished and summary.status != "failed":
         return _unfinished(job, summary)
-    experiment = experiment_of(job)
+    result = Result.of(job, summary, _stale(job, summary))
     if summary.parent:
         # What matters is the kind of run that it branched from, not where that was stored.
         parent = Path(str(summary.parent.get("folder"))).name
-        experiment.resolved["branch_from"] = str(summary.parent.get("lineage"))
-        experiment.spelled["branch_from"] = f"{parent}@{summary.parent.get('step')}"
-    return Result(job, summary, experiment, _stale(job, summary))
+        result.experiment.resolved["branch_from"] = str(summary.parent.get("lineage"))
+        result.experiment.spelled["branch_from"] = f"{parent}@{summary.parent.get('step')}"
+    return result
 
 
 def _stale(job: Job, summary: Summary) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.base.errors import ConfigError, show
 from runner.base.files import known_fields, read_record, shown, write_json
-from runner.records.folder import CHARTER, MANIFEST, is_run
+from runner.store.run_folder import CHARTER, MANIFEST, is_run
 
 FORMAT = 1
 

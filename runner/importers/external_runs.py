@@ -4,19 +4,18 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 from runner.base.errors import ConfigError, show
 from runner.base.files import shown
 from runner.base.metrics import is_share
 from runner.config.experiment import Experiment
-from runner.records import spellings
-from runner.records.columns import Columns, Hints, Ledger, choose
-from runner.records.gathering import gather
-from runner.records.results import Excluded, Found, Rankable
-from runner.records.spellings import called, plain_metric, spelt_like
+from runner.importers import column_names
+from runner.importers.column_names import called, plain_metric, spelt_like
+from runner.importers.columns import Columns, Hints, Ledger, choose
+from runner.importers.sources import gather
+from runner.store.results import Excluded, FinishedRun, Found
 from runner.tabular.cells import Notation, is_missing, looks_numeric
 
 MOST_ENTRIES = 200
@@ -24,50 +23,10 @@ MOST_ENTRIES = 200
 _WHOLE = 0.99
 
 
-@dataclass(frozen=True)
-class Outsider(Rankable):
-    place: Path
-    label: str
-    lr: float | None
-    # Below 0 if it has none, so that it is paired with no other run.
-    number: int
-    ending: str
-    scores: dict[str, float | None]
-    apart: dict[str, str]
-    experiment: Experiment
-
-    @property
-    def folder(self) -> Path:
-        return self.place
-
-    @property
-    def seed(self) -> int:
-        return self.number
-
-    @property
-    def status(self) -> str:
-        return self.ending
-
-    @property
-    def metrics(self) -> dict[str, float | None]:
-        return self.scores
-
-    @property
-    def peak(self) -> float | None:
-        return self.lr
-
-    @property
-    def setting(self) -> dict[str, str]:
-        return self.apart
-
-    def option(self, part: str) -> str:
-        return self.label if part == "scheduler" else ""
-
-
-def add_outsiders(found: Found, hints: Hints) -> str | None:
+def add_external_runs(found: Found, hints: Hints) -> str | None:
     """Add what `found.sources` hold of others' runs. Returns the name of their metric, if any."""
     metrics, unpaired, labels = set(), count(-1, -1), dict[str, str]()
-    first: dict[str, Outsider] = {}
+    first: dict[str, FinishedRun] = {}
     for ledger in gather(found, hints):
         reader = _Reader(ledger, choose(ledger, hints), labels, unpaired)
         metrics.add(reader.metric)
@@ -76,7 +35,9 @@ def add_outsiders(found: Found, hints: Hints) -> str | None:
                 found.excluded.append(run)
             elif run.status == "failed":
                 found.failed.append(run)
-                found.excluded.append(Excluded(run.folder, "failed", "its log says so", run.label))
+                found.excluded.append(
+                    Excluded(run.folder, "failed", "its log says so", run.option("scheduler"))
+                )
             elif (twin := first.setdefault(run.experiment.identity, run)) is not run:
                 first[run.experiment.identity], spare = _as_one(twin, run, reader.metric)
                 found.excluded.append(spare)
@@ -89,12 +50,12 @@ def add_outsiders(found: Found, hints: Hints) -> str | None:
     for run in first.values():
         if run.status == "diverged":
             why = f"its {metric} is not finite"
-            found.excluded.append(Excluded(run.folder, "diverged", why, run.label))
+            found.excluded.append(Excluded(run.folder, "diverged", why, run.option("scheduler")))
     found.runs += _on_one_split(list(first.values()), metric)
     return metric or None
 
 
-def _as_one(a: Outsider, b: Outsider, metric: str) -> tuple[Outsider, Excluded]:
+def _as_one(a: FinishedRun, b: FinishedRun, metric: str) -> tuple[FinishedRun, Excluded]:
     """Two records of one run: a second log, a separate test, or a try that gave no score."""
     scored = [run for run in (a, b) if run.value(metric) is not None or run.status == "diverged"]
     values = [run.value(metric) or 0.0 for run in scored]
@@ -107,21 +68,23 @@ def _as_one(a: Outsider, b: Outsider, metric: str) -> tuple[Outsider, Excluded]:
         )
     kept, spare = (b, a) if scored == [b] else (a, b)
     why = f"the same entry, rate and seed as {shown(kept.folder)}"
-    scores = spare.scores | {name: v for name, v in kept.scores.items() if v is not None}
-    return replace(kept, scores=scores), Excluded(spare.folder, "duplicate", why, spare.label)
+    scores = dict(spare.metrics) | {name: v for name, v in kept.metrics.items() if v is not None}
+    return replace(kept, metrics=scores), Excluded(
+        spare.folder, "duplicate", why, spare.option("scheduler")
+    )
 
 
-def _on_one_split(runs: list[Outsider], metric: str) -> list[Outsider]:
+def _on_one_split(runs: list[FinishedRun], metric: str) -> list[FinishedRun]:
     """Without the scores that only some have: people often test only their winner."""
     scored = [run for run in runs if run.value(metric) is not None]
     whole = {
         name
-        for name in {name for run in runs for name in run.scores}
+        for name in {name for run in runs for name in run.metrics}
         if all(run.value(name) is not None for run in scored)
     }
     if runs and not scored:
         raise ConfigError(f"No run has a finite {metric}.", "Give --metric another.")
-    return [replace(run, scores={name: run.value(name) for name in whole}) for run in runs]
+    return [replace(run, metrics={name: run.value(name) for name in whole}) for run in runs]
 
 
 class _Reader:
@@ -193,9 +156,9 @@ class _Reader:
                 "Write all as fractions, or all with a % sign.",
             )
 
-    def runs(self) -> Iterator[Outsider | Excluded]:
+    def runs(self) -> Iterator[FinishedRun | Excluded]:
         ledger, columns = self._ledger, self._columns
-        sizes = [*columns.setting, *spelt_like(spellings.BATCH, ledger.key_names)]
+        sizes = [*columns.setting, *spelt_like(column_names.BATCH, ledger.key_names)]
         # Runs with other budgets or batches take other numbers of steps.
         alike = list(zip(*map(ledger.column, sizes), strict=True)) or [()] * len(ledger.keys)
         longest: dict[tuple[str, ...], float] = defaultdict(float)
@@ -210,7 +173,7 @@ class _Reader:
                 yield run
             elif ledger.endings[row] or step < _WHOLE * most:
                 why = ledger.endings[row] or f"stopped short, at {step:,g} of the others' {most:,g}"
-                yield Excluded(place, "unfinished", why, run.label)
+                yield Excluded(place, "unfinished", why, run.option("scheduler"))
             else:
                 yield run
 
@@ -218,7 +181,7 @@ class _Reader:
         ledger, columns = self._ledger, self._columns
         if ledger.preferred and not ledger.keys[row].keys() >= set(ledger.preferred):
             return "does not fit --pattern"
-        if columns.seed and re.fullmatch(spellings.SUMMARY, ledger.column(columns.seed)[row]):
+        if columns.seed and re.fullmatch(column_names.SUMMARY, ledger.column(columns.seed)[row]):
             return "sums up other rows"
         if not self._labels[row]:
             return f"has no {columns.entry[0]}"
@@ -231,7 +194,7 @@ class _Reader:
         text = self._ledger.column(self._columns.lr)[row] if self._columns.lr else ""
         return Notation().number(text)
 
-    def _run(self, row: int) -> Outsider:
+    def _run(self, row: int) -> FinishedRun:
         ledger, columns, label = self._ledger, self._columns, self._labels[row]
         scores = {name: values[row] for name, values in self._scores.items()}
         score, ending = scores[self.metric], ledger.endings[row]
@@ -252,4 +215,6 @@ class _Reader:
         keys |= {"scheduler._target_": label, "optimizer.lr": show(rate), "seed": str(seed)}
         status = ending if ending in ("diverged", "failed") else "completed"
         place, experiment = ledger.places[row], Experiment(keys, keys)
-        return Outsider(place, label, rate, seed, status, finite, apart, experiment)
+        return FinishedRun(
+            place, status, seed, finite, rate, experiment, {"scheduler": label}, apart
+        )

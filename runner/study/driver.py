@@ -14,12 +14,12 @@ from runner.base import console, ranks
 from runner.base.errors import Abandoned, ConfigError, RunnerError
 from runner.base.files import absolute, shown, write_json
 from runner.config.comparing import sign_of
-from runner.records.charter import Charter, earlier_charter
-from runner.records.folder import STUDY, removed_if_empty
-from runner.records.progress import StudyProgress
 from runner.report.study_publish import publish_study
-from runner.study.method import Round, Study
-from runner.study.trainer import Ending, Trainer
+from runner.store.run_folder import STUDY, removed_if_empty
+from runner.study.backends.base import Ending, Trainer
+from runner.study.planner import Round, Study
+from runner.study.store import Charter, earlier_charter
+from runner.tracking.progress import StudyProgress
 
 _RUNS_AN_ENTRY = 50
 

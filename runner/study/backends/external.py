@@ -14,12 +14,12 @@ from runner.base.metrics import direction
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, tuning_metric
 from runner.hydra_app.grammar import expand, single_value, swept_keys, tidy
-from runner.records.charter import read_charter
-from runner.records.folder import CHARTER, locked
-from runner.records.spellings import plain_metric
+from runner.importers.column_names import plain_metric
 from runner.schema.keys import integer, positive, read_value, text
-from runner.study.trainer import Ending, Trainer, refuse_swept
-from runner.sweep.journal import JOURNAL, Journal, Line
+from runner.store.run_folder import CHARTER, locked
+from runner.study.backends.base import Ending, Trainer, refuse_swept
+from runner.study.journal import JOURNAL, Journal, Line
+from runner.study.store import read_charter
 
 _OURS = ("study", "compare", "sweep")
 

@@ -1,0 +1,34 @@
+"""A run to train, and what came of it. Sweeps, studies and imported runs all come to this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+# `diverged`: the score is not finite, or training went nowhere. `failed`: the run crashed, which
+# says nothing of its score. `refused`: the config cannot take this rate or length.
+Status = Literal["completed", "diverged", "failed", "refused"]
+
+
+class Trial(NamedTuple):
+    # Entries are numbered from 0.
+    entry: int
+    # None for an entry that brings its own rates.
+    rate: float | None
+    seed: int
+    # As a share of the full length.
+    length: float = 1.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    trial: Trial
+    status: Status
+    # Of the metric that chooses the rates. None unless the run completed.
+    score: float | None = None
+    # In full-length runs.
+    cost: float = 1.0
+    # Why a study asked for it, or `reused` if it is from another folder.
+    stage: str = ""
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+    folder: str | None = None
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""Reporting a run while it trains: its files, wandb and progress bars."""
