@@ -16,7 +16,7 @@ import optax
 from jax import Array
 from jax import numpy as jnp
 
-from runner.data.generated import mnist1d_arrays
+from runner.data.builtin.mnist1d import mnist1d_arrays
 from runner.schedules import build
 
 from benchmarks.measure import report

@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from runner import data
-from runner.data import idx
+from runner.data.builtin import mnist
 from runner.data.splits import make_splits
 
 RANDOM = np.random.default_rng(0)
@@ -106,7 +106,7 @@ def test_a_header_that_claims_too_much_is_refused(train):
 
 
 def test_an_archive_too_large_for_memory_is_refused(train, monkeypatch):
-    monkeypatch.setattr("runner.data.locations.free_memory", lambda: 100)
+    monkeypatch.setattr("runner.data.files.free_memory", lambda: 100)
     assert "as .npy files" in arrays(train, status=2, x=X, y=Y).err
 
 
@@ -147,7 +147,7 @@ def idx_bytes(array):
 
 def write_idx(folder, pack=bytes, name=str):
     Path(folder).mkdir(parents=True)
-    for file, array in zip(idx.FILES, [PIXELS, Y.astype("u1")] * 2, strict=True):
+    for file, array in zip(mnist.FILES, [PIXELS, Y.astype("u1")] * 2, strict=True):
         Path(folder, name(file)).write_bytes(pack(idx_bytes(array)))
 
 
@@ -181,15 +181,15 @@ def test_idx_files_are_read(saved):
 )
 def test_a_broken_idx_file_is_named(train, content, message):
     write_idx("digits")
-    Path("digits", idx.FILES[0]).write_bytes(content)
+    Path("digits", mnist.FILES[0]).write_bytes(content)
     error = train("data=mnist", "data.path=digits", status=2).err
-    assert idx.FILES[0] in error
+    assert mnist.FILES[0] in error
     assert message in error
 
 
 def test_idx_files_are_downloaded_checked_and_kept(train, monkeypatch):
     write_idx("served", gzip.compress, "{}.gz".format)
-    md5s = [hashlib.md5(Path(f"served/{name}.gz").read_bytes()).hexdigest() for name in idx.FILES]
+    md5s = [hashlib.md5(Path(f"served/{name}.gz").read_bytes()).hexdigest() for name in mnist.FILES]
     monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").absolute()))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory="served")
@@ -198,19 +198,23 @@ def test_idx_files_are_downloaded_checked_and_kept(train, monkeypatch):
         words = ("data=mnist", f"data.url=http://127.0.0.1:{server.server_port}")
         assert "checksum" in train(*words, status=2).err
         assert not list(Path("cache/runner/mnist").iterdir())
-        monkeypatch.setattr(idx, "MNIST", replace(idx.MNIST, md5s=md5s))
+        monkeypatch.setattr(mnist, "MNIST", replace(mnist.MNIST, md5s=md5s))
         assert train(*words).out.count("Downloading") == 4
         server.shutdown()
     assert "Downloading" not in train(*words).out
-    Path(f"cache/runner/mnist/{idx.FILES[1]}.gz").unlink()
+    Path(f"cache/runner/mnist/{mnist.FILES[1]}.gz").unlink()
     assert "cache/runner/mnist, or name" in train(*words, status=2).err
 
 
 @pytest.mark.slow
 def test_the_fashion_preset_reaches_90_percent(cli):
-    if not idx.FASHION_MNIST.installed.exists() and not os.environ.get("CI"):
+    if not mnist.FASHION_MNIST.installed.exists() and not os.environ.get("CI"):
         pytest.skip("Debian's dataset-fashion-mnist is not installed")
-    words = ("+experiment=fashion_mnist", f"data.path={idx.FASHION_MNIST.installed}", "logger=none")
+    words = (
+        "+experiment=fashion_mnist",
+        f"data.path={mnist.FASHION_MNIST.installed}",
+        "logger=none",
+    )
     assert (
         cli(*words, "hydra.run.dir=run", folder=Path("run")).summary["metrics"]["test/acc"] >= 0.9
     )

@@ -18,7 +18,7 @@ from runner.base.errors import ConfigError
 from runner.config.experiment import experiment_of, flatten
 from runner.config.job import read_job
 from runner.config.sections import CompareKeys
-from runner.data.idx import read_idx
+from runner.data.builtin.mnist import read_idx
 from runner.report.tables import as_json
 from runner.schedules.pieces import parse_spec
 from runner.schedules.units import duration, rate

@@ -15,7 +15,7 @@ import yaml
 from PIL import Image
 
 from runner import models
-from runner.data import generated
+from runner.data.builtin import mnist1d
 from runner.tracking.recorder import Recorder
 
 from support import at, launch, start, toy
@@ -59,15 +59,15 @@ def test_the_paper_preset_follows_the_published_recipe(cli):
 
 @pytest.mark.slow
 def test_mnist1d_is_generated_once_and_again_if_its_cache_is_damaged(monkeypatch, tmp_path):
-    arrays, calls = generated.mnist1d_arrays(), []
+    arrays, calls = mnist1d.mnist1d_arrays(), []
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(generated, "_generate", lambda: calls.append(1) or arrays)
-    generated.mnist1d_arrays()
-    assert np.array_equal(generated.mnist1d_arrays()["x"], arrays["x"])
+    monkeypatch.setattr(mnist1d, "_generate", lambda: calls.append(1) or arrays)
+    mnist1d.mnist1d_arrays()
+    assert np.array_equal(mnist1d.mnist1d_arrays()["x"], arrays["x"])
     assert len(calls) == 1
     (cached,) = (tmp_path / "runner").iterdir()
     cached.write_bytes(cached.read_bytes()[:1000])
-    assert generated.mnist1d_arrays()["x"].shape == (4000, 40)
+    assert mnist1d.mnist1d_arrays()["x"].shape == (4000, 40)
     assert len(calls) == 2
 
 

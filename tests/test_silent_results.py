@@ -13,7 +13,7 @@ import torch
 from pytest import approx
 
 import runner
-from runner.data.items import contents
+from runner.data.hashing import contents
 
 from made_up import write_run
 from support import at, largest_gap, toy

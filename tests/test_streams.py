@@ -88,7 +88,7 @@ def test_a_mistake_is_refused_before_training(train, words, named):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_text_stream_gives_each_window_once_and_goes_on_from_its_state(monkeypatch, encoding):
-    monkeypatch.setattr("runner.data.text_streams._BLOCK", 400)
+    monkeypatch.setattr("runner.data.builtin.text_stream._BLOCK", 400)
     lines = [f"{number:04}\n" for number in range(500)]
     Path("texts").mkdir()
     for name, own in (("a", lines[:300]), ("b", lines[300:])):

@@ -104,7 +104,7 @@ def test_labelled_texts_drop_unlabelled_rows_and_put_the_rare_word_last(monkeypa
         datasets.DatasetDict(train=rows, test=rows).save_to_disk(folder := f"d{own[0]}{len(own)}")
         return data.dataset_dict(folder, "")["test"].labels.tolist()
 
-    monkeypatch.setattr("runner.data.labelled_texts.pretrained", lambda *_: None)
+    monkeypatch.setattr("runner.data.builtin.dataset_dict.pretrained", lambda *_: None)
     assert labels([-1, 0, 2, 1]) == [0, 2, 1]
     assert labels([-1, 1]) == [0, 1]
     assert labels(["ok", "fraud", "ok"]) == [0, 1, 0]

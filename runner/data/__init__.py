@@ -37,21 +37,24 @@ _Columns = Annotated[tuple[str, ...], list_of(word)]
 
 def mnist1d() -> dict[str, Any]:
     """MNIST-1D (Greydanus and Kobak): 4,000 training and 1,000 test signals of length 40."""
-    from runner.data.generated import mnist1d_arrays
-    from runner.data.pairs import pairs
+    from runner.data.array_datasets import array_dataset
+    from runner.data.builtin.mnist1d import mnist1d_arrays
 
     found = mnist1d_arrays()
-    return {"train": pairs(found["x"], found["y"]), "test": pairs(found["x_test"], found["y_test"])}
+    return {
+        "train": array_dataset(found["x"], found["y"]),
+        "test": array_dataset(found["x_test"], found["y_test"]),
+    }
 
 
 def fashion_mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]:
-    from runner.data.idx import FASHION_MNIST, load
+    from runner.data.builtin.mnist import FASHION_MNIST, load
 
     return load(FASHION_MNIST, path, url)
 
 
 def mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]:
-    from runner.data.idx import MNIST, load
+    from runner.data.builtin.mnist import MNIST, load
 
     return load(MNIST, path, url)
 
@@ -63,7 +66,7 @@ def arrays(
     pixels: _Maybe = None,
     ignored: int = -100,
 ) -> dict[str, Any]:
-    from runner.data.numpy_files import load
+    from runner.data.builtin.arrays import load
 
     return load(path, tokens, pixels, classify, ignored)
 
@@ -71,7 +74,7 @@ def arrays(
 def image_folder(
     path: Text, size: Count = 32, crop: Natural = 4, flip: Flag = True
 ) -> dict[str, Any]:
-    from runner.data.image_files import load
+    from runner.data.builtin.image_folder import load
 
     return load(path, size, crop, flip)
 
@@ -81,13 +84,13 @@ def text(
     context: Count = 64,
     dtype: Annotated[str, choice("uint8", "uint16", "uint32", "int32", "int64")] = "uint16",
 ) -> dict[str, Any]:
-    from runner.data.tokens import load
+    from runner.data.builtin.text import load
 
     return load(path, context, dtype)
 
 
 def text_stream(path: Text, context: Count = 64) -> dict[str, Any]:
-    from runner.data.text_streams import load
+    from runner.data.builtin.text_stream import load
 
     return load(path, context)
 
@@ -101,7 +104,7 @@ def table(
     fractions: tuple[float, float] = (0.1, 0.1),
     ignored: int = -100,
 ) -> dict[str, Any]:
-    from runner.data.tabulated import load
+    from runner.data.builtin.table import load
 
     return load(path, target, drop, decimal, classify, fractions, ignored)
 
@@ -113,6 +116,6 @@ def dataset_dict(
     target: Text = "label",
     max_length: Count = 128,
 ) -> dict[str, Any]:
-    from runner.data.labelled_texts import load
+    from runner.data.builtin.dataset_dict import load
 
     return load(path, tokenizer, columns, target, max_length)

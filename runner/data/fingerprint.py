@@ -7,8 +7,8 @@ import torch
 
 from runner.base.mutation_check import generators_of
 from runner.base.seeding import reseed
-from runner.data.items import contents
-from runner.data.pairs import Batched
+from runner.data.array_datasets import BatchedDataset
+from runner.data.hashing import contents
 from runner.data.splits import Data, Split
 
 # From each split: so many bytes in a few stretches, or so many items that are read one by one.
@@ -21,7 +21,7 @@ def fingerprint(data: Data) -> str | None:
     for split in filter(None, (data.train, data.val, data.test)):
         owners = [split.dataset, split.collate]
         before = generators_of(owners)
-        if isinstance(split.dataset, Batched):
+        if isinstance(split.dataset, BatchedDataset):
             readings = [list(contents(split.dataset.take(_stretches(split))))]
         else:
             rows = split.rows[:: -(-len(split) // _ITEMS)].tolist()

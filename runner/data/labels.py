@@ -9,8 +9,8 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.data.npy import in_chunks
-from runner.data.pairs import Mapped, Tensors
+from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
+from runner.data.builtin.npy_files import in_chunks
 
 AFFIRMING = ("yes", "y", "true", "t", "positive", "pos", "+")
 
@@ -36,10 +36,10 @@ def class_order(labels: Mapping[Any, Sequence[Any]], void: Collection[Any] = ())
 
 def targets_in(dataset: Any, rows: torch.Tensor) -> torch.Tensor:
     """Those of these rows, end to end."""
-    if isinstance(dataset, Tensors):
+    if isinstance(dataset, InMemoryDataset):
         return dataset.tensors[1][rows].cpu().flatten()
     try:
-        if isinstance(dataset, Mapped):
+        if isinstance(dataset, MemoryMappedDataset):
             return torch.as_tensor(dataset.tensors[1][rows.numpy()]).flatten()
         items = map(dataset.__getitem__, rows.tolist())
         return torch.cat([tensor_in(item, 1, "").flatten() for item in items])
@@ -55,7 +55,7 @@ def labels_in(dataset: Any, rows: torch.Tensor) -> set[Any]:
     if isinstance(getattr(dataset, "classes", None), Sized):
         return set(range(len(dataset.classes)))
     found: set[Any] = set()
-    if isinstance(dataset, Tensors | Mapped):
+    if isinstance(dataset, InMemoryDataset | MemoryMappedDataset):
         inputs, targets = dataset.tensors[:2]
         array: Any = targets.numpy(force=True) if isinstance(targets, torch.Tensor) else targets
         for _, chunk in in_chunks(array):

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset, Subset, TensorDataset, default_col
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation, reseed
-from runner.data.items import contents, identities
+from runner.data.array_datasets import BatchedDataset, InMemoryDataset
+from runner.data.builtin.text import Windows
+from runner.data.check_datasets import checked
+from runner.data.hashing import contents, identities
 from runner.data.labels import labels_in, targets_in, tensor_in
-from runner.data.pairs import Batched, Tensors
-from runner.data.returned import checked
-from runner.data.streams import beginning
-from runner.data.tokens import Windows
+from runner.data.stream_reader import beginning
 
 _COMPARED_ROWS = 500_000
 
@@ -41,7 +41,7 @@ class Split:
 
     def batch(self, rows: torch.Tensor, *stream: int | str) -> Any:
         """The dataset's items at `rows`. Each one's randomness comes from `stream` and its row."""
-        if self.collate is None and isinstance(self.dataset, Batched):
+        if self.collate is None and isinstance(self.dataset, BatchedDataset):
             return self.dataset.take(rows)
         items = []
         for row in rows.tolist():
@@ -106,7 +106,7 @@ class Data:
         plain = {
             name: split
             for name, split in splits.items()
-            if split and isinstance(split.dataset, Tensors) and not split.collate
+            if split and isinstance(split.dataset, InMemoryDataset) and not split.collate
         }
         datasets = {split.dataset for split in plain.values()}
         if sum(tensor.nbytes for dataset in datasets for tensor in dataset.tensors) > room:
@@ -136,14 +136,14 @@ def make_splits(
         stream, val_fraction, test_fraction = partial(_train_of, call, source_name), 0, 0
     parts |= {k: beginning(v, k) for k, v in parts.items() if isinstance(v, IterableDataset)}
     collate = parts.get("collate_fn")
-    wrapped: dict[int, Tensors] = {}
+    wrapped: dict[int, InMemoryDataset] = {}
 
     def split(dataset: Any, rows: torch.Tensor | None = None) -> Split:
         rows = torch.arange(len(dataset)) if rows is None else rows.sort().values
         while type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
         if type(dataset) is TensorDataset:
-            dataset = wrapped.setdefault(id(dataset), Tensors(dataset.tensors))
+            dataset = wrapped.setdefault(id(dataset), InMemoryDataset(dataset.tensors))
         return Split(dataset, rows, collate)
 
     size = len(parts["train"])
@@ -187,7 +187,7 @@ def _train_of(call: Callable[[], Any], source: str) -> Any:
 
 
 def _is_random(split: Split) -> bool:
-    if isinstance(split.dataset, Batched):
+    if isinstance(split.dataset, BatchedDataset):
         return False
     # Several tries, since a flip changes nothing half the time.
     for row in split.rows[:3].tolist():

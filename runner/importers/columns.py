@@ -14,7 +14,7 @@ from runner.base.errors import ConfigError, show
 from runner.base.metrics import direction
 from runner.importers import column_names
 from runner.importers.column_names import called, plain_metric, spelt_like
-from runner.tabular.cells import Notation, is_missing
+from runner.tabular.parse_numbers import NumberFormat, is_missing
 
 _DIGIT = re.compile(r"\d")
 
@@ -46,7 +46,7 @@ class Ledger:
     # For each run, when it last logged each result, and its `Trail.ending`.
     steps: list[Mapping[str, float]]
     endings: list[str | None]
-    notation: Notation = field(default_factory=Notation)
+    notation: NumberFormat = field(default_factory=NumberFormat)
     # Those of the keys that came from --pattern.
     preferred: Collection[str] = ()
 
@@ -70,7 +70,7 @@ class Ledger:
     def _as_text(self, cell: str | None) -> str:
         if cell is None or not cell.strip():
             return ""
-        number = self.notation.number(cell)
+        number = self.notation.parse(cell)
         if number is None or (cell.isdigit() and len(cell) > 7):
             return " ".join(cell.split()).casefold().removesuffix(".")
         return f"{number:.7g}" if number % 1 else f"{number:.15g}"

@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.base.extras import optional_module
 from runner.importers.external_log import Trail
-from runner.tabular.sheets import note_torn
+from runner.tabular.read_table import warn_half_written
 
 # wandb's file is LevelDB's log: blocks of records, of which a long one is cut into parts.
 _BLOCK, _HEADER, _LAST_PARTS = 32768, 7, (1, 4)
@@ -42,7 +42,7 @@ def _tensorboard_records(path: Path) -> Iterator[bytes]:
         while left:
             size = int.from_bytes(file.read(12)[:8], "little")
             if (left := left - size - 16) < 0:
-                return note_torn(path)
+                return warn_half_written(path)
             yield file.read(size + 4)[:-4]
 
 
@@ -87,4 +87,4 @@ def _wandb_records(path: Path) -> Iterator[bytes]:
                     parts = b""
             torn, place = len(block) < _BLOCK and place != len(block), 0
     if parts or torn:
-        note_torn(path)
+        warn_half_written(path)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.experiment import flatten
-from runner.tabular.cells import is_missing
+from runner.tabular.parse_numbers import is_missing
 
 
 @dataclass

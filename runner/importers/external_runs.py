@@ -16,7 +16,7 @@ from runner.importers.column_names import called, plain_metric, spelt_like
 from runner.importers.columns import Columns, Hints, Ledger, choose
 from runner.importers.sources import gather
 from runner.store.results import Excluded, FinishedRun, Found
-from runner.tabular.cells import Notation, is_missing, looks_numeric
+from runner.tabular.parse_numbers import NumberFormat, is_missing, looks_numeric
 
 MOST_ENTRIES = 200
 # A run that got less far than this share of the longest has stopped short.
@@ -135,7 +135,7 @@ class _Reader:
         return joined or [alone] * len(ledger.keys)
 
     def _numbers(self, name: str) -> list[float | None]:
-        return [self._ledger.notation.number(row.get(name)) for row in self._ledger.results]
+        return [self._ledger.notation.parse(row.get(name)) for row in self._ledger.results]
 
     def _require_one_scale(self, name: str, values: list[float | None]) -> None:
         ledger, highest = self._ledger, defaultdict[str, float](float)
@@ -192,7 +192,7 @@ class _Reader:
     def _rate(self, row: int) -> float | None:
         """From the text, which is the same for a rate that was stored in single precision."""
         text = self._ledger.column(self._columns.lr)[row] if self._columns.lr else ""
-        return Notation().number(text)
+        return NumberFormat().parse(text)
 
     def _run(self, row: int) -> FinishedRun:
         ledger, columns, label = self._ledger, self._columns, self._labels[row]

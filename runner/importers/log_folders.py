@@ -19,7 +19,7 @@ from runner.importers.event_files import read_events, read_wandb
 from runner.importers.external_log import Trail
 from runner.schema.yaml_limits import require_within_limits
 from runner.store.run_folder import MANIFEST, has_our_config
-from runner.tabular.sheets import note_torn
+from runner.tabular.read_table import warn_half_written
 
 _DEEPEST = 8
 _STATE, _EVENTS, _WANDB = "trainer_state.json", "*tfevents*", "run-*.wandb"
@@ -95,7 +95,7 @@ def _history(folder: Path) -> Trail | None:
         if is_log(path := folder / name):
             whole, _, rest = read_text(path).rpartition("\n")
             if rest:
-                note_torn(path)
+                warn_half_written(path)
             trail = Trail(folder, kind)
             for row in csv.DictReader(io.StringIO(whole)):
                 counter = next(filter(row.__contains__, counters), "")
@@ -115,7 +115,7 @@ def _trainer_state(folder: Path) -> Trail | None:
         try:
             states.append((json.loads(read_text(path)), path in saved))
         except json.JSONDecodeError:
-            note_torn(path)
+            warn_half_written(path)
             continue
         if path in saved:
             break

@@ -10,8 +10,8 @@ from runner.importers.column_names import spelt_like
 from runner.importers.columns import Hints, Ledger, pattern_of
 from runner.importers.log_folders import Logs, is_log
 from runner.store.results import Excluded, Found
-from runner.tabular.cells import Notation
-from runner.tabular.sheets import Expected, read_sheet
+from runner.tabular.parse_numbers import NumberFormat
+from runner.tabular.read_table import read_table
 
 _ENDINGS = dict.fromkeys(("failed", "fail", "crashed", "error"), "failed") | {
     "diverged": "diverged"
@@ -56,15 +56,15 @@ def _forget(found: Found, places: Sequence[Path]) -> None:
 
 
 def _table(path: Path, hints: Hints) -> Ledger:
-    numbered = read_sheet(path, Expected())
+    numbered = read_table(path).to_dict("index")
     rows = list(numbered.values())
-    notation = Notation.of((cell for row in rows for cell in row.values()), hints.decimal)
+    notation = NumberFormat.detect((cell for row in rows for cell in row.values()), hints.decimal)
     names = list(dict.fromkeys(name for row in rows for name in row))
     counter = next((n for usual in column_names.PROGRESS for n in spelt_like(usual, names)), "")
     state = next(iter(spelt_like(column_names.STATE, names)), "")
     steps: list[Mapping[str, float]] = []
     for row in rows:
-        step = notation.number(row.get(counter))
+        step = notation.parse(row.get(counter))
         steps.append({} if step is None else dict.fromkeys(row, step))
     endings = [_ENDINGS.get(str(row.get(state)).strip().casefold()) for row in rows]
     places = [Path(f"{path}:{line}") for line in numbered]

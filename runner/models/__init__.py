@@ -15,13 +15,13 @@ Axis = Annotated[str | None, optional(choice("first", "last"))]
 
 
 def linear(input_shape: tuple[int, ...], num_classes: int) -> "nn.Module":
-    from runner.models.mnist1d import Linear
+    from runner.models.mnist1d_models import Linear
 
     return Linear(math.prod(input_shape), num_classes)
 
 
 def mlp(input_shape: tuple[int, ...], num_classes: int, hidden: Count = 100) -> "nn.Module":
-    from runner.models.mnist1d import MLP
+    from runner.models.mnist1d_models import MLP
 
     return MLP(math.prod(input_shape), num_classes, hidden)
 
@@ -30,8 +30,8 @@ def cnn(
     input_shape: tuple[int, ...], num_classes: int, channels: Count = 25, channel_axis: Axis = None
 ) -> "nn.Module":
     """For a signal, MNIST-1D's. For an image, two blocks of convolution and pooling."""
-    from runner.models.images import two_blocks
-    from runner.models.mnist1d import CNN
+    from runner.models.image_models import two_blocks
+    from runner.models.mnist1d_models import CNN
 
     if len(input_shape) > 2 or (_is_grey_image(input_shape) and not channel_axis):
         return two_blocks(input_shape, num_classes, channels, channel_axis)
@@ -46,7 +46,7 @@ def _is_grey_image(shape: tuple[int, ...]) -> bool:
 def gru(
     input_shape: tuple[int, ...], num_classes: int, hidden: Count = 6, channel_axis: Axis = None
 ) -> "nn.Module":
-    from runner.models.mnist1d import GRU
+    from runner.models.mnist1d_models import GRU
 
     return GRU(input_shape, num_classes, hidden, channel_axis)
 
@@ -58,9 +58,9 @@ def resnet(
     blocks: Count = 1,
     channel_axis: Axis = None,
 ) -> "nn.Module":
-    from runner.models import images
+    from runner.models import image_models
 
-    return images.resnet(input_shape, num_classes, channels, blocks, channel_axis)
+    return image_models.resnet(input_shape, num_classes, channels, blocks, channel_axis)
 
 
 def gpt(
@@ -71,7 +71,7 @@ def gpt(
     heads: Count = 4,
     dropout: BelowOne = 0,
 ) -> "nn.Module":
-    from runner.models.transformer import GPT
+    from runner.models.gpt_model import GPT
 
     return GPT(input_shape[-1], num_classes, width, layers, heads, dropout)
 

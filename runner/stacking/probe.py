@@ -12,7 +12,7 @@ from runner.base.errors import first_line, refusing_exit
 from runner.base.mutation_check import code_of, generators_of, surroundings_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.schedules.bundle import MAIN, GroupRate
 from runner.stacking.recording import Unstackable
@@ -72,7 +72,7 @@ class _Alone:
 
     def __init__(self, job: Job, data: Data, placement: Placement) -> None:
         self.job, self.data, self.placement, self.step = job, data, placement, 0
-        self._feed = Feed(job, placement.data(data), 0, placement.device)
+        self._feed = BatchLoader(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
         self._task = build_task(job, data, placement)
         self._owners = code_of(model, self._task)

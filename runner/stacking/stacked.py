@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflat
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
 from runner.config.job import Job
-from runner.data.feed import Feed, SeedsFeed
+from runner.data.batch_loader import BatchLoader, MultiSeedBatchLoader
 from runner.data.splits import Data
 from runner.schedules.bundle import MAIN
 from runner.stacking.recording import Noise, Scribe, Unstackable, unchanged
@@ -38,13 +38,13 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def assemble(
     unit: Unit, members: Sequence[Job], data: Data, placement: Placement
-) -> tuple["StackedEngine", Feed]:
+) -> tuple["StackedEngine", BatchLoader]:
     """An engine with a slot for each job, and the feed that suits it."""
     engine = StackedEngine(members, data, placement, unit)
     given = members[0], placement.data(data), 0, placement.device
     if unit.form == "called":
-        return engine, Feed(*given)
-    feed = SeedsFeed(*given, engine.seeds)
+        return engine, BatchLoader(*given)
+    feed = MultiSeedBatchLoader(*given, engine.seeds)
     if unit.form == "compiled":
         # Both shapes of an epoch now, while a signal need not wait for an update.
         for step in (1, min(feed.timeline.steps_per_epoch, members[0].updates)):

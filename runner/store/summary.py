@@ -34,6 +34,7 @@ class Summary:
     seed: int = 0
     metrics: dict[str, float | None] = field(default_factory=dict)
     error: str | None = None
+    warnings: list[str] = field(default_factory=list)
     train_examples: int | None = None
     data_fingerprint: str | None = None
     examples_seen: int = 0

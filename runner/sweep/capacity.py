@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from runner.config.job import Job
-from runner.data.locations import free_memory
+from runner.data.files import free_memory
 from runner.stacking.probe import Probe
 from runner.training.devices import Placement, gpus, place
 from runner.training.services import Services

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.tasks import Task
 from runner.training.devices import Placement
@@ -69,7 +69,7 @@ def require_batches_to_normalise(
         engine.parallel.call(lambda: engine.task(model, batch))
 
 
-def rehearse_evaluation(job: Job, engine: Engine, feed: Feed) -> None:
+def rehearse_evaluation(job: Job, engine: Engine, feed: BatchLoader) -> None:
     """On a few batches, so that a metric or a monitor that cannot work is refused at once."""
     split = feed.data.val or feed.data.test
     needed = job.metrics or job.trainer.watches

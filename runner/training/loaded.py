@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from runner.base.mutation_check import outline_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
+from runner.data.files import free_memory
 from runner.data.fingerprint import fingerprint
-from runner.data.locations import free_memory
 from runner.data.splits import Data, make_splits
 from runner.schema import targets
 from runner.tasks import classification

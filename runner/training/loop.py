@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.store.history import Row
 from runner.training.engine import Engine, Step
 from runner.training.run import Run
@@ -13,7 +13,7 @@ from runner.training.run import Run
 def advance(
     runs: Sequence[Run],
     engine: Engine,
-    feed: Feed,
+    feed: BatchLoader,
     until: int,
     show: Callable[[Row], None],
     should_stop: Callable[[], bool],

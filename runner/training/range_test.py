@@ -7,7 +7,7 @@ from dataclasses import replace
 from runner.base.errors import refusing_exit
 from runner.base.metrics import Smoother
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.schedules.bundle import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
 from runner.schedules.scheduling import read_scheduling
@@ -59,7 +59,9 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
         if job.branch_from:
             path = processes.lead(lambda: find_parent(job, goes_on=False).checkpoint)
             engine.load(0, engine.parallel.read(path)["engine"])
-        feed = Feed(job, placement.data(replace(data, val=None)), processes.rank, placement.device)
+        feed = BatchLoader(
+            job, placement.data(replace(data, val=None)), processes.rank, placement.device
+        )
 
         def note(row: Row) -> None:
             progress.show(row)

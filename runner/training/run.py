@@ -8,7 +8,7 @@ from typing import Any
 from runner.base import console
 from runner.base.metrics import Totals
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.schedules.bundle import Rates, Schedules
 from runner.store.history import Row
 from runner.tracking.recorder import Recorder
@@ -151,7 +151,7 @@ class Run:
     def _saves_after(self, step: int) -> bool:
         return step in self._kept or bool(self._save_every and step % self._save_every == 0)
 
-    def save(self, engine: Engine, feed: Feed) -> None:
+    def save(self, engine: Engine, feed: BatchLoader) -> None:
         self._saved_at = time.monotonic()
         if self.step == self.saved_step or self.divergence or not self._savable:
             return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from runner.base import console
 from runner.base.files import shown, writing_to
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.store.history import copy_history
 from runner.store.run_folder import write_config
 from runner.store.summary import Summary
@@ -42,7 +42,9 @@ def find_starts(
     return starts
 
 
-def take_up(run: Run, engine: Engine, feed: Feed, services: Services, fill_slot: bool) -> None:
+def take_up(
+    run: Run, engine: Engine, feed: BatchLoader, services: Services, fill_slot: bool
+) -> None:
     """Load a state, copy the history and open the records. Nothing is written before all loads."""
     folder, parent = run.job.folder, run.parent
     if run.first_step:

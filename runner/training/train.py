@@ -11,7 +11,7 @@ from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, WriteError, first_line, refusing_exit
 from runner.base.files import shown
 from runner.config.job import Job
-from runner.data.feed import Feed
+from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.store import run_folder
 from runner.store.summary import Summary
@@ -36,7 +36,7 @@ from runner.training.start import find_starts, take_up
 _STEPS_COMPARED_AT_ONCE = 20_000
 
 # Makes an engine with a slot for each job, and its feed.
-Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Engine, Feed]]
+Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Engine, BatchLoader]]
 
 
 def train(
@@ -143,19 +143,21 @@ class _Work:
                         take_up(run, engine, feed, services, fill_slot=True)
                     self._stack(runs, engine, feed, placement)
             else:
-                feed = Feed(jobs[0], placement.data(data), processes.rank, placement.device)
+                feed = BatchLoader(jobs[0], placement.data(data), processes.rank, placement.device)
                 self._fork(runs, data, feed, placement)
         for run in runs:
             if run.recorder.is_open:
                 run.recorder.close("interrupted")
 
-    def _stack(self, runs: list[Run], engine: Engine, feed: Feed, placement: Placement) -> None:
+    def _stack(
+        self, runs: list[Run], engine: Engine, feed: BatchLoader, placement: Placement
+    ) -> None:
         while runs:
             self._advance(runs, engine, feed, placement, max(run.end for run in runs))
             self._conclude(runs, engine, feed)
             runs = [run for run in runs if run.goes_on and not self._services.stopping()]
 
-    def _fork(self, runs: list[Run], data: Data, feed: Feed, placement: Placement) -> None:
+    def _fork(self, runs: list[Run], data: Data, feed: BatchLoader, placement: Placement) -> None:
         """Runs whose updates are identical share a slot, and part ways from a checkpoint."""
         pending, services = self._alike(runs, from_origin=True), self._services
         while pending and not services.stopping():
@@ -187,7 +189,7 @@ class _Work:
             del learner, engine
 
     def _inspect(
-        self, job: Job, engine: Engine, data: Data, feed: Feed, placement: Placement
+        self, job: Job, engine: Engine, data: Data, feed: BatchLoader, placement: Placement
     ) -> None:
         for text in cautions(job, engine.model, engine.task):
             if text not in self._services.warned:
@@ -208,7 +210,12 @@ class _Work:
         return groups
 
     def _advance(
-        self, runs: Sequence[Run], engine: Engine, feed: Feed, placement: Placement, until: int
+        self,
+        runs: Sequence[Run],
+        engine: Engine,
+        feed: BatchLoader,
+        placement: Placement,
+        until: int,
     ) -> None:
         first, clock, services = runs[0].step, time.monotonic(), self._services
         # A callback may send a signal to end the run at its own step.
@@ -222,7 +229,7 @@ class _Work:
             run.note_position()
             run.save(engine, feed)
 
-    def _conclude(self, runs: Sequence[Run], engine: Engine, feed: Feed) -> None:
+    def _conclude(self, runs: Sequence[Run], engine: Engine, feed: BatchLoader) -> None:
         """Test and close those that have ended."""
         ended = [run for run in runs if run.step == run.end and not run.divergence]
         # Runs that share a slot may go back to different weights.
@@ -233,7 +240,7 @@ class _Work:
             if run.divergence:
                 run.recorder.close("diverged", run.divergence)
 
-    def _complete(self, runs: Sequence[Run], engine: Engine, feed: Feed) -> None:
+    def _complete(self, runs: Sequence[Run], engine: Engine, feed: BatchLoader) -> None:
         for run in runs:
             run.select(engine)
         if runs and feed.data.test:

@@ -22,7 +22,7 @@ from runner.study.backends.base import Ending
 from runner.study.backends.external import FreeKeys
 from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
 from runner.study.journal import Line
-from runner.tabular.cells import Notation
+from runner.tabular.parse_numbers import NumberFormat
 
 # So many equal scores, and no unequal one, show that a key has no effect.
 _RATES_ALIKE, _SEEDS_ALIKE = 5, 3
@@ -127,7 +127,7 @@ class CommandTrainer(FreeKeys):
 
 def _logged(name: str, trails: Sequence[Trail]) -> list[tuple[Trail, float]]:
     found = [(t, t.metrics[n]) for t in trails for n in called(name, t.metrics)[:1]]
-    return [(t, value) for t, cell in found if (value := Notation().number(cell)) is not None]
+    return [(t, value) for t, cell in found if (value := NumberFormat().parse(cell)) is not None]
 
 
 def _reported(name: str, trails: Sequence[Trail], output: str) -> float | None:

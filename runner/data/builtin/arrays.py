@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.data.locations import existing, split_named, visible
-from runner.data.npy import in_chunks, read_npy, read_npz
-from runner.data.pairs import Kind, pairs
+from runner.data.array_datasets import Kind, array_dataset
+from runner.data.builtin.npy_files import in_chunks, read_npy, read_npz
+from runner.data.files import existing, split_named, visible
 from runner.tasks import IGNORED_TARGET, void_label
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
@@ -39,7 +39,7 @@ def load(
     if classify and not language:
         _number_classes({split: y for split, (_, y) in splits.items()}, ignored)
     kind = _kind(x, language if tokens is None else tokens, pixels)
-    return {split: pairs(x.array, y.array, kind) for split, (x, y) in splits.items()}
+    return {split: array_dataset(x.array, y.array, kind) for split, (x, y) in splits.items()}
 
 
 def _kind(x: _Named, tokens: bool, pixels: bool | None) -> Kind:

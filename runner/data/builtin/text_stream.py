@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.locations import existing, unique, warn_left_out
-from runner.data.tokens import files_by_split, is_text, open_text
+from runner.data.builtin.text import files_by_split, is_text, open_text
+from runner.data.files import existing, unique, warn_left_out
 
 # In characters. Windows are shuffled within a block.
 _BLOCK = 2**20

@@ -14,7 +14,7 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.extras import optional_module
 from runner.base.seeding import reseed
-from runner.data.items import contents
+from runner.data.hashing import contents
 
 # Of a training stream, enough to check a job. A held-out one is kept, and may have no end.
 _SAMPLED, _HELD_OUT = 64, 10_000

@@ -13,7 +13,7 @@ from numpy.lib import format as npy_format
 from numpy.typing import NDArray
 
 from runner.base.errors import ConfigError
-from runner.data.locations import require_memory
+from runner.data.files import require_memory
 
 _AGAIN = "Save it again with numpy.save or numpy.savez."
 _BROKEN = (OSError, ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)

@@ -11,12 +11,12 @@ from torch.utils.data import DataLoader
 from runner.base.seeding import draws, permutation
 from runner.base.signals import PREEMPTION, SIGNALS, serve_parent
 from runner.config.job import Job
-from runner.data.pairs import Batched
+from runner.data.array_datasets import BatchedDataset
 from runner.data.splits import Data, Split
-from runner.data.streams import Reader
+from runner.data.stream_reader import Reader
 
 
-class Feed:
+class BatchLoader:
     def __init__(self, job: Job, data: Data, rank: int, device: torch.device) -> None:
         """`rank` says whose share of each batch it gives, and `device` where that will go."""
         self._job, self._trainer, self._rank = job, job.trainer, rank
@@ -107,7 +107,7 @@ class Feed:
         )
 
 
-class SeedsFeed(Feed):
+class MultiSeedBatchLoader(BatchLoader):
     """For a stack: each tensor of a training batch has a first dimension more, of the seeds."""
 
     def __init__(
@@ -123,7 +123,7 @@ class SeedsFeed(Feed):
         return [self._for_each_seed(rows, step) for rows in self._rows(step)]
 
     def _for_each_seed(self, rows: torch.Tensor, step: int) -> Any:
-        if isinstance(dataset := self.data.train.dataset, Batched):
+        if isinstance(dataset := self.data.train.dataset, BatchedDataset):
             return [tensor.unflatten(0, rows.shape) for tensor in dataset.take(rows.flatten())]
         batches = [
             self._batch(own, seed, step) for own, seed in zip(rows, self._seeds, strict=True)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runner.tabular.cells import Notation, is_missing
+from runner.tabular.parse_numbers import NumberFormat, is_missing
 
 # A column is of numbers if this share of its filled cells is. The rest are missing.
 _NUMERIC = 0.9
@@ -25,13 +25,13 @@ def is_blank(text: str) -> bool:
 class Column:
     """Each row is one of its `kinds`: cells that mean the same, like `1` and `1.0`, are one."""
 
-    def __init__(self, name: str, cells: Sequence[Any], notation: Notation) -> None:
+    def __init__(self, name: str, cells: Sequence[Any], notation: NumberFormat) -> None:
         kinds: dict[str, int] = {}
         values: dict[int, float] = {}
         seen: dict[Any, int] = {}
         cells = [cell if type(cell) in (str, int, float) else str(cell) for cell in cells]
         for cell in dict.fromkeys(cells):
-            number = notation.number(_CURRENCY.sub("", cell) if isinstance(cell, str) else cell)
+            number = notation.parse(_CURRENCY.sub("", cell) if isinstance(cell, str) else cell)
             if number is None:
                 text = " ".join(str(cell).split()).casefold().removesuffix(".")
             else:

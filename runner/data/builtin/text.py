@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from runner.base.errors import ConfigError
 from runner.base.files import writing_to
 from runner.base.text import recognised
-from runner.data.locations import (
+from runner.data.array_datasets import BatchedDataset
+from runner.data.builtin.npy_files import in_chunks, read_npy
+from runner.data.files import (
     existing,
     files_under,
     splits_among,
@@ -21,8 +23,6 @@ from runner.data.locations import (
     visible,
     warn_left_out,
 )
-from runner.data.npy import in_chunks, read_npy
-from runner.data.pairs import Batched
 from runner.tasks import IGNORED_TARGET
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
@@ -31,7 +31,7 @@ _HEADERS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHUNK = 2**17
 
 
-class Windows(Batched):
+class Windows(BatchedDataset):
     """Each item is `context` tokens and the ones that follow them. No token is in two items."""
 
     def __init__(self, parts: Sequence[NDArray[Any]], context: int, vocabulary: int) -> None:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.files import atomic_write
-from runner.data.locations import cache_folder
+from runner.data.files import cache_folder
 
 _ARRAYS = {"x": np.float32, "y": np.int64, "x_test": np.float32, "y_test": np.int64}
 

@@ -18,8 +18,8 @@ from tqdm import tqdm
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import atomic_write
-from runner.data.locations import cache_folder, existing, require_memory, visible
-from runner.data.pairs import pairs
+from runner.data.array_datasets import array_dataset
+from runner.data.files import cache_folder, existing, require_memory, visible
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -75,7 +75,7 @@ def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
                 f"but {label_file} {len(labels):,} labels.",
                 "Use the files of one data set.",
             )
-        splits[split] = pairs(images[:, None], labels, "pixels")
+        splits[split] = array_dataset(images[:, None], labels, "pixels")
     return splits
 
 

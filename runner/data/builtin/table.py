@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.features import Column, cautions, encode, is_blank
+from runner.data.array_datasets import array_dataset
+from runner.data.builtin.table_encoding import Column, cautions, encode, is_blank
+from runner.data.files import existing, splits_among, unknown_column, visible
 from runner.data.labels import AFFIRMING, class_order
-from runner.data.locations import existing, splits_among, unknown_column, visible
-from runner.data.pairs import pairs
-from runner.tabular.cells import Notation
-from runner.tabular.sheets import Expected, Sheet, read_sheet
+from runner.tabular.parse_numbers import NumberFormat
+from runner.tabular.read_table import Expected, Sheet, read_sheet
 from runner.tasks import IGNORED_TARGET
 
 _MOST_ROWS = 1_000_000
@@ -51,7 +51,7 @@ def load(
     records = [row for rows in labelled.values() for row in rows]
     owners = np.repeat(list(labelled), list(map(len, labelled.values())))
     cells = (cell for row in islice(records, 1000) for cell in row.values())
-    notation = Notation.of(cells, decimal)
+    notation = NumberFormat.detect(cells, decimal)
 
     def column(name: str) -> Column:
         return Column(name, [row.get(name) for row in records], notation)
@@ -75,7 +75,7 @@ def load(
     x = np.concatenate(parts, axis=1)
     if not x.shape[1]:
         raise ConfigError(f"data.path={given} has no column to learn from.", "Add one.")
-    return {split: pairs(x[rows], y[rows]) for split, rows in splits.items()}
+    return {split: array_dataset(x[rows], y[rows]) for split, rows in splits.items()}
 
 
 def _plain(name: str) -> str:

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.data.locations import (
+from runner.data.files import (
     existing,
     files_under,
     plain_name,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from runner.data.pairs import Mapped, Tensors
+from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
 
 # Arrays are compared by value up to this size, and only by place beyond it.
 _COMPARED_BYTES = 2**26
@@ -46,7 +46,7 @@ def contents(item: Any) -> Iterator[bytes]:
 
 def identities(dataset: Any, rows: Sequence[int]) -> list[Hashable]:
     """For each row, something that is equal for copies of one example."""
-    if isinstance(dataset, Tensors | Mapped):
+    if isinstance(dataset, InMemoryDataset | MemoryMappedDataset):
         arrays: Sequence[Any] = dataset.tensors
         if sum(array.nbytes for array in arrays) <= _COMPARED_BYTES:
             columns = [_rows_as_bytes(array) for array in arrays]

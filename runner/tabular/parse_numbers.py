@@ -30,13 +30,13 @@ def _bare(cell: str) -> str:
 
 
 @dataclass(frozen=True)
-class Notation:
+class NumberFormat:
     """The marks that are known to begin a table's decimals."""
 
     marks: frozenset[str] = frozenset(".")
 
     @classmethod
-    def of(cls, cells: Iterable[Any], decimal: str | None) -> "Notation":
+    def detect(cls, cells: Iterable[Any], decimal: str | None) -> "NumberFormat":
         """The user's `decimal`, or else the marks that the cells show."""
         if decimal:
             return cls(frozenset(decimal))
@@ -44,7 +44,7 @@ class Notation:
         found = (_DECIMAL.fullmatch(text) for text in texts if not _GROUPED.fullmatch(text))
         return cls(frozenset(match[1] for match in found if match))
 
-    def number(self, cell: Any) -> float | None:
+    def parse(self, cell: Any) -> float | None:
         """None if it is no number."""
         if not looks_numeric(cell):
             return None

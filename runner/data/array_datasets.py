@@ -12,7 +12,7 @@ from torch import Tensor
 Kind = Literal["numbers", "pixels", "tokens"]
 
 
-class Batched:
+class BatchedDataset:
     """Has no randomness, so its items need not be read one by one."""
 
     def __len__(self) -> int:
@@ -25,7 +25,7 @@ class Batched:
         return tuple(tensor[0] for tensor in self.take(torch.tensor([row])))
 
 
-class Tensors(Batched):
+class InMemoryDataset(BatchedDataset):
     """Held in memory: the host's or a GPU's."""
 
     def __init__(self, tensors: Sequence[Tensor], pixels: bool = False) -> None:
@@ -42,11 +42,11 @@ class Tensors(Batched):
             batch[0] = batch[0] / batch[0].new_full((), 255)
         return batch
 
-    def to(self, device: torch.device) -> "Tensors":
-        return Tensors([tensor.to(device) for tensor in self.tensors], self._pixels)
+    def to(self, device: torch.device) -> "InMemoryDataset":
+        return InMemoryDataset([tensor.to(device) for tensor in self.tensors], self._pixels)
 
 
-class Mapped(Batched):
+class MemoryMappedDataset(BatchedDataset):
     """Arrays, perhaps on the disk, that become tensors when a batch needs them."""
 
     def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], kind: Kind) -> None:
@@ -62,10 +62,12 @@ class Mapped(Batched):
         return [x / 255 if self._kind == "pixels" else x, y]
 
 
-def pairs(inputs: NDArray[Any], targets: NDArray[Any], kind: Kind = "numbers") -> Batched:
+def array_dataset(
+    inputs: NDArray[Any], targets: NDArray[Any], kind: Kind = "numbers"
+) -> BatchedDataset:
     if isinstance(inputs, np.memmap) or targets.dtype.kind == "U":
-        return Mapped(inputs, targets, kind)
-    return Tensors([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
+        return MemoryMappedDataset(inputs, targets, kind)
+    return InMemoryDataset([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
 
 
 def _as_inputs(array: NDArray[Any], kind: Kind) -> Tensor:

@@ -11,7 +11,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unicodedata import normalize
 
 from runner.base import console
@@ -20,7 +20,10 @@ from runner.base.extras import optional_module
 from runner.base.files import shown
 from runner.base.text import read_text
 from runner.config.experiment import flatten
-from runner.tabular.cells import is_missing, looks_numeric
+from runner.tabular.parse_numbers import is_missing, looks_numeric
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MOST_COLUMNS, MOST_BYTES = 2_000, 100 * 2**20
 _TITLE_ROWS = 50
@@ -38,6 +41,16 @@ class Expected:
     shrink: str = "Keep a row for each run, with its final values, and the columns that matter."
     # One of its columns, in lower case, if that is known. The header is then the row that has it.
     column: str | None = None
+
+
+def read_table(path: Path, expected: Expected = Expected()) -> "pd.DataFrame":
+    """Cells as the file holds them, None where it has none. The index is the line, from 1."""
+    import pandas as pd
+
+    rows = read_sheet(path, expected)
+    frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+    absent = [[name not in row for name in frame.columns] for row in rows.values()]
+    return frame.mask(pd.DataFrame(absent, frame.index, frame.columns), None)
 
 
 def read_sheet(path: Path, expected: Expected) -> Sheet:
@@ -78,7 +91,7 @@ def _plain(cell: Any) -> Any:
     return normalize("NFKC", cell).strip("\0") if isinstance(cell, str) else cell
 
 
-def note_torn(path: Path) -> None:
+def warn_half_written(path: Path) -> None:
     console.warn(f"The end of {shown(path)} is half written, and is left out.")
 
 
@@ -106,7 +119,7 @@ def _delimited(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, 
     lines = list(islice(split(max(",;\t|", key=evenness)), 3 * expected.most_rows))
     _require_small(path, expected, rows=len(lines) // 3 + 1)
     if len(lines) > 2 and not text.endswith("\n") and 1 < len(lines[-1]) < len(lines[-2]):
-        note_torn(path)
+        warn_half_written(path)
         lines.pop()
     return _named(path, expected, lines)
 
@@ -165,7 +178,7 @@ def _json_lines(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str,
                 raise ValueError(
                     f"line {number:,} is not a JSON object. Each run needs a line."
                 ) from None
-            note_torn(path)
+            warn_half_written(path)
 
 
 def _unread(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:

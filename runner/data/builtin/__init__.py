@@ -1,0 +1,1 @@
+"""The built-in data sets: a file for each `data=` option, and the readers that they share."""
