@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from runner.config.job import read_job
-from runner.sweep.host import Host
-from runner.sweep.rounds import Sweep
+from runner.sweep.driver import Sweep
+from runner.sweep.launch_context import LaunchContext
 
 from support import TESTS, at
 
@@ -28,7 +28,7 @@ def job(lr=0.1, seed=0, **sections):
 
 
 def test_a_round_can_follow_from_the_results_of_the_last(tmp_path, train):
-    with Sweep(Host(tmp_path / "sweep")) as sweep:
+    with Sweep(LaunchContext(tmp_path / "sweep")) as sweep:
         assert sweep.add([job(0.001), job(0.1), job(0.001)]) == [0, 1, 0]
         sweep.run()
         best = min(map(sweep.result, (0, 1)), key=lambda result: result.value("val/loss"))
@@ -42,7 +42,7 @@ def test_a_round_can_follow_from_the_results_of_the_last(tmp_path, train):
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_workers_stay_from_round_to_round(tmp_path):
     keys = {"sweep": {"workers": 2}, "callbacks": {"a": {"_target_": "parts.NotesItsProcess"}}}
-    with Sweep(Host(tmp_path / "sweep")) as sweep:
+    with Sweep(LaunchContext(tmp_path / "sweep")) as sweep:
         for seeds in [(0, 1), (2, 3), (4,)]:
             sweep.add([job(seed=seed, **keys) for seed in seeds])
             sweep.run()
@@ -57,8 +57,8 @@ def test_it_imports_no_hydra():
     code = f"""
 import sys
 sys.path.insert(0, {str(TESTS)!r})
-from test_rounds import Host, Path, Sweep, job
-with Sweep(Host(Path("sweep").absolute())) as sweep:
+from test_rounds import LaunchContext, Path, Sweep, job
+with Sweep(LaunchContext(Path("sweep").absolute())) as sweep:
     sweep.add([job()])
     sweep.run()
     print(sweep.result(0).status, sorted({{"hydra", "omegaconf"}} & sys.modules.keys()))

@@ -16,7 +16,7 @@ def run(*overrides: str) -> dict[str, Any]:
     from runner.api.launch import launch_run
     from runner.api.preserve_global_state import as_guest
     from runner.base.errors import ConfigError
-    from runner.base.files import strict
+    from runner.base.files import json_safe
     from runner.hydra_app.request import Request
     from runner.store.summary import read_summary
 
@@ -26,7 +26,7 @@ def run(*overrides: str) -> dict[str, Any]:
     with as_guest():
         launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
-    return {**strict(asdict(read_summary(folder))), "folder": str(folder)}
+    return {**json_safe(asdict(read_summary(folder))), "folder": str(folder)}
 
 
 def run_sweep(*overrides: str) -> dict[str, Any]:
@@ -49,13 +49,13 @@ def run_study(
     With `train`, each run is a call of it, with a dict of `lr`, `seed`, `dir` and the given keys.
     It returns a number, or a dict of metrics.
     """
-    from runner.base.errors import Abandoned
+    from runner.base.errors import FailFast
     from runner.study.backends.base import Trainer
     from runner.study.backends.function import FunctionTrainer
     from runner.study.driver import conduct
 
     trainer: Trainer
-    with suppress(Abandoned), ExitStack() as held:
+    with suppress(FailFast), ExitStack() as held:
         if "--" in overrides and train is None:
             from runner.study.backends.command import CommandTrainer
 

@@ -9,7 +9,7 @@ from typing import Any
 from runner.analysis.findings import FORMAT, Findings
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.files import absolute, read_record, shown
+from runner.base.files import absolute, display_path, read_record
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, tuning_metric
 from runner.importers.column_names import called
@@ -51,7 +51,9 @@ def compare_folders(
             "Among other runs, a study's are ranked as a grid. Alone, it gives its verdict."
         )
     if not any(run.status == "completed" for run in found.runs):
-        reasons = [f"  {shown(run.folder)} {run.status}: {run.reason}" for run in found.excluded]
+        reasons = [
+            f"  {display_path(run.folder)} {run.status}: {run.reason}" for run in found.excluded
+        ]
         raise ConfigError(
             "\n".join(["There is no completed run to compare.", *reasons[:20]]),
             "Name the folders of runs, sweeps or other trainers' logs, or a table of runs.",
@@ -83,7 +85,8 @@ def _repeat_study(source: Path, given: Mapping[str, Any], out: Path) -> None:
     for key, value in given.items():
         if value != {"metric": findings.metric, "mode": findings.mode}.get(key):
             raise ConfigError(
-                f"{shown(source)} is a study, whose runs were chosen for {findings.metric}.",
-                f'For compare.{key}={value}, make a new one with "study.reuse=[{shown(source)}]".',
+                f"{display_path(source)} is a study, whose runs were chosen for {findings.metric}.",
+                f"For compare.{key}={value}, make a new one with "
+                f'"study.reuse=[{display_path(source)}]".',
             )
     publish_study(findings, out, read_charter(source), True, source=source)

@@ -4,7 +4,7 @@ import math
 
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, without
@@ -34,7 +34,7 @@ def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
     save(reading, job.folder)
     ending = "where the loss blew up" if len(rates) < steps else "the end of the range"
     console.say(f"Tried {len(rates):,} rates from {rates[0]:.2g} to {rates[-1]:.2g}, {ending}.")
-    console.say(f"Picture: {shown(job.folder / 'find_lr.png')}")
+    console.say(f"Picture: {display_path(job.folder / 'find_lr.png')}")
     if reading.suggestion is None:
         console.say("The loss never fell. Try a lower --start, more --steps or a larger batch.")
         return 1

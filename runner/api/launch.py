@@ -6,8 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runner.base import console, ranks
-from runner.base.errors import Abandoned, ConfigError, RunnerError, Stopped, WriteError
-from runner.base.files import shown
+from runner.base.errors import ConfigError, FailFast, RunnerError, Stopped, WriteError
+from runner.base.files import display_path
 from runner.base.metrics import describe
 from runner.config.job import Job
 from runner.config.overrides import command
@@ -15,16 +15,16 @@ from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.request import Request
 from runner.store.results import collect
 from runner.store.run_folder import (
-    CHARTER,
     CURVES,
     MANIFEST,
+    STUDY_PLAN,
     is_run,
     previous_run,
     removed_if_empty,
 )
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import read_manifest
-from runner.tracking.wandb_logger import whereabouts
+from runner.tracking.wandb_logger import wandb_location
 
 
 def launch(words: list[str]) -> int:
@@ -55,9 +55,9 @@ def launch_study(words: list[str]) -> int:
         trainer = StudyTrainer(request)
     try:
         statuses = {point.status for point in conduct(trainer).points if point.stage != "reused"}
-    except (Stopped, Abandoned, WriteError) as ending:
+    except (Stopped, FailFast, WriteError) as ending:
         console.say(f"The study is not finished. {_resume(trainer.folder)}")
-        if isinstance(ending, Abandoned):
+        if isinstance(ending, FailFast):
             return 1
         raise
     if "failed" in statuses:
@@ -76,8 +76,8 @@ def launch_run(request: Request) -> int:
 def launch_sweep(request: Request) -> int:
     folder, keys = request.sweep_folder(), request.section(CompareKeys, "compare")
     report = request.section(SweepKeys, "sweep").report
-    if (folder / CHARTER).exists():
-        raise ConfigError(f"{shown(folder)} holds a study.", "Use another hydra.sweep.dir.")
+    if (folder / STUDY_PLAN).exists():
+        raise ConfigError(f"{display_path(folder)} holds a study.", "Use another hydra.sweep.dir.")
     with removed_if_empty(folder):
         return conclude_sweep(request.sweep, folder, keys, report)
 
@@ -87,7 +87,9 @@ def run_alone(job: Job) -> int:
     summary = previous_run(job) if ranks.world_size() == 1 else None
     repeated = summary and summary.finished
     if summary and repeated:
-        console.say(f"{shown(job.folder)} holds this run already; there is nothing to train.")
+        console.say(
+            f"{display_path(job.folder)} holds this run already; there is nothing to train."
+        )
     else:
         from runner.training.services import Services
         from runner.training.train import train
@@ -129,8 +131,8 @@ def _print_result(folder: Path, summary: Summary) -> None:
             names = [n for n in names if "/cur_" not in n and n != "train/grad_norm"]
             if names:
                 console.say(f"  {describe(summary.metrics, *names)}")
-    console.say(f"Folder: {shown(folder)}")
-    if place := whereabouts(folder, summary.wandb):
+    console.say(f"Folder: {display_path(folder)}")
+    if place := wandb_location(folder, summary.wandb):
         console.say(f"wandb:  {place}")
 
 
@@ -139,7 +141,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
     ending: BaseException | None = None
     try:
         sweep()
-    except Abandoned:
+    except FailFast:
         console.say("The sweep ends here: sweep.fail_fast is set.")
     except ConfigError:
         raise
@@ -163,7 +165,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
             listed = (folder / MANIFEST).exists()
             group = read_manifest(folder).group if listed else folder.name
             record = mirror_comparison(comparison, images, folder, group)
-        if place := whereabouts(folder, record):
+        if place := wandb_location(folder, record):
             console.say(f"wandb:  {place}")
     except RunnerError as error:
         ending = ending or error
@@ -177,6 +179,6 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
 
 def _resume(folder: Path) -> str:
     if ranks.world_size() > 1:
-        words = shlex.join(["-m", "runner", "resume", shown(folder)])
+        words = shlex.join(["-m", "runner", "resume", display_path(folder)])
         return f"To go on, give torchrun the same options and:\n  {words}"
-    return f"To go on:\n  {command(['resume', shown(folder)])}"
+    return f"To go on:\n  {command(['resume', display_path(folder)])}"

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from runner.base import console
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.experiment import experiment_of, within
 from runner.config.job import Job
 from runner.hydra_app.composer import Composer
 from runner.hydra_app.internals import hydra_context
 from runner.hydra_app.request import Request
-from runner.sweep.vetting import distinct, named, overview, warn_once
+from runner.sweep.job_checks import distinct, named, overview, warn_once
 
 _RUNS_LISTED = 40
 
@@ -56,7 +56,7 @@ def preview(words: list[str]) -> int:
         if "hydra.sweep.dir" not in request.keys:
             folder = folder.with_name(folder.name.removesuffix("_sweep") + "_preview")
         draw(sketches, path := folder / "preview.png")
-        console.say(f"Picture: {shown(path)}")
+        console.say(f"Picture: {display_path(path)}")
     return 0
 
 

@@ -19,17 +19,17 @@ from runner.config.overrides import key_of, literal, without
 from runner.hydra_app.compose import overridden
 from runner.hydra_app.grammar import single_value, tidy
 from runner.store import summary
-from runner.store.run_folder import CHARTER, MANIFEST, is_run, read_config
+from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run, read_config
 from runner.store.sweep_manifest import Manifest, read_manifest
 from runner.study.store import read_charter
-from runner.sweep.host import Host
+from runner.sweep.launch_context import LaunchContext
 
 _HERE = "hydra/launcher=runner"
 
 
 def resume(name: str, words: list[str]) -> int:
     folder, overrides = absolute(name), list(map(tidy, words))
-    if (folder / CHARTER).is_file():
+    if (folder / STUDY_PLAN).is_file():
         return _study(folder, overrides)
     if (folder / MANIFEST).is_file():
         return _sweep(folder, overrides)
@@ -71,9 +71,12 @@ def _sweep(folder: Path, overrides: list[str]) -> int:
             )
 
     def sweep() -> None:
-        from runner.sweep.rounds import Sweep
+        from runner.sweep.driver import Sweep
 
-        with _in_project(jobs[0].origin, jobs[0].folder), Sweep(Host(folder, slurm)) as resumed:
+        with (
+            _in_project(jobs[0].origin, jobs[0].folder),
+            Sweep(LaunchContext(folder, slurm)) as resumed,
+        ):
             resumed.resume(manifest, jobs)
 
     return conclude_sweep(sweep, folder, jobs[0].compare, jobs[0].sweep.report)

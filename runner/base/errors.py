@@ -49,7 +49,7 @@ class UnknownKeyError(ConfigError):
         return ConfigError, (str(self),)
 
 
-class Abandoned(BaseException):
+class FailFast(BaseException):
     """A job failed under sweep.fail_fast. Not an Exception, after which launchers carry on."""
 
 

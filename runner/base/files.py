@@ -48,17 +48,17 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(strict(value), indent=2) + "\n")
+    write_text(path, json.dumps(json_safe(value), indent=2) + "\n")
 
 
-def strict(value: Any) -> Any:
+def json_safe(value: Any) -> Any:
     """`value` with None for each non-finite number, which JSON cannot hold."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {key: strict(item) for key, item in value.items()}
+        return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [strict(item) for item in value]
+        return [json_safe(item) for item in value]
     return value
 
 
@@ -106,7 +106,7 @@ def require_known_format(path: Path, found: int, newest: int) -> None:
 
 
 @contextmanager
-def showing_from_here() -> Iterator[None]:
+def displaying_paths_from_cwd() -> Iterator[None]:
     """`resume` and `hydra.job.chdir` change the working folder; the user's shell stays put."""
     token = _USERS_FOLDER.set(Path.cwd())
     try:
@@ -120,7 +120,7 @@ def absolute(path: str | Path) -> Path:
     return Path(os.path.normpath(Path(path).expanduser().absolute()))
 
 
-def shown(path: Path) -> str:
+def display_path(path: Path) -> str:
     """A path for the terminal: from the folder that the user is in, if it lies inside that."""
     home = _USERS_FOLDER.get(Path.cwd())
     text = str(path.relative_to(home) if home in path.parents else path)

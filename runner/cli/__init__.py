@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runner.base import console, ranks, signals
 from runner.base.errors import RunnerError, Stopped
-from runner.base.files import showing_from_here
+from runner.base.files import displaying_paths_from_cwd
 from runner.cli.commands import COMMANDS, launch
 
 
@@ -47,7 +47,7 @@ def main(words: Sequence[str]) -> int:
 def _dispatch(words: list[str]) -> int:
     command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else launch
     try:
-        with signals.raising(), showing_from_here():
+        with signals.raising(), displaying_paths_from_cwd():
             return command(words)
     except Stopped as stopped:
         return stopped.exit_status

@@ -23,8 +23,8 @@ from runner.hydra_app.compose import (
     result_of,
     typed,
 )
-from runner.sweep.host import Host, Wrapper, moved
-from runner.sweep.vetting import require_comparable, vet
+from runner.sweep.job_checks import check_with_data, require_comparable
+from runner.sweep.launch_context import LaunchContext, Wrapper, moved
 
 if TYPE_CHECKING:
     from runner.training.services import Services
@@ -34,14 +34,14 @@ SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmL
 _CHECKED_IN_SILENCE = 200
 
 
-class Composer(Host):
+class Composer(LaunchContext):
     def __init__(self, context: HydraContext, master: DictConfig) -> None:
         folder = folder_at(master, "hydra.sweep.dir")
         super().__init__(folder, _slurm_keys(master, folder))
         self._context, self._master = context, master
         # These settings of Hydra's work on one job at a time.
         keys = ("hydra.callbacks", "hydra.job.chdir", "hydra.output_subdir")
-        self.solitary = next((f"{k} is set" for k in keys if OmegaConf.select(master, k)), None)
+        self.in_process = next((f"{k} is set" for k in keys if OmegaConf.select(master, k)), None)
         # By a job's overrides.
         self._configs: dict[tuple[str, ...], DictConfig] = {}
         # Those of the sweep's overrides that some job's options do not have.
@@ -57,12 +57,12 @@ class Composer(Host):
         return jobs
 
     def check(self, jobs: Sequence[Job], services: "Services", **how: bool) -> list[Job]:
-        """Find the other mistakes. `how` is for `vet`."""
+        """Find the other mistakes. `how` is for `check_with_data`."""
         how = {**how, "here": False} if self.slurm else how
 
         def checked(job: Job) -> Job:
             try:
-                return vet(job, services, **how)
+                return check_with_data(job, services, **how)
             except ConfigError as error:
                 return checked(self._without(job.origin.overrides, error))
 

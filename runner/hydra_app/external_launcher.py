@@ -8,21 +8,21 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
 from runner.base import console
-from runner.base.errors import Abandoned
+from runner.base.errors import FailFast
 from runner.base.signals import PREEMPTION, Stop
 from runner.config.job import Job
 from runner.hydra_app.compose import folder_at, make_job
 from runner.store.run_folder import MANIFEST
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import read_manifest
-from runner.sweep.announcing import result_line
+from runner.sweep.progress import result_line
 
 
 def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
     """The task function that Hydra's launchers call."""
     stop = Stop.under_launcher()
 
-    from runner.sweep.assignments import attempt
+    from runner.sweep.work_item import attempt
     from runner.training.services import Services
 
     job = _job(flags, config)
@@ -35,7 +35,7 @@ def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
         console.say(f"{job.name}: {result_line(job, summary)}")
     stop.raise_if_requested()
     if summary is None and job.sweep.fail_fast:
-        raise Abandoned
+        raise FailFast
     return score(job, summary)
 
 

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.job import Job, read_section
 from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
@@ -19,7 +19,7 @@ from runner.hydra_app.composer import SLURM_LAUNCHER, Composer
 from runner.hydra_app.external_launcher import score
 from runner.hydra_app.grammar import expand
 from runner.store.results import Result
-from runner.sweep.vetting import overview, warn_once
+from runner.sweep.job_checks import overview, warn_once
 
 _OUR_LAUNCHER = "hydra_plugins.runner_sweep.RunnerLauncher"
 
@@ -36,7 +36,7 @@ def sweep(
     most = read_section(LimitKeys, resolve(master, ["limits"]), "limits").jobs
     jobs = composer.read(expand(params, overrides, context.config_loader, most))
 
-    from runner.sweep.rounds import Sweep
+    from runner.sweep.driver import Sweep
 
     launcher = [word for word in master.hydra.overrides.hydra if names_launcher(word)]
     with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:
@@ -44,7 +44,7 @@ def sweep(
             checked = composer.check(jobs, sweep.services, here=ours)
         sweep.add(checked, whole=True)
         added = list(sweep.jobs.values())
-        console.say(f"Sweep of {overview(added, len(jobs))}, in {shown(composer.folder)}")
+        console.say(f"Sweep of {overview(added, len(jobs))}, in {display_path(composer.folder)}")
         warn_once(added)
         if composer.slurm and (mode := master.hydra.sweep.get("mode")):
             # As Hydra's launcher does.
@@ -79,7 +79,7 @@ def launch(
     composer = Composer(context, master)
     jobs = composer.read(overrides)
 
-    from runner.sweep.rounds import Sweep
+    from runner.sweep.driver import Sweep
 
     with Sweep(composer, ["-m", *flags_of(context), *typed(master)]) as sweep:
         with sweep.services.processes.together():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import count
 
 from runner.base.errors import ConfigError, show
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.base.metrics import is_share
 from runner.config.experiment import Experiment
 from runner.importers import column_names
@@ -61,13 +61,14 @@ def _as_one(a: FinishedRun, b: FinishedRun, metric: str) -> tuple[FinishedRun, E
     values = [run.value(metric) or 0.0 for run in scored]
     if scored[1:] and (a.status != b.status or not math.isclose(*values, rel_tol=1e-5)):
         raise ConfigError(
-            f"{shown(a.folder)} and {shown(b.folder)} have one entry, rate and seed, but "
+            f"{display_path(a.folder)} and {display_path(b.folder)} have one entry, "
+            "rate and seed, but "
             f"{metric} {show(a.value(metric))} and {show(b.value(metric))}.",
             "If something else sets them apart, add it to --entry. If they are repeats, add "
             "--seed none. If one is out of date, or not a run's last row, leave it out.",
         )
     kept, spare = (b, a) if scored == [b] else (a, b)
-    why = f"the same entry, rate and seed as {shown(kept.folder)}"
+    why = f"the same entry, rate and seed as {display_path(kept.folder)}"
     scores = dict(spare.metrics) | {name: v for name, v in kept.metrics.items() if v is not None}
     return replace(kept, metrics=scores), Excluded(
         spare.folder, "duplicate", why, spare.option("scheduler")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from runner.base.errors import ConfigError, show
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.importers import column_names
 from runner.importers.column_names import spelt_like
 from runner.importers.columns import Hints, Ledger, pattern_of
@@ -68,7 +68,7 @@ def _table(path: Path, hints: Hints) -> Ledger:
         steps.append({} if step is None else dict.fromkeys(row, step))
     endings = [_ENDINGS.get(str(row.get(state)).strip().casefold()) for row in rows]
     places = [Path(f"{path}:{line}") for line in numbered]
-    return Ledger(shown(path), places, rows, rows, steps, endings, notation)
+    return Ledger(display_path(path), places, rows, rows, steps, endings, notation)
 
 
 def _with_pattern(ledger: Ledger, hints: Hints) -> Ledger:
@@ -85,6 +85,6 @@ def _with_pattern(ledger: Ledger, hints: Hints) -> Ledger:
         if not ledger.preferred and ledger.keys is not ledger.results:
             raise ConfigError(
                 f"--pattern {hints.pattern} fits none of {ledger.name}.",
-                f"One is in {shown(ledger.places[0])}.",
+                f"One is in {display_path(ledger.places[0])}.",
             )
     return ledger

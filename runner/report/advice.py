@@ -6,7 +6,7 @@ from pathlib import Path
 
 from runner.analysis.ranking import Comparison, Ranking
 from runner.base.errors import show
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, literal, names_launcher
@@ -35,7 +35,7 @@ def advise(comparison: Comparison) -> Advice | None:
     job = runs[0].job
     project = _project(job)
     folders = [
-        literal(str(path) if project else shown(path))
+        literal(str(path) if project else display_path(path))
         for path in comparison.found.sources
         if path.is_dir()
     ]

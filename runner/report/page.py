@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.report import wording
 
 
@@ -21,4 +21,4 @@ def render(template: str, images: Mapping[str, bytes], **values: Any) -> str:
     )
     encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
     page = environment.get_template(template)
-    return page.render(images=encoded, wording=wording, shown=shown, **values)
+    return page.render(images=encoded, wording=wording, display_path=display_path, **values)

@@ -9,7 +9,7 @@ from typing import Any
 from runner.analysis.grouping import subject
 from runner.analysis.ranking import Comparison, compare
 from runner.base import console
-from runner.base.files import shown, write_bytes, write_json, write_text
+from runner.base.files import display_path, write_bytes, write_json, write_text
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, LoggerKeys
 from runner.report import page, paper, tables, wording
@@ -76,7 +76,7 @@ def write_report(out: Path, html: str, figure: Mapping[str, bytes]) -> None:
     write_text(out / "report.html", html)
     for suffix, content in figure.items():
         write_bytes(out / f"comparison.{suffix}", content)
-    console.say(f"\nReport: {shown(out / 'report.html')}")
+    console.say(f"\nReport: {display_path(out / 'report.html')}")
 
 
 def mirror_comparison(
@@ -130,7 +130,7 @@ def _print(comparison: Comparison, advice: Advice | None) -> None:
     for run in listed:
         name = f" ({run.name})" if run.name else ""
         reason = run.status if run.status == "not started" else f"{run.status}: {run.reason}"
-        console.say(f"  {shown(run.folder)}{name} {reason}")
+        console.say(f"  {display_path(run.folder)}{name} {reason}")
     if len(excluded) > len(listed):
         console.say(f"  and {len(excluded) - len(listed):,} more, which the report lists")
     for ranking in comparison.rankings:

@@ -10,14 +10,14 @@ from typing import Any
 
 from runner.analysis.findings import Finding, Findings, Point
 from runner.base import console
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.overrides import command
 from runner.config.sections import LoggerKeys
 from runner.report import page, study_wording, tables, wording
 from runner.report.background_plot import aside
 from runner.report.publish import mirror, write_comparison, write_report
 from runner.study.store import Charter
-from runner.tracking.wandb_logger import whereabouts
+from runner.tracking.wandb_logger import wandb_location
 
 
 def publish_study(
@@ -54,7 +54,7 @@ def publish_study(
     def send(logger: LoggerKeys, group: str) -> None:
         keys = {"metric": findings.metric, "mode": findings.mode}
         sent = mirror(logger, group, out, keys, sentence, flat, images, findings.runs)
-        if place := whereabouts(out, sent):
+        if place := wandb_location(out, sent):
             console.say(f"wandb:  {place}")
 
     if to_wandb:
@@ -83,11 +83,11 @@ def _report(findings: Findings, out: Path, **values: str | None) -> dict[str, by
 def _more(findings: Findings, folder: Path) -> str | None:
     """The command that goes on with it, if that could help."""
     if findings.status != "completed":
-        return command(["resume", shown(folder)])
+        return command(["resume", display_path(folder)])
     if findings.decided or not findings.recommended:
         return None
     budget = max(2 * findings.max_runs, 50 * len(findings.entries))
-    return command(["resume", shown(folder), f"study.max_runs={budget}"])
+    return command(["resume", display_path(folder), f"study.max_runs={budget}"])
 
 
 def _as_comparison(findings: Findings, folder: Path) -> dict[str, Any]:

@@ -39,7 +39,7 @@ class Probe:
     obstacle: str | None = None
     # Why its update cannot be recorded, which a stack of several seeds needs.
     unrecordable: str | None = None
-    relaid: bool = False
+    fast_layers: bool = False
     convolves: bool = False
 
 
@@ -60,10 +60,12 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         # The fastest that computes the same. Why the last of a form failed is its plainest reason.
         reasons = {"recorded": alone.unrecordable}
         for form in _FORMS[bool(alone.unrecordable) :]:
-            for relaid in (True, False):
-                reasons[form] = _mismatch(alone, Unit([], True, form, relaid))
+            for fast_layers in (True, False):
+                reasons[form] = _mismatch(alone, Unit([], True, form, fast_layers))
                 if not reasons[form]:
-                    return Probe(alone.size, None, reasons["recorded"], relaid, alone.convolves)
+                    return Probe(
+                        alone.size, None, reasons["recorded"], fast_layers, alone.convolves
+                    )
     return Probe(alone.size, reasons["called"])
 
 

@@ -23,11 +23,11 @@ class Stack:
     """`rows` is a matrix of the trainable weights. `others` are the rest that are a row's own."""
 
     def __init__(
-        self, members: Sequence[Job], data: Data, placement: Placement, relaid: bool
+        self, members: Sequence[Job], data: Data, placement: Placement, fast_layers: bool
     ) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self._placement, self._relaid, built, traits = placement, relaid, {}, []
+        self._placement, self._relaid, built, traits = placement, fast_layers, {}, []
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
             built[seed] = [*model.parameters(), *model.buffers()]

@@ -65,7 +65,7 @@ class StackedEngine:
     ) -> None:
         self._job, self._placement, self._form = members[0], placement, unit.form
         self.longest_block, self.parallel = 1, Parallel(Processes())
-        self.stack = stack = Stack(members, data, placement, unit.relaid)
+        self.stack = stack = Stack(members, data, placement, unit.fast_layers)
         self.model, self.task = stack.model, stack.task
         self._weights = Weights(stack.model, self._job.trainer.save == "trainable")
         self._optimizer = RowOptimizer(stack.rows, stack.shapes, members)

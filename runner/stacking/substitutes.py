@@ -17,13 +17,15 @@ from runner.stacking.recording import Unstackable
 
 
 class Substitutes(TorchFunctionMode):
-    """If `relaid`, results may have another layout than torch's, which a model can tell."""
+    """If `fast_layers`, results may have another layout than torch's, which a model can tell."""
 
-    def __init__(self, device: torch.device, relaid: bool) -> None:
+    def __init__(self, device: torch.device, fast_layers: bool) -> None:
         super().__init__()
-        self._relaid, self._reshaped = relaid, list[tuple[Tensor, int]]()
+        self._relaid, self._reshaped = fast_layers, list[tuple[Tensor, int]]()
         on_a_cpu = _RELAID_ON_A_CPU if device.type == "cpu" else {}
-        self._table = _ALWAYS | (_RELAID | on_a_cpu if relaid else {functional.dropout: _dropout})
+        self._table = _ALWAYS | (
+            _RELAID | on_a_cpu if fast_layers else {functional.dropout: _dropout}
+        )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, substitute = kwargs or {}, self._table.get(func)

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from runner.base.files import atomic_write, strict, writing_to
+from runner.base.files import atomic_write, json_safe, writing_to
 
 NAME = "metrics.jsonl"
 
@@ -33,7 +33,7 @@ def _line(row: Row) -> str:
     try:
         return _encode(row) + "\n"
     except ValueError:
-        return _encode(strict(row)) + "\n"
+        return _encode(json_safe(row)) + "\n"
 
 
 def read_history(folder: Path) -> Iterator[Row]:

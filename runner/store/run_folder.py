@@ -10,7 +10,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from runner.base.errors import ConfigError, show
-from runner.base.files import shown, write_text, writing_to
+from runner.base.files import display_path, write_text, writing_to
 from runner.base.text import read_text
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job, read_job
@@ -25,7 +25,7 @@ MODEL = "model.pt"
 CHECKPOINTS = "checkpoints"
 CURVES = "curves.png"
 MANIFEST = "sweep.json"
-STUDY, CHARTER = "study.json", "study_plan.json"
+STUDY, STUDY_PLAN = "study.json", "study_plan.json"
 
 _LOCK = ".lock"
 _HEADER = "# The resolved config of a run of `runner`.\n"
@@ -85,13 +85,13 @@ def previous_run(job: Job) -> Summary | None:
     """The run that the job's folder already holds. Refuses one of another experiment."""
     folder = job.folder
     if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{shown(folder)} is a file, not a folder.", _ELSEWHERE)
+        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
     if (folder / MANIFEST).exists():
-        raise ConfigError(f"{shown(folder)} holds a sweep.", _ELSEWHERE)
+        raise ConfigError(f"{display_path(folder)} holds a sweep.", _ELSEWHERE)
     if not is_run(folder):
         if foreign := [name for name in _OURS if (folder / name).exists()]:
             raise ConfigError(
-                f"{shown(folder)} holds no run, but a {foreign[0]} that one would overwrite.",
+                f"{display_path(folder)} holds a {foreign[0]} that a run would overwrite.",
                 _ELSEWHERE,
             )
         return None
@@ -111,7 +111,8 @@ def previous_run(job: Job) -> Summary | None:
         changes["metrics"] = f"{show(list(stored.metrics))} -> {show(list(job.metrics))}"
     if changes:
         raise ConfigError(
-            f"{shown(folder)} holds another experiment. These differ:\n{list_changes(changes)}",
+            f"{display_path(folder)} holds another experiment. These differ:\n"
+            + list_changes(changes),
             "Keep trainer.batch_size × trainer.gradient_accumulation_steps × processes at "
             f"{previous.examples_per_update}."
             if changes.keys() <= set(keys_with(Role.UPDATE_SIZE))
@@ -126,7 +127,7 @@ def require_same_data(job: Job, earlier: Summary, folder: Path) -> None:
     """`earlier` is the run in `folder`, which the job goes on from or is compared with."""
     if len({job.data_fingerprint, earlier.data_fingerprint} - {None}) > 1:
         raise ConfigError(
-            f"The data has changed since {shown(folder)} was trained: its fingerprint was "
+            f"The data has changed since {display_path(folder)} was trained: its fingerprint was "
             f"{earlier.data_fingerprint}, and is now {job.data_fingerprint}.",
             "Put the old data back, or start again in another folder. If only its rounding "
             f"differs, set data_fingerprint to null in {summary.NAME}.",
@@ -144,7 +145,7 @@ def locked(folder: Path) -> Iterator[None]:
                 lock.acquire(timeout=0)
         if not lock.is_locked:
             raise ConfigError(
-                f"{shown(folder)} is being written by another process.",
+                f"{display_path(folder)} is being written by another process.",
                 f"Wait for it to end, or use another folder. If there is none, delete {_LOCK}.",
             )
         # Files that a killed process left half written.

@@ -18,7 +18,7 @@ Form = Literal["called", "recorded", "compiled"]
 
 
 @dataclass(frozen=True)
-class Listed:
+class StoredJob:
     """A job as the file has it."""
 
     # From the sweep's folder.
@@ -38,7 +38,7 @@ class Unit:
     stacked: bool = False
     form: Form = "called"
     # Whether the stack's layers may lay their outputs out in memory in a faster way than torch's.
-    relaid: bool = False
+    fast_layers: bool = False
 
 
 @dataclass
@@ -48,14 +48,14 @@ class Manifest:
     command: list[str] = field(default_factory=list)
     # For wandb.
     group: str = ""
-    runs: list[Listed] = field(default_factory=list)
+    runs: list[StoredJob] = field(default_factory=list)
     processes: int = 1
     units: list[Unit] = field(default_factory=list)
     workers: int = 1
     # For each worker, if there are several.
     threads: int | None = None
     # Whether Hydra's settings need every run to have this process to itself.
-    solitary: bool = False
+    in_process: bool = False
     # The launcher's keys, if its runs train on SLURM.
     slurm: dict[str, Any] | None = None
 
@@ -66,7 +66,7 @@ class Manifest:
     def jobs(self, folder: Path, processes: int) -> list[Job]:
         return [self._job(folder, listed, processes) for listed in self.runs]
 
-    def _job(self, folder: Path, listed: Listed, processes: int) -> Job:
+    def _job(self, folder: Path, listed: StoredJob, processes: int) -> Job:
         known = {"origin": listed.origin, "name": listed.name, "wandb_group": self.group}
         config = parse_config(listed.config, folder / MANIFEST)
         return read_job(config, processes, folder=absolute(folder / listed.folder), **known)
@@ -75,9 +75,9 @@ class Manifest:
         write_json(folder / MANIFEST, asdict(self))
 
 
-def list_job(job: Job, sweep_folder: Path) -> Listed:
+def list_job(job: Job, sweep_folder: Path) -> StoredJob:
     folder = os.path.relpath(job.folder, sweep_folder)
-    return Listed(folder, job.name or "", job.origin, dump_config(job.config), job.updates)
+    return StoredJob(folder, job.name or "", job.origin, dump_config(job.config), job.updates)
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -85,7 +85,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest(**known_fields(Manifest, record))
         manifest.runs = [
-            Listed(
+            StoredJob(
                 str(run["folder"]),
                 str(run["name"]),
                 Origin(**known_fields(Origin, run["origin"])),

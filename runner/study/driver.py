@@ -11,8 +11,8 @@ from pathlib import Path
 from runner.analysis.answer import Rules, Trial
 from runner.analysis.findings import Findings, Point
 from runner.base import console, ranks
-from runner.base.errors import Abandoned, ConfigError, RunnerError
-from runner.base.files import absolute, shown, write_json
+from runner.base.errors import ConfigError, FailFast, RunnerError
+from runner.base.files import absolute, display_path, write_json
 from runner.config.comparing import sign_of
 from runner.report.study_publish import publish_study
 from runner.store.run_folder import STUDY, removed_if_empty
@@ -45,7 +45,7 @@ def conduct(trainer: Trainer) -> Findings:
                 sitting.save()
             sitting.carry_out()
             findings.status = "completed"
-        except (Exception, Abandoned):
+        except (Exception, FailFast):
             findings.status = "failed"
             raise
         finally:
@@ -69,7 +69,7 @@ class _Sitting:
         self._study = Study(rules, {t: _told(point) or 0.0 for t, point in self._points.items()})
 
     def carry_out(self) -> None:
-        findings, folder = self._findings, shown(self._trainer.folder)
+        findings, folder = self._findings, display_path(self._trainer.folder)
         entries = console.count(len(self._labels), "entry", "entries")
         console.say(f"Study of {entries}, in at most {findings.max_runs:,} runs, in {folder}")
         with closing(StudyProgress(findings.max_runs)) as progress:

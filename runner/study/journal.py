@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.base.files import known_fields, strict, writing_to
+from runner.base.files import json_safe, known_fields, writing_to
 
 JOURNAL = "runs.jsonl"
 
@@ -28,7 +28,7 @@ class Line:
 
     def score(self, metrics: Mapping[str, float], metric: str) -> None:
         self.status = "completed" if math.isfinite(metrics.get(metric, 0)) else "diverged"
-        self.metrics = strict(dict(metrics))
+        self.metrics = json_safe(dict(metrics))
 
     def fail(self, error: str) -> None:
         self.status, self.error = "failed", error
@@ -67,4 +67,4 @@ class Journal:
 
 
 def _key(params: Mapping[str, Any]) -> str:
-    return json.dumps(strict(dict(params)), sort_keys=True)
+    return json.dumps(json_safe(dict(params)), sort_keys=True)

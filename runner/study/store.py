@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import ConfigError, show
-from runner.base.files import known_fields, read_record, shown, write_json
-from runner.store.run_folder import CHARTER, MANIFEST, is_run
+from runner.base.files import display_path, known_fields, read_record, write_json
+from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run
 
 FORMAT = 1
 
@@ -34,24 +34,26 @@ class Charter:
     format: int = FORMAT
 
     def write(self, folder: Path) -> None:
-        write_json(folder / CHARTER, asdict(self))
+        write_json(folder / STUDY_PLAN, asdict(self))
 
 
 def read_charter(folder: Path) -> Charter:
     try:
-        return Charter(**known_fields(Charter, read_record(folder / CHARTER, FORMAT)))
+        return Charter(**known_fields(Charter, read_record(folder / STUDY_PLAN, FORMAT)))
     except TypeError:
-        raise ConfigError(f"{folder / CHARTER} is not a study's plan.") from None
+        raise ConfigError(f"{folder / STUDY_PLAN} is not a study's plan.") from None
 
 
 def earlier_charter(folder: Path, asked: Charter) -> Charter | None:
     """The study that the folder holds already. Refuses anything else."""
-    reuse = f'To learn from its runs, add "study.reuse=[{shown(folder)}]".'
+    reuse = f'To learn from its runs, add "study.reuse=[{display_path(folder)}]".'
     if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{shown(folder)} is a file, not a folder.", _ELSEWHERE)
-    if not (folder / CHARTER).exists():
+        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
+    if not (folder / STUDY_PLAN).exists():
         if is_run(folder) or (folder / MANIFEST).exists():
-            raise ConfigError(f"{shown(folder)} holds a run or a sweep.", f"{_ELSEWHERE} {reuse}")
+            raise ConfigError(
+                f"{display_path(folder)} holds a run or a sweep.", f"{_ELSEWHERE} {reuse}"
+            )
         return None
     earlier = read_charter(folder)
     changes = [
@@ -62,6 +64,8 @@ def earlier_charter(folder: Path, asked: Charter) -> Charter | None:
     if asked.budgets[-1] < earlier.budgets[-1]:
         changes.append(f"  study.max_runs: {earlier.budgets[-1]} -> {asked.budgets[-1]}, a cut")
     if changes:
-        problem = "\n".join([f"{shown(folder)} holds another study. These differ:", *changes])
+        problem = "\n".join(
+            [f"{display_path(folder)} holds another study. These differ:", *changes]
+        )
         raise ConfigError(problem, f"{_ELSEWHERE} {reuse}")
     return earlier

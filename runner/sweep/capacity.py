@@ -67,7 +67,9 @@ class Capacity:
         """Whether a stack of such runs would not fit, or not gain."""
         # Matrix products that large are as fast alone. Only convolutions still gain.
         aided = math.inf if found.convolves else _CACHE // 2
-        slow = self._minds_the_cache and found.size >= (aided if found.relaid else _GAINS_UNAIDED)
+        slow = self._minds_the_cache and found.size >= (
+            aided if found.fast_layers else _GAINS_UNAIDED
+        )
         return slow or found.size >= self.largest
 
     def rows(self, found: Probe) -> int:

@@ -23,7 +23,7 @@ from runner.config.roles import Role, keys_with
 from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity, Node
-from runner.sweep.vetting import differences
+from runner.sweep.job_checks import differences
 from runner.training.devices import gpus
 from runner.training.prefixes import alike_through, sample, updates_needed
 from runner.training.services import Services
@@ -48,14 +48,14 @@ class Packer:
         self,
         jobs: Mapping[int, Job],
         services: Services,
-        solitary: str | None,
+        in_process: str | None,
         node: Node | None = None,
     ) -> None:
-        """`jobs` are by number. `solitary` says why each must train alone and in this process.
+        """`jobs` are by number. `in_process` says why each must train alone and in this process.
 
         With a `node` they train there, and their models are tried on this machine's CPU.
         """
-        self._jobs, self._services, self._solitary = jobs, services, solitary
+        self._jobs, self._services, self._solitary = jobs, services, in_process
         self._first = next(iter(jobs.values()))
         self._capacity = Capacity(self._first, services, node)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
@@ -178,7 +178,7 @@ class Packer:
             form = self._form(family, found)
             width = max(2, min(_WIDEST, self._capacity.rows(found)))
             parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
-            stacks += [Unit(part, True, form, found.relaid) for part in parts]
+            stacks += [Unit(part, True, form, found.fast_layers) for part in parts]
         return stacks
 
     def _obstacle(self, family: list[int], forced: bool) -> str | None:

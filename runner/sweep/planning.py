@@ -29,14 +29,14 @@ def plan(
     jobs: Mapping[int, Job],
     numbers: Collection[int],
     services: Services,
-    solitary: str | None,
+    in_process: str | None,
     slurm: Mapping[str, Any] | None,
     spread: bool,
 ) -> Plan:
     """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle."""
     first = next(iter(jobs.values()))
-    if slurm or solitary or not _has_gpu_workers(first):
-        return _plan(Packer(jobs, services, solitary, _node(first, slurm)), numbers, spread)
+    if slurm or in_process or not _has_gpu_workers(first):
+        return _plan(Packer(jobs, services, in_process, _node(first, slurm)), numbers, spread)
     # A process keeps its CUDA context, with its memory, until it ends.
     start = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, start, serve_parent, SIGNALS) as helper:

@@ -17,7 +17,7 @@ from unicodedata import normalize
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.extras import optional_module
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.base.text import read_text
 from runner.config.experiment import flatten
 from runner.tabular.parse_numbers import is_missing, looks_numeric
@@ -63,16 +63,16 @@ def read_sheet(path: Path, expected: Expected) -> Sheet:
     except Exception as error:
         # Each library has its own errors for a damaged file.
         raise ConfigError(
-            f"{shown(path)} is not a readable table: {first_line(error)}",
+            f"{display_path(path)} is not a readable table: {first_line(error)}",
             "Save it again as CSV, TSV, .xlsx, Parquet or JSON lines.",
         ) from None
     _require_small(path, expected, rows=len(rows))
     if last := _sum_row(rows):
-        console.warn(f"Row {last:,} of {shown(path)} sums up the others, and is left out.")
+        console.warn(f"Row {last:,} of {display_path(path)} sums up the others, and is left out.")
         del rows[last]
     if not rows:
         raise ConfigError(
-            f"{shown(path)} holds no table.", "Give it a header, and rows below that."
+            f"{display_path(path)} holds no table.", "Give it a header, and rows below that."
         )
     return rows
 
@@ -92,7 +92,7 @@ def _plain(cell: Any) -> Any:
 
 
 def warn_half_written(path: Path) -> None:
-    console.warn(f"The end of {shown(path)} is half written, and is left out.")
+    console.warn(f"The end of {display_path(path)} is half written, and is left out.")
 
 
 def _require_small(
@@ -100,7 +100,7 @@ def _require_small(
 ) -> None:
     if size > MOST_BYTES or rows > expected.most_rows or columns > MOST_COLUMNS:
         raise ConfigError(
-            f"{shown(path)} is past a table's limits: {expected.most_rows:,} rows, "
+            f"{display_path(path)} is past a table's limits: {expected.most_rows:,} rows, "
             f"{MOST_COLUMNS:,} columns and {MOST_BYTES // 2**20} MB, unpacked.",
             expected.shrink,
         )
@@ -151,7 +151,7 @@ def _excel(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]
                 found[sheet.title] = rows
     if len(found) > 1:
         console.warn(
-            f"{shown(path)} has several tables. Only the sheet {next(iter(found))} is read."
+            f"{display_path(path)} has several tables. Only the sheet {next(iter(found))} is read."
         )
     return iter(next(iter(found.values()), []))
 
@@ -194,7 +194,9 @@ def _named(
     _require_small(path, expected, columns=_filled(names))
     for name, times in Counter(filter(None, names)).items():
         if times > 1:
-            raise ConfigError(f"{shown(path)} has {times} columns named {name}.", "Rename them.")
+            raise ConfigError(
+                f"{display_path(path)} has {times} columns named {name}.", "Rename them."
+            )
     for number, line in enumerate(lines[top + 1 :], start=top + 2):
         # Empty rows, remarks, and the header again where two files were joined.
         written = sum(cell is not None and bool(str(cell).strip()) for cell in line)
@@ -202,7 +204,8 @@ def _named(
             continue
         if _filled(line[len(names) :]) and not ragged:
             raise ConfigError(
-                f"{shown(path)}, line {number:,}, has {len(line)} cells under {len(names)} names.",
+                f"{display_path(path)}, line {number:,}, has {len(line)} cells "
+                f"under {len(names)} names.",
                 "Put quotes around a cell that holds the separator.",
             )
         yield number, {name: _plain(cell) for name, cell in zip(names, line, strict=False) if name}

@@ -12,7 +12,7 @@ from runner.config.roles import Role, keys_with
 from runner.store.history import History, Row, read_history
 from runner.store.run_folder import stored_job, write_config
 from runner.store.summary import Status, Summary, git_commit, now, versions
-from runner.tracking.wandb_logger import Mirror, Wandb
+from runner.tracking.wandb_logger import Wandb, WandbRun
 
 # Rows are written in bursts: one at a time, they slow a small model's updates.
 _SECONDS_BETWEEN_WRITES = 0.25
@@ -27,7 +27,7 @@ class Recorder:
         self.opened = self.is_open = False
         self._examples, self._seconds = 0, 0.0
         self._history: History | None = None
-        self._mirror = Mirror(None, previous.wandb if previous else None)
+        self._mirror = WandbRun(None, previous.wandb if previous else None)
         self._last: Row | None = None
         self._unsent: list[Row] = []
         self._write_at = 0.0

@@ -13,7 +13,7 @@ from typing import Any
 
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
-from runner.base.files import absolute, shown
+from runner.base.files import absolute, display_path
 from runner.config.sections import LoggerKeys
 from runner.store import summary
 
@@ -46,8 +46,8 @@ class Wandb:
         earlier: Mapping[str, Any] | None = None,
         job_type: str = "train",
         stands_alone: bool = True,
-    ) -> "Mirror":
-        """`earlier` is the `Mirror.record` of a run to continue.
+    ) -> "WandbRun":
+        """`earlier` is the `WandbRun.record` of a run to continue.
 
         The first run that `stands_alone`, for its whole command, takes the id that an agent gives.
         """
@@ -106,10 +106,10 @@ class Wandb:
                 continue
             if problem:
                 console.warn(f"wandb could not go online ({problem}). Logging offline instead.")
-            return Mirror(run, _continued(record, run, mode, folder), self)
+            return WandbRun(run, _continued(record, run, mode, folder), self)
         if problem:
             console.warn(f"wandb failed ({problem}). Going on without it.")
-        return Mirror(None, dict(earlier) if earlier else None, self)
+        return WandbRun(None, dict(earlier) if earlier else None, self)
 
 
 def _release(run_id: str) -> None:
@@ -133,7 +133,7 @@ def _continued(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dic
     }
 
 
-class Mirror:
+class WandbRun:
     def __init__(self, run: Any, record: dict[str, Any] | None, wandb: Wandb | None = None) -> None:
         self._run, self._wandb = run, wandb
         # For the summary. `sent` is the last step that is known to have reached wandb, and `unsent`
@@ -220,7 +220,7 @@ def connection() -> Wandb:
     return Wandb()
 
 
-def whereabouts(folder: Path, record: Mapping[str, Any] | None) -> str | None:
+def wandb_location(folder: Path, record: Mapping[str, Any] | None) -> str | None:
     """A run's address, and the command that uploads what is unsent in and under `folder`."""
     records = {folder: record or {}}
     for path in folder.glob(f"*/{summary.NAME}"):
@@ -228,9 +228,9 @@ def whereabouts(folder: Path, record: Mapping[str, Any] | None) -> str | None:
             records[path.parent] = summary.read_summary(path.parent).wandb or {}
     patterns = ["wandb/offline-run-*"] * (records[folder].get("unsent") != [])
     patterns = [p for p in (*patterns, "*/wandb/offline-run-*") if any(folder.glob(p))]
-    paths = [f"{shlex.quote(shown(folder))}/{pattern}" for pattern in patterns]
+    paths = [f"{shlex.quote(display_path(folder))}/{pattern}" for pattern in patterns]
     paths += [
-        shlex.quote(shown(home / name))
+        shlex.quote(display_path(home / name))
         for home, own in sorted(records.items())
         for name in own.get("unsent", ())
         if not name.startswith("wandb/offline-run-")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import ConfigError
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.experiment import experiment_of, list_changes, within
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
@@ -95,7 +95,7 @@ def _locate(given: str) -> tuple[Path, int, Path]:
     if not wanted:
         names = ", ".join(file.name for file in saved.values()) or "none"
         raise ConfigError(
-            f"branch_from={given} names no checkpoint. {shown(folder)} has: {names}.",
+            f"branch_from={given} names no checkpoint. {display_path(folder)} has: {names}.",
             "trainer.keep_checkpoints keeps the points that you will want to branch from.",
         )
     return folder, wanted[-1], saved[wanted[-1]]

@@ -14,7 +14,7 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.files import atomic_write, require_known_format, shown, writing_to
+from runner.base.files import atomic_write, display_path, require_known_format, writing_to
 from runner.store.history import read_history
 from runner.store.run_folder import CHECKPOINTS
 
@@ -92,7 +92,7 @@ def read(path: Path) -> dict[str, Any]:
             whole = archive.testzip() is None
         state = torch.load(path, map_location="cpu", weights_only=True) if whole else None
     except (PermissionError, MemoryError) as error:
-        raise ConfigError(f"{shown(path)} cannot be read: {error!r}.") from None
+        raise ConfigError(f"{display_path(path)} cannot be read: {error!r}.") from None
     except Exception:
         state = None
     if isinstance(state, dict) and isinstance(state.get("format"), int):
@@ -100,7 +100,7 @@ def read(path: Path) -> dict[str, Any]:
         intact = "shards" not in state or state["shards"] == _digests(shards_of(path))
         if intact and state.keys() >= {"step", "run", "engine"}:
             return _unpack(state)  # type: ignore[no-any-return]
-    raise Damaged(f"{shown(path)} is damaged, or is not a checkpoint.")
+    raise Damaged(f"{display_path(path)} is damaged, or is not a checkpoint.")
 
 
 def usable_steps(folder: Path) -> Iterator[int]:
@@ -110,7 +110,9 @@ def usable_steps(folder: Path) -> Iterator[int]:
         try:
             read(path)
             if step > rows:
-                raise Damaged(f"{shown(path)} is ahead of metrics.jsonl, which ends at {rows:,}.")
+                raise Damaged(
+                    f"{display_path(path)} is ahead of metrics.jsonl, which ends at {rows:,}."
+                )
         except Damaged as error:
             console.warn(f"{error} Going back to what was saved before it.")
         else:

@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from runner.base.errors import ConfigError, WriteError
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.training.devices import map_tensors
 
 _BY_ROWS = (Shard(0),)
@@ -76,7 +76,7 @@ def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) ->
             load(tensors, storage_reader=_Reader(folder), no_dist=True)
     except CheckpointException as error:
         raise ConfigError(
-            f"{shown(folder)} cannot be read: {_cause(error)}.",
+            f"{display_path(folder)} cannot be read: {_cause(error)}.",
             "Every process must see the run's folder.",
         ) from None
     return filled

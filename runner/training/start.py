@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from runner.base import console
-from runner.base.files import shown, writing_to
+from runner.base.files import display_path, writing_to
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.store.history import copy_history
@@ -30,7 +30,7 @@ def find_starts(
         if (newest := max(set.union(*saved), default=0)) > steps[0]:
             behind = next(job for job, own in zip(jobs, saved, strict=True) if newest not in own)
             console.warn(
-                f"{shown(behind.folder)} has no checkpoint of step {newest:,}, so its stack "
+                f"{display_path(behind.folder)} has no checkpoint of step {newest:,}, so its stack "
                 f"goes back to step {steps[0]:,}."
             )
     else:
@@ -64,7 +64,7 @@ def take_up(
             run.recorder.save()
             copy_history(parent.folder, folder, run.first_step)
     elif run.first_step and not parent:
-        console.say(f"Continuing {shown(folder)} after step {run.first_step:,}.")
+        console.say(f"Continuing {display_path(folder)} after step {run.first_step:,}.")
     run.recorder.open(services.wandb)
     # A branch's first checkpoint frees it from its parent.
     run.save(engine, feed)

@@ -9,7 +9,7 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, WriteError, first_line, refusing_exit
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
@@ -281,7 +281,7 @@ def _introduce(run: Run, data: Data, placement: Placement) -> None:
     console.say(introduce(run.job, run.schedules, data, placement))
     warnings = [notice.text for notice in run.job.notices]
     if run.parent:
-        console.say(f"Branching from {shown(run.parent.folder)} after step {run.step:,}.")
+        console.say(f"Branching from {display_path(run.parent.folder)} after step {run.step:,}.")
         warnings += run.parent.warnings
     for warning in warnings:
         console.warn(warning)

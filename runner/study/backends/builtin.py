@@ -28,8 +28,8 @@ from runner.store.results import Result, collect, ours
 from runner.store.run_folder import require_same_data
 from runner.store.summary import Summary
 from runner.study.backends.base import Ending, Trainer, refuse_swept, refuse_timeout
-from runner.sweep.host import Wrapper
-from runner.sweep.vetting import distinct, warn_once
+from runner.sweep.job_checks import distinct, warn_once
+from runner.sweep.launch_context import Wrapper
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class StudyTrainer(Trainer):
         for job in jobs:
             _require_tunable(job)
 
-        from runner.sweep.rounds import Sweep
+        from runner.sweep.driver import Sweep
 
         self._sweep = Sweep(self._composer, ["study", *request.words])
         self._jobs = jobs = distinct(self._checked(jobs))

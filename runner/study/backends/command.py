@@ -11,7 +11,7 @@ from pathlib import Path
 from runner.analysis.answer import Trial
 from runner.base import console
 from runner.base.errors import ConfigError, show
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.overrides import filled
 from runner.hydra_app.grammar import as_typed
 from runner.importers.column_names import called
@@ -104,7 +104,7 @@ class CommandTrainer(FreeKeys):
         text = f"Run {line.folder} failed: {line.error}"
         if not self._shown_a_failure:
             last = [row[:300] for row in output.strip().splitlines()[-_LINES_SHOWN:]]
-            text += "\n  ".join([f"\nThe end of {shown(ended.folder / OUTPUT)}:", *last])
+            text += "\n  ".join([f"\nThe end of {display_path(ended.folder / OUTPUT)}:", *last])
         console.warn(text)
         self._shown_a_failure = True
 

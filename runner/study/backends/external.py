@@ -8,7 +8,7 @@ from typing import Any
 
 from runner.analysis.answer import Trial
 from runner.analysis.findings import Contender, test_twin
-from runner.base.errors import Abandoned, ConfigError, show
+from runner.base.errors import ConfigError, FailFast, show
 from runner.base.files import absolute
 from runner.base.metrics import direction
 from runner.config.job import read_section
@@ -16,7 +16,7 @@ from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, tuning_met
 from runner.hydra_app.grammar import expand, single_value, swept_keys, tidy
 from runner.importers.column_names import plain_metric
 from runner.schema.keys import integer, positive, read_value, text
-from runner.store.run_folder import CHARTER, locked
+from runner.store.run_folder import STUDY_PLAN, locked
 from runner.study.backends.base import Ending, Trainer, refuse_swept
 from runner.study.journal import JOURNAL, Journal, Line
 from runner.study.store import read_charter
@@ -81,7 +81,7 @@ class FreeKeys(Trainer):
         entries = {contender.identity: entry for entry, contender in enumerate(self.contenders)}
         for path in (path for folder in folders for path in sorted(folder.rglob(JOURNAL))):
             if (
-                not (path.parent / CHARTER).exists()
+                not (path.parent / STUDY_PLAN).exists()
                 or read_charter(path.parent).command == self.command
             ):
                 for line in Journal(path.parent).lines.values():
@@ -105,7 +105,7 @@ class FreeKeys(Trainer):
     def _told(self, trial: Trial, line: Line) -> Iterator[tuple[Trial, Ending]]:
         yield trial, _ending(line)
         if line.status == "failed" and self._sweep.fail_fast:
-            raise Abandoned
+            raise FailFast
 
 
 def _ending(line: Line) -> Ending:

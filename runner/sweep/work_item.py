@@ -11,19 +11,19 @@ from runner.stacking.stacked import assemble
 from runner.store.run_folder import previous_run
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import Unit
-from runner.sweep.host import Wrapper
+from runner.sweep.launch_context import Wrapper
 from runner.training import devices
 from runner.training.services import Services
 from runner.training.train import train
 
 # For each job that was attempted, by its number: its summary, or None if it failed.
-Endings = dict[int, Summary | None]
+Outcomes = dict[int, Summary | None]
 # And, if a failure has spoiled this process's GPU, the runs that are left for another process.
-Performed = tuple[Endings, list["Assignment"] | None]
+Performed = tuple[Outcomes, list["WorkItem"] | None]
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkItem:
     """A unit's jobs, as a worker gets them."""
 
     jobs: dict[int, Job]
@@ -35,9 +35,9 @@ class Assignment:
         performed: Performed = self.wrapper(partial(self._train, services))
         return performed
 
-    def apart(self, numbers: Iterable[int]) -> list["Assignment"]:
+    def apart(self, numbers: Iterable[int]) -> list["WorkItem"]:
         """These of its runs, each on its own."""
-        return [Assignment({n: self.jobs[n]}, None, self.wrapper) for n in numbers]
+        return [WorkItem({n: self.jobs[n]}, None, self.wrapper) for n in numbers]
 
     def _train(self, services: Services) -> Performed:
         jobs = list(self.jobs.values())
@@ -55,7 +55,7 @@ class Assignment:
                 console.warn(f"{len(jobs)} runs that trained together go on alone: {reason}")
             if _spoiled(services):
                 return {}, self.apart(self.jobs)
-        endings: Endings = {}
+        endings: Outcomes = {}
         for number, job in self.jobs.items():
             if services.stopping():
                 break

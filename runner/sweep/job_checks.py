@@ -1,4 +1,4 @@
-"""Checking every job of a sweep before the first one trains. torch is imported only by `vet`."""
+"""Checking every job of a sweep before the first one trains. Importing this loads no torch."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def require_comparable(jobs: Sequence[Job]) -> None:
         )
 
 
-def vet(job: Job, services: "Services", strict: bool = False, here: bool = True) -> Job:
+def check_with_data(job: Job, services: "Services", strict: bool = False, here: bool = True) -> Job:
     """Find the mistakes that need its data, and how long it is.
 
     If a user's code raises, the job gets no steps: it fails when its turn comes, and the rest

@@ -16,7 +16,7 @@ class Host:
     """This one has no wishes: runs get numbered folders, and train as they are."""
 
     # Why every run must train alone and in this process, if it must.
-    solitary: str | None = None
+    in_process: str | None = None
 
     def __init__(self, folder: Path, slurm: dict[str, Any] | None = None) -> None:
         """`slurm` has the launcher's keys, if the runs train there."""

@@ -8,20 +8,20 @@ from functools import partial
 import torch
 
 from runner.base import console
-from runner.base.errors import Abandoned
+from runner.base.errors import FailFast
 from runner.config.experiment import experiment_of
 from runner.config.job import Job
 from runner.store.results import Excluded, Result, read_result
 from runner.store.run_folder import locked, previous_run, require_same_data
 from runner.store.sweep_manifest import Manifest, Unit
-from runner.sweep.announcing import announce
-from runner.sweep.assignments import Assignment, Endings
-from runner.sweep.cluster import Cluster, require_no_jobs
-from runner.sweep.host import Host
-from runner.sweep.layout import earlier_manifest, lay_out
+from runner.sweep.job_checks import check_with_data, distinct, named
+from runner.sweep.launch_context import LaunchContext
 from runner.sweep.planning import plan
-from runner.sweep.vetting import distinct, named, vet
-from runner.sweep.workers import Workers
+from runner.sweep.progress import announce
+from runner.sweep.run_folders import assign_folders, earlier_manifest
+from runner.sweep.slurm import Cluster, require_no_jobs
+from runner.sweep.work_item import Outcomes, WorkItem
+from runner.sweep.worker_pool import Workers
 from runner.training.devices import gpus
 from runner.training.loaded import by_data
 from runner.training.services import Services
@@ -30,7 +30,7 @@ from runner.training.services import Services
 class Sweep(ExitStack):
     """Use it in a `with`. Its folder's lock, its workers and its data last from round to round."""
 
-    def __init__(self, host: Host, command: Sequence[str] = ()) -> None:
+    def __init__(self, host: LaunchContext, command: Sequence[str] = ()) -> None:
         """`command` is the words after `python -m runner`, for the record."""
         super().__init__()
         self.services = Services()
@@ -51,14 +51,18 @@ class Sweep(ExitStack):
         """
         processes, folder = self.services.processes, self._host.folder
         with processes.together():
-            jobs = [vet(job, self.services) if job.steps is None else job for job in jobs]
+            jobs = [
+                check_with_data(job, self.services) if job.steps is None else job for job in jobs
+            ]
             new = named(distinct(jobs))
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
-                lay_out(new, self._host, processes.lead(partial(earlier_manifest, folder)), whole)
+                assign_folders(
+                    new, self._host, processes.lead(partial(earlier_manifest, folder)), whole
+                )
                 self.lock()
                 self._manifest = processes.lead(partial(earlier_manifest, folder))
-            placed = lay_out(new, self._host, self._manifest, whole)
+            placed = assign_folders(new, self._host, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
         return [numbers[experiment_of(job).identity] for job in jobs]
@@ -106,13 +110,13 @@ class Sweep(ExitStack):
             # Runs that an earlier round or command packed stay as they were.
             numbers, launcher = manifest.unpacked(self.jobs), self._host.slurm
             units, workers, lines, notes = plan(
-                self.jobs, numbers, self.services, self._host.solitary, launcher, spread
+                self.jobs, numbers, self.services, self._host.in_process, launcher, spread
             )
             if not manifest.units:
                 manifest.workers = workers
                 if workers > 1:
                     manifest.threads = max(1, torch.get_num_threads() // workers)
-            manifest.solitary, manifest.slurm = bool(self._host.solitary), launcher
+            manifest.in_process, manifest.slurm = bool(self._host.in_process), launcher
             self._save(units)
         return [*lines, *[f"{manifest.workers} workers."] * (manifest.workers > 1), *notes]
 
@@ -137,7 +141,7 @@ class Sweep(ExitStack):
         with self.services.processes.together():
             return self.services.processes.lead(look)
 
-    def train(self, left: Mapping[int, int]) -> Generator[Endings]:
+    def train(self, left: Mapping[int, int]) -> Generator[Outcomes]:
         """Continue broken runs, retry failed ones and start the rest. Yields as each unit ends."""
         jobs, self.jobs = self.jobs, {}
         first, waiting = next(iter(jobs.values())), []
@@ -150,7 +154,7 @@ class Sweep(ExitStack):
                 if left.keys() & runs:
                     stack = unit if unit.stacked and together else None
                     wrapper = self._host.wrapper(jobs[runs[0]])
-                    waiting.append(Assignment({n: jobs[n] for n in runs}, stack, wrapper))
+                    waiting.append(WorkItem({n: jobs[n] for n in runs}, stack, wrapper))
         waiting, failed = by_data(waiting, lambda unit: next(iter(unit.jobs.values()))), False
         with closing(self._perform(waiting, first.sweep.workers)) as units:
             for endings in units:
@@ -160,9 +164,9 @@ class Sweep(ExitStack):
                     waiting.clear()
         self.services.stop.raise_if_requested()
         if failed:
-            raise Abandoned
+            raise FailFast
 
-    def _perform(self, waiting: list[Assignment], asked: int | None) -> Generator[Endings]:
+    def _perform(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
         if self._host.slurm:
             yield from Cluster(self._host.slurm, self._host.folder).perform(waiting)
             return
@@ -172,7 +176,7 @@ class Sweep(ExitStack):
         # A sweep may be resumed on a smaller machine.
         count = asked or min(manifest.workers, gpus() or max(1, available // threads))
         busy = min(count, len(waiting))
-        if busy > 1 and not (self._workers or manifest.solitary or services.processes.size > 1):
+        if busy > 1 and not (self._workers or manifest.in_process or services.processes.size > 1):
             each = min(threads, max(1, available // busy))
             services.wandb.load(next(iter(waiting[0].jobs.values())).logger)
             self._workers = self.enter_context(closing(Workers(count, each, services)))

@@ -14,7 +14,7 @@ import torch
 from runner.base import console
 from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
-from runner.sweep.assignments import Assignment, Endings
+from runner.sweep.work_item import Outcomes, WorkItem
 from runner.training.devices import gpus
 from runner.training.services import Services
 
@@ -27,10 +27,10 @@ class Workers:
         # By index, which chooses the GPU.
         self._hired: dict[int, tuple[Any, Connection]] = {}
 
-    def perform(self, waiting: list[Assignment]) -> Iterator[Endings]:
+    def perform(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
         """Takes from `waiting` until it is empty, so clearing that list starts nothing more."""
         stop, failure = self._services.stop, None
-        busy: dict[Connection, tuple[int, Assignment]] = {}
+        busy: dict[Connection, tuple[int, WorkItem]] = {}
 
         def assign(index: int) -> None:
             if waiting and not (stop.requested or failure):

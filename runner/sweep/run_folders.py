@@ -7,17 +7,19 @@ from pathlib import Path
 
 from runner.base import ranks
 from runner.base.errors import ConfigError
-from runner.base.files import shown
+from runner.base.files import display_path
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job
 from runner.store.run_folder import MANIFEST, is_run, previous_run
 from runner.store.sweep_manifest import Manifest, list_job, read_manifest
-from runner.sweep.host import Host
+from runner.sweep.launch_context import LaunchContext
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."
 
 
-def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) -> dict[int, Job]:
+def assign_folders(
+    jobs: Sequence[Job], host: LaunchContext, manifest: Manifest, whole: bool
+) -> dict[int, Job]:
     """Add the jobs to the manifest. Earlier jobs keep their numbers, and new ones follow.
 
     If they are the `whole` sweep, they must include every earlier job.
@@ -41,7 +43,7 @@ def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) ->
             pairs = [(lost.sized(job.examples, job.tokens), job) for job in new]
             changes = min((experiment_of(a).changes(experiment_of(b)) for a, b in pairs), key=len)
             raise ConfigError(
-                f"{shown(host.folder)} holds another sweep. This one lacks its run "
+                f"{display_path(host.folder)} holds another sweep. This one lacks its run "
                 f"{manifest.runs[number].folder}, and the nearest job differs in:\n"
                 f"{list_changes(changes)}",
                 _ELSEWHERE,
@@ -58,9 +60,9 @@ def lay_out(jobs: Sequence[Job], host: Host, manifest: Manifest, whole: bool) ->
 
 def earlier_manifest(folder: Path) -> Manifest:
     if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{shown(folder)} is a file, not a folder.", _ELSEWHERE)
+        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
     if is_run(folder):
-        raise ConfigError(f"{shown(folder)} holds a single run.", _ELSEWHERE)
+        raise ConfigError(f"{display_path(folder)} holds a single run.", _ELSEWHERE)
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
     # Two sweeps may go into folders of one name, and must not share a wandb group.

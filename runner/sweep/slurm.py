@@ -16,13 +16,13 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, Stopped
-from runner.base.files import read_record, shown, write_json, writing_to
+from runner.base.files import display_path, read_record, write_json, writing_to
 from runner.base.signals import Stop
 from runner.config.job import Job
 from runner.store.run_folder import is_run, previous_run, write_config
 from runner.store.summary import Summary, read_summary
-from runner.sweep.assignments import Assignment, Endings
-from runner.sweep.workers import Workers
+from runner.sweep.work_item import Outcomes, WorkItem
+from runner.sweep.worker_pool import Workers
 from runner.tracking.recorder import Recorder
 from runner.training.services import Services
 
@@ -53,7 +53,7 @@ class Cluster:
         self._arrays: dict[str, list[list[int]]] = {}
         self._ids: dict[Ticket, str] = {}
 
-    def perform(self, waiting: list[Assignment]) -> Iterator[Endings]:
+    def perform(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
         """Submit those that no earlier command's job is training, and wait for them all."""
         self._arrays = _submitted(self._folder)
         jobs = {number: job for unit in waiting for number, job in unit.jobs.items()}
@@ -81,7 +81,7 @@ class Cluster:
 
     def _watch(
         self, watched: dict[Ticket, list[int]], jobs: Mapping[int, Job]
-    ) -> Iterator[Endings]:
+    ) -> Iterator[Outcomes]:
         began = time.monotonic()
         try:
             while watched:
@@ -99,7 +99,7 @@ class Cluster:
                 line = _scancel(self._ids[ticket] for ticket in watched)
                 console.say(f"SLURM's jobs go on. To stop them: {line}")
 
-    def _submit(self, units: Sequence[Assignment]) -> dict[Ticket, list[int]]:
+    def _submit(self, units: Sequence[WorkItem]) -> dict[Ticket, list[int]]:
         import submitit
 
         tag, keys = secrets.token_hex(4), dict(self._keys)
@@ -143,7 +143,7 @@ class Cluster:
             cause = f"SLURM job {number} ended before the run did"
             summary = replace(summary or Recorder(job, None).summary, status="failed", error=cause)
             summary.write(job.folder)
-        logs = shown(Path(str(self._logs).replace("%j", number)))
+        logs = display_path(Path(str(self._logs).replace("%j", number)))
         console.report(
             RunnerError(f"{job.name}: {summary.error}", f"Its job's logs are in {logs}.")
         )
@@ -154,7 +154,7 @@ def require_no_jobs(folder: Path) -> None:
     """Before a sweep's runs train anywhere but on SLURM."""
     if shutil.which("squeue") and (queued := _queued(_submitted(folder))):
         raise ConfigError(
-            f"SLURM still has {console.count(len(queued), 'job')} of {shown(folder)}.",
+            f"SLURM still has {console.count(len(queued), 'job')} of {display_path(folder)}.",
             f"Wait for them, or end them: {_scancel(queued.values())}",
         )
 
@@ -199,11 +199,11 @@ def _queue() -> list[str]:
 class _Errand:
     """What a job does. If it is requeued it does the same again, and its runs continue."""
 
-    unit: Assignment
+    unit: WorkItem
 
     def __call__(self) -> None:
         services = Services(stop=Stop.under_launcher())
-        endings: Endings = {}
+        endings: Outcomes = {}
         with services.stop.deferring(), suppress(Stopped):
             endings, rest = self.unit.perform(services)
             with closing(Workers(1, torch.get_num_threads(), services)) as workers:
