@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ def run(*overrides: str) -> dict[str, Any]:
     from runner.api.launch import launch_run
     from runner.api.preserve_global_state import as_guest
     from runner.base.errors import ConfigError
-    from runner.base.files import json_safe
     from runner.hydra_app.request import Request
-    from runner.store.summary import read_summary
+    from runner.store.summary import read_run_result
 
     request = Request(list(overrides))
     if request.sweeps:
@@ -26,7 +24,7 @@ def run(*overrides: str) -> dict[str, Any]:
     with as_guest():
         launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
-    return {**json_safe(asdict(read_summary(folder))), "folder": str(folder)}
+    return dict(read_run_result(folder))
 
 
 def run_sweep(*overrides: str) -> dict[str, Any]:

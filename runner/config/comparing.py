@@ -5,7 +5,6 @@ from collections.abc import Collection
 from runner.base.errors import ConfigError, suggest
 from runner.base.metrics import direction
 from runner.config.experiment import within
-from runner.config.roles import LATER
 from runner.config.sections import CompareKeys
 
 # In `compare.by`: the number of examples that a run sees.
@@ -26,7 +25,7 @@ def sign_of(keys: CompareKeys) -> int:
 def require_known_keys(keys: CompareKeys, known: Collection[str]) -> None:
     for name, listed in (("tune", keys.tune), ("by", keys.by or ())):
         for key in listed:
-            always = key in (*CompareKeys().tune, *LATER) or (name, key) == ("by", BUDGET)
+            always = key in CompareKeys().tune or (name, key) == ("by", BUDGET)
             if not always and not any(within(other, [key]) for other in known):
                 raise ConfigError(
                     f"compare.{name} holds {key}, which is not a key of any run's experiment.",

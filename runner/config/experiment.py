@@ -9,7 +9,8 @@ from typing import Any
 from runner.base.errors import show
 from runner.config.groups import LAYER_DECAY
 from runner.config.job import Job
-from runner.config.roles import EXAMPLES, LATER, Role, keys_with
+from runner.config.roles import EXAMPLES, Role, keys_with
+from runner.config.sections import TrainerKeys
 from runner.schedules.phases import Phase
 from runner.schedules.pieces import Piece
 from runner.schedules.units import Counted, Duration, Rate
@@ -60,7 +61,7 @@ def experiment_of(job: Job) -> Experiment:
         if f"trainer.{name}" not in _LEFT_OUT:
             values[f"trainer.{name}"] = value
     if not job.trainer.watches:
-        values |= {key: LATER[key] for key in ("trainer.monitor", "trainer.monitor_mode")}
+        values |= {"trainer.monitor": TrainerKeys.monitor, "trainer.monitor_mode": None}
     if job.layer_decay:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
     for key in _idle_rates(job):
@@ -85,10 +86,6 @@ def experiment_of(job: Job) -> Experiment:
     values |= dict.fromkeys(keys_with(Role.LENGTH), timeline.total_steps)
     values |= dict.fromkeys(keys_with(Role.UPDATE_SIZE), timeline.examples_per_update)
     values["trainer.eval_every"] = timeline.between_evaluations(job.trainer.eval_every)
-    ours = {"trainer", *(part.path for part in job.parts if part.built_in)}
-    for key, default in LATER.items():
-        if key.partition(".")[0] in ours and key in values and values[key] == default:
-            del values[key]
     return Experiment(spelled, {k: json.dumps(value, default=str) for k, value in values.items()})
 
 

@@ -30,6 +30,8 @@ PARTS = ("data", "model", "task", "optimizer", "scheduler")
 _SECTIONS: tuple[str, ...] = (*PARTS, "trainer", "logger", "param_groups", "callbacks")
 _SECTIONS += ("sweep", "compare", "study", "limits", "metrics")
 TOP_LEVEL = {*keys_of(TopKeys), *_SECTIONS}
+# Raise it in a release that changes a default or a meaning: see store/migrate/configs.py.
+CONFIG_FORMAT = 2
 
 T = TypeVar("T")
 
@@ -48,6 +50,8 @@ class Origin:
     working_folder: str = ""
     # Where the run was first written.
     folder: str = ""
+    # The command takes the defaults that went with this format.
+    config_format: int = CONFIG_FORMAT
 
     @property
     def uses_own_folder(self) -> bool:

@@ -28,22 +28,6 @@ EXAMPLES = "training examples"
 # Nor is this, which joins the data's keys where they gave different data.
 FINGERPRINT = "data.fingerprint"
 
-# Keys that the first release lacked. At these values they leave an experiment what it was there.
-LATER = {
-    "trainer.drop_last": False,
-    "trainer.sampler": None,
-    "trainer.ema": None,
-    "trainer.monitor": "val/loss",
-    "trainer.monitor_mode": None,
-    "trainer.select": "last",
-    "trainer.early_stopping": None,
-    "task.ignore_index": -100,
-    "task.class_weights": None,
-    "task.label_smoothing": 0,
-    "model.channel_axis": None,
-    "data.pixels": None,
-}
-
 # A section's row holds for all its keys. A key with no row is of the experiment, and no more.
 _TABLE = {
     Role.FREE: (

@@ -23,6 +23,7 @@ from runner.hydra_app.compose import (
     result_of,
     typed,
 )
+from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.sweep.job_checks import check_with_data, require_comparable
 from runner.sweep.launch_context import LaunchContext, Wrapper, moved
 
@@ -39,6 +40,7 @@ class Composer(LaunchContext):
         folder = folder_at(master, "hydra.sweep.dir")
         super().__init__(folder, _slurm_keys(master, folder))
         self._context, self._master = context, master
+        self._old_job = old_job_in(folder)
         # These settings of Hydra's work on one job at a time.
         keys = ("hydra.callbacks", "hydra.job.chdir", "hydra.output_subdir")
         self.in_process = next((f"{k} is set" for k in keys if OmegaConf.select(master, k)), None)
@@ -83,7 +85,7 @@ class Composer(LaunchContext):
             return moved(job, folder)
         kept = ("name", "data_fingerprint", "steps", "notices")
         known = {name: getattr(job, name) for name in kept}
-        placed = make_job(config, flags_of(self._context), folder)
+        placed = self._job(config, folder)
         return replace(placed.sized(job.examples, job.tokens), **known)
 
     def wrapper(self, job: Job) -> Wrapper:
@@ -105,11 +107,14 @@ class Composer(LaunchContext):
         with open_dict(config):
             config.hydra.job.id = config.hydra.job.num = 0
         try:
-            job = make_job(config, flags_of(self._context), self.folder / "0")
+            job = self._job(config, self.folder / "0")
         except ConfigError as error:
             return self._without(overrides, error)
         self._configs[tuple(job.origin.overrides)] = config
         return job
+
+    def _job(self, config: DictConfig, folder: Path) -> Job:
+        return keep_old_defaults(make_job(config, flags_of(self._context), folder), self._old_job)
 
     def _without(self, overrides: list[str], error: ConfigError) -> Job:
         """The job without the key that it does not have. Any other mistake is raised."""

@@ -12,6 +12,7 @@ from runner.base.errors import FailFast
 from runner.base.signals import PREEMPTION, Stop
 from runner.config.job import Job
 from runner.hydra_app.compose import folder_at, make_job
+from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.store.run_folder import MANIFEST
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import read_manifest
@@ -46,6 +47,7 @@ def _job(flags: list[str], config: DictConfig) -> Job:
     OmegaConf.set_readonly(whole.hydra, False)
     OmegaConf.copy_cache(config, whole)
     job, sweep_folder = make_job(whole, flags, folder), folder_at(whole, "hydra.sweep.dir")
+    job = keep_old_defaults(job, old_job_in(sweep_folder))
     job = replace(job, name=" ".join(job.origin.overrides), wandb_group=sweep_folder.name)
     if not (sweep_folder / MANIFEST).exists():
         return job

@@ -21,6 +21,7 @@ from runner.hydra_app.external_launcher import train_elsewhere
 from runner.hydra_app.grammar import check_sweeps, expand, parse, single_value, tidy
 from runner.hydra_app.source import ConfigFolder
 from runner.schema.keys import integer, read_value
+from runner.store.old_defaults import keep_old_defaults, old_job_in
 
 T = TypeVar("T")
 
@@ -85,7 +86,8 @@ class Request:
         check_sweeps(list(map(parse, self.flags.overrides)), RunMode.RUN)
         self.config.hydra.mode = RunMode.RUN
         folder = self.folder("hydra.run.dir")
-        return make_job(self.config, self.loader.flags, folder.parent / (folder.name + suffix))
+        job = make_job(self.config, self.loader.flags, folder.parent / (folder.name + suffix))
+        return keep_old_defaults(job, old_job_in(job.folder))
 
     def run(self, job: Job, work: Callable[[Job], Any]) -> Any:
         """Call `work` as Hydra calls the function of a lone run."""

@@ -1,5 +1,6 @@
 """A run's folder. It belongs to one experiment, and to one process at a time."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +14,13 @@ from runner.base.errors import ConfigError, show
 from runner.base.files import display_path, write_text, writing_to
 from runner.base.text import read_text
 from runner.config.experiment import experiment_of, list_changes
-from runner.config.job import Job, read_job
+from runner.config.job import CONFIG_FORMAT, Job, read_job
 from runner.config.roles import Role, keys_with
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import LOADER, require_within_limits
 from runner.store import history, summary
+from runner.store.migrate import require_known_format
+from runner.store.migrate.configs import upgrade_config
 from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
@@ -35,7 +38,9 @@ _ELSEWHERE = "Use another folder (hydra.run.dir=...), or leave that key out to g
 
 def dump_config(config: dict[str, Any]) -> str:
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
-    return yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(config, Dumper=dumper, sort_keys=False, allow_unicode=True)
+    # In a comment, so that the text remains a config that Hydra takes.
+    return f"# format: {CONFIG_FORMAT}\n{text}"
 
 
 def parse_config(text: str, source: Path) -> dict[str, Any]:
@@ -48,7 +53,10 @@ def parse_config(text: str, source: Path) -> dict[str, Any]:
         config = None
     if not isinstance(config, dict):
         raise ConfigError(f"{source} does not hold a run's config.")
-    return config
+    stated = re.search(r"^# format: (\d{1,9})\s*$", text, re.MULTILINE)
+    format = int(stated[1]) if stated else 1
+    require_known_format(source, format, CONFIG_FORMAT)
+    return upgrade_config(config, format)
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

@@ -8,13 +8,15 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypedDict, cast
 
-from runner.base.errors import ConfigError
-from runner.base.files import known_fields, read_record, write_json
+from annotated_types import Gt
+
+from runner.base.files import json_safe
 from runner.config.job import Origin
+from runner.store.migrate import current_format
+from runner.store.records import read_record, write_record
 
-FORMAT = 1
 NAME = "summary.json"
 
 Status = Literal["running", "completed", "diverged", "interrupted", "failed"]
@@ -24,7 +26,7 @@ Status = Literal["running", "completed", "diverged", "interrupted", "failed"]
 class Summary:
     """docs/outputs.md describes each field."""
 
-    format: int = FORMAT
+    format: int = current_format(NAME)
     status: Status = "running"
     steps: int = 0
     planned_steps: int | None = None
@@ -42,7 +44,7 @@ class Summary:
     timing: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     device: str | None = None
-    processes: int = 1
+    processes: Annotated[int, Gt(0)] = 1
     threads: int | None = None
     stack: dict[str, int] | None = None
     examples_per_second: float | None = None
@@ -59,29 +61,49 @@ class Summary:
         return self.status in ("completed", "diverged")
 
     def write(self, folder: Path) -> None:
-        write_json(folder / NAME, asdict(self))
+        write_record(folder / NAME, self)
+
+
+class RunResult(TypedDict):
+    """What `runner.run` returns: the fields of summary.json, and the run's folder."""
+
+    format: int
+    status: Status
+    steps: int
+    planned_steps: int | None
+    selected_step: int | None
+    examples_per_update: int | None
+    tokens_per_example: int | None
+    seed: int
+    metrics: dict[str, float | None]
+    error: str | None
+    train_examples: int | None
+    data_fingerprint: str | None
+    examples_seen: int
+    planned_examples: int | None
+    timing: dict[str, Any]
+    versions: dict[str, str]
+    device: str | None
+    processes: int
+    threads: int | None
+    stack: dict[str, int] | None
+    examples_per_second: float | None
+    peak_memory_bytes: int | None
+    git_commit: str | None
+    origin: dict[str, Any]
+    changes: list[dict[str, Any]]
+    kept_checkpoints: list[int]
+    parent: dict[str, Any] | None
+    wandb: dict[str, Any] | None
+    folder: str
+
+
+def read_run_result(folder: Path) -> RunResult:
+    return cast(RunResult, {**json_safe(asdict(read_summary(folder))), "folder": str(folder)})
 
 
 def read_summary(folder: Path) -> Summary:
-    record = read_record(folder / NAME, FORMAT)
-    try:
-        summary = Summary(**known_fields(Summary, record))
-        summary.origin = Origin(**known_fields(Origin, record.get("origin", {})))
-        counts = [summary.planned_steps, summary.train_examples, summary.planned_examples]
-        counts.append(summary.tokens_per_example)
-        whole = (
-            record["status"] in get_args(Status)
-            and isinstance(record["steps"], int)
-            and isinstance(summary.data_fingerprint, str | None)
-            and summary.processes >= 1
-            and all(isinstance(count, int | None) for count in counts)
-            and all(isinstance(value, int | float | None) for value in summary.metrics.values())
-        )
-    except (TypeError, KeyError, AttributeError):
-        whole = False
-    if not whole:
-        raise ConfigError(f"{folder / NAME} is not a run's summary.")
-    return summary
+    return read_record(folder / NAME, Summary, required=("status", "steps"))
 
 
 def now() -> str:

@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from runner.base.errors import ConfigError
-from runner.base.files import absolute, known_fields, read_record, write_json
+from annotated_types import MinLen
+
+from runner.base.files import absolute
 from runner.config.job import Job, Origin, read_job
+from runner.store.records import read_record, write_record
 from runner.store.run_folder import MANIFEST, dump_config, parse_config
-
-FORMAT = 1
 
 # How a stack makes an update: by calling the model, or from a recording, which may be compiled.
 Form = Literal["called", "recorded", "compiled"]
@@ -43,12 +43,11 @@ class Unit:
 
 @dataclass
 class Manifest:
-    format: int = FORMAT
     # The words after `python -m runner`.
     command: list[str] = field(default_factory=list)
     # For wandb.
     group: str = ""
-    runs: list[StoredJob] = field(default_factory=list)
+    runs: Annotated[list[StoredJob], MinLen(1)] = field(default_factory=list)
     processes: int = 1
     units: list[Unit] = field(default_factory=list)
     workers: int = 1
@@ -64,15 +63,16 @@ class Manifest:
         return [number for number in numbers if number not in packed]
 
     def jobs(self, folder: Path, processes: int) -> list[Job]:
-        return [self._job(folder, listed, processes) for listed in self.runs]
+        return [self.job(number, folder, processes) for number in range(len(self.runs))]
 
-    def _job(self, folder: Path, listed: StoredJob, processes: int) -> Job:
+    def job(self, number: int, folder: Path, processes: int) -> Job:
+        listed = self.runs[number]
         known = {"origin": listed.origin, "name": listed.name, "wandb_group": self.group}
         config = parse_config(listed.config, folder / MANIFEST)
         return read_job(config, processes, folder=absolute(folder / listed.folder), **known)
 
     def write(self, folder: Path) -> None:
-        write_json(folder / MANIFEST, asdict(self))
+        write_record(folder / MANIFEST, self)
 
 
 def list_job(job: Job, sweep_folder: Path) -> StoredJob:
@@ -81,22 +81,4 @@ def list_job(job: Job, sweep_folder: Path) -> StoredJob:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    record = read_record(folder / MANIFEST, FORMAT)
-    try:
-        manifest = Manifest(**known_fields(Manifest, record))
-        manifest.runs = [
-            StoredJob(
-                str(run["folder"]),
-                str(run["name"]),
-                Origin(**known_fields(Origin, run["origin"])),
-                str(run["config"]),
-                int(run["updates"]),
-            )
-            for run in record["runs"]
-        ]
-        manifest.units = [Unit(**known_fields(Unit, unit)) for unit in record["units"]]
-    except (TypeError, KeyError, ValueError):
-        manifest = Manifest()
-    if not manifest.runs:
-        raise ConfigError(f"{folder / MANIFEST} is not the list of a sweep's runs.")
-    return manifest
+    return read_record(folder / MANIFEST, Manifest, required=("runs", "units"))

@@ -12,7 +12,7 @@ from runner.config.job import Job
 Wrapper = Callable[[Callable[[], Any]], Any]
 
 
-class Host:
+class LaunchContext:
     """This one has no wishes: runs get numbered folders, and train as they are."""
 
     # Why every run must train alone and in this process, if it must.

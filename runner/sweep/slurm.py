@@ -16,9 +16,10 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, Stopped
-from runner.base.files import display_path, read_record, write_json, writing_to
+from runner.base.files import display_path, writing_to
 from runner.base.signals import Stop
 from runner.config.job import Job
+from runner.store.records import read_record, write_record
 from runner.store.run_folder import is_run, previous_run, write_config
 from runner.store.summary import Summary, read_summary
 from runner.sweep.work_item import Outcomes, WorkItem
@@ -26,7 +27,7 @@ from runner.sweep.worker_pool import Workers
 from runner.tracking.recorder import Recorder
 from runner.training.services import Services
 
-SUBMITTED, FORMAT = "slurm.json", 1
+SUBMITTED = "slurm.json"
 
 # submitit's own names. Its other keys are SLURM's, and take a prefix.
 _GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
@@ -37,6 +38,13 @@ _MOST_SECONDS_BETWEEN_LOOKS = 30
 
 # A job: the tag that ends its array's name, and its index there.
 Ticket = tuple[str, int]
+
+
+@dataclass
+class _Submitted:
+    """slurm.json. For each array, by its tag: the runs of each of its jobs."""
+
+    arrays: dict[str, list[list[int]]]
 
 
 class Cluster:
@@ -105,7 +113,7 @@ class Cluster:
         tag, keys = secrets.token_hex(4), dict(self._keys)
         self._arrays[tag] = [list(unit.jobs) for unit in units]
         # First, so that no kill can leave a job that the next command does not know.
-        write_json(self._folder / SUBMITTED, {"format": FORMAT, "arrays": self._arrays})
+        write_record(self._folder / SUBMITTED, _Submitted(self._arrays))
         del keys["submitit_folder"]
         keys["name"] = f"{keys['name']}-{tag}"
         try:
@@ -165,7 +173,7 @@ def _scancel(numbers: Iterable[str]) -> str:
 
 def _submitted(folder: Path) -> dict[str, list[list[int]]]:
     path = folder / SUBMITTED
-    return read_record(path, FORMAT)["arrays"] if path.exists() else {}
+    return read_record(path, _Submitted).arrays if path.exists() else {}
 
 
 def _queued(tags: Collection[str]) -> dict[Ticket, str]:

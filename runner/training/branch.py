@@ -15,6 +15,7 @@ from runner.config.experiment import experiment_of, list_changes, within
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
 from runner.store.history import read_history
+from runner.store.migrate.configs import stable_keys
 from runner.store.run_folder import CHECKPOINTS, is_run, require_same_data, stored_job
 from runner.store.summary import read_summary
 from runner.training import checkpoints
@@ -76,7 +77,7 @@ def find_parent(job: Job, goes_on: bool = True) -> Parent:
             f"The rate jumps at the branch: step {step:,} used {last['lr']:.4g}, where this "
             f"schedule has {ours:.4g}. A schedule counts from step 1, not from the branch."
         )
-    keys = {key: value for key, value in theirs.resolved.items() if key != "seed"}
+    keys = {key: value for key, value in stable_keys(theirs.resolved).items() if key != "seed"}
     keys["branch_from"] = summary.parent["lineage"] if summary.parent else ""
     lineage = hashlib.sha256(json.dumps([keys, step], sort_keys=True).encode()).hexdigest()[:12]
     return Parent(folder, checkpoint, step, lineage, warnings)

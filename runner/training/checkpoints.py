@@ -14,8 +14,9 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.files import atomic_write, display_path, require_known_format, writing_to
+from runner.base.files import atomic_write, display_path, writing_to
 from runner.store.history import read_history
+from runner.store.migrate import require_known_format
 from runner.store.run_folder import CHECKPOINTS
 
 # Only a sharded checkpoint has format 2, so that earlier versions read all others.

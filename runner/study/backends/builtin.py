@@ -24,6 +24,7 @@ from runner.hydra_app.composer import Composer
 from runner.hydra_app.grammar import expand, single_value, swept_keys
 from runner.hydra_app.launching import hand_to_launcher, is_ours
 from runner.hydra_app.request import Request
+from runner.store.migrate.configs import stable_keys
 from runner.store.results import Result, collect, ours
 from runner.store.run_folder import require_same_data
 from runner.store.summary import Summary
@@ -215,7 +216,7 @@ def _data_follows_seed(job: Job) -> bool:
 def _identity(run: Result) -> str:
     chosen = ("seed", FINGERPRINT, *_CHOSEN.tune)
     keys = {key: value for key, value in run.experiment.resolved.items() if key not in chosen}
-    return json.dumps(keys, sort_keys=True)
+    return json.dumps(stable_keys(keys), sort_keys=True)
 
 
 def _contender(label: str, result: Result, swept: Sequence[str]) -> Contender:

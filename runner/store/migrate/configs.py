@@ -1,0 +1,102 @@
+"""Configs of earlier releases. A stored run keeps the behaviour that it was trained with."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Change:
+    """A key that is new, or whose default or meaning has changed."""
+
+    key: str
+    # The value that gives the old behaviour today.
+    old: Any
+    # Today's default.
+    new: Any
+    # How the old behaviour was written then, if the key existed. Where only the default has
+    # changed, this equals `old`.
+    was: Any = _ABSENT
+    # For a key of a part: a pattern for the `_target_` names that have it.
+    target: str = "*"
+    # The first config format (`config.job.CONFIG_FORMAT`) that has the change.
+    since: int = 2
+
+
+# Every new key of the experiment needs a line, and so does every change of a default or a meaning.
+CHANGES = (
+    Change("trainer.drop_last", old=False, new=False),
+    Change("trainer.sampler", old=None, new=None),
+    Change("trainer.ema", old=None, new=None),
+    Change("trainer.monitor", old="val/loss", new="val/loss"),
+    Change("trainer.monitor_mode", old=None, new=None),
+    Change("trainer.select", old="last", new="last"),
+    Change("trainer.early_stopping", old=None, new=None),
+    Change("task.ignore_index", old=-100, new=-100, target="runner.tasks.*"),
+    Change("task.class_weights", old=None, new=None, target="runner.tasks.*"),
+    Change("task.label_smoothing", old=0, new=0, target="runner.tasks.*"),
+    Change("model.channel_axis", old=None, new=None, target="runner.models.*"),
+    Change("data.pixels", old=None, new=None, target="runner.data.*"),
+)
+
+
+def upgrade_config(config: dict[str, Any], format: int) -> dict[str, Any]:
+    """A stored config of that format, with the values that mean today what it meant then."""
+    config = deepcopy(config)
+    for change, section, name in _changes_since(format, config):
+        if (name in section and section[name] == change.was) or (
+            name not in section and change.old != change.new
+        ):
+            section[name] = change.old
+    return config
+
+
+def with_old_defaults(
+    config: dict[str, Any], typed: Iterable[str], stored: dict[str, Any], format: int
+) -> dict[str, Any]:
+    """A config that was composed today, as its command meant it when `format` was current.
+
+    `typed` are the keys that the command sets. `stored` is an upgraded config of the folder that
+    the command is given for: a key which has another value there is left alone.
+    """
+    config, typed = deepcopy(config), set(typed)
+    theirs = {
+        c.key: section.get(name, c.new) for c, section, name in _changes_since(format, stored)
+    }
+    for change, section, name in _changes_since(format, config):
+        value = section.get(name, change.new)
+        by_default = value == change.new and change.key not in typed
+        meant_old = (by_default or value == change.was) and value != change.old
+        if meant_old and theirs.get(change.key, change.old) == change.old:
+            section[name] = change.old
+    return config
+
+
+def stable_keys(resolved: Mapping[str, str]) -> dict[str, str]:
+    """`Experiment.resolved` as the first release had it, for a digest that is stored."""
+    keys = dict(resolved)
+    for change in reversed(CHANGES):
+        target = json.loads(keys.get(f"{change.key.rpartition('.')[0]}._target_", '""'))
+        if keys.get(change.key) == json.dumps(change.old) and fnmatchcase(target, change.target):
+            if change.was is _ABSENT:
+                del keys[change.key]
+            else:
+                keys[change.key] = json.dumps(change.was)
+    return keys
+
+
+def _changes_since(
+    format: int, config: dict[str, Any]
+) -> Iterator[tuple[Change, dict[str, Any], str]]:
+    """Those that apply to this config, each with the section and the name of its key."""
+    for change in CHANGES:
+        path, _, name = change.key.rpartition(".")
+        section = config.get(path) if path else config
+        applies = change.since > format and isinstance(section, dict)
+        if applies and section and fnmatchcase(str(section.get("_target_")), change.target):
+            yield change, section, name
