@@ -37,6 +37,12 @@ def wandb_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell the difference."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
+@pytest.fixture(autouse=True)
 def empty_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     connection.cache_clear()

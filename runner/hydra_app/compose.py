@@ -9,7 +9,7 @@ from typing import Any
 
 from hydra import version
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus, run_job, setup_globals
+from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
@@ -28,13 +28,22 @@ KEEPS_LOGGING = ContextVar("keeps_logging", default=False)
 
 
 @contextmanager
-def resolving(config: DictConfig) -> Iterator[None]:
-    """Let `${hydra:...}` see this config, and put a failed interpolation in few words."""
+def _as_hydra_config(config: DictConfig) -> Iterator[None]:
+    """As `HydraConfig.set_config`, without its deep copy."""
     holder = HydraConfig.instance()
-    before = holder.cfg
-    holder.set_config(config)
+    before, holder.cfg = holder.cfg, config
     try:
         yield
+    finally:
+        holder.cfg = before
+
+
+@contextmanager
+def resolving(config: DictConfig) -> Iterator[None]:
+    """Let `${hydra:...}` see this config, and put a failed interpolation in few words."""
+    try:
+        with _as_hydra_config(config):
+            yield
     except MissingMandatoryValue as error:
         key = error.full_key
         raise ConfigError(f"{key} is required.", f"Add {key}=...") from None
@@ -42,9 +51,6 @@ def resolving(config: DictConfig) -> Iterator[None]:
         raise ConfigError(
             f"{error.full_key} cannot be resolved: {first_line(error)}", "Correct its ${...}."
         ) from None
-    finally:
-        holder.cfg = before
-        OmegaConf.set_readonly(config.hydra, False)
 
 
 def flags_of(context: HydraContext) -> list[str]:
@@ -116,7 +122,14 @@ def as_hydra_job(
     OmegaConf.update(config, key, str(folder).replace("${", "\\${"))
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    return run_job(lambda _: work(), config, key, None, context, not KEEPS_LOGGING.get())
+    settings, sets_logging = config.hydra, not KEEPS_LOGGING.get()
+    if settings.callbacks or settings.job.chdir or settings.job.env_set or settings.output_subdir:
+        return run_job(lambda _: work(), config, key, None, context, sets_logging)
+    # `run_job` would copy the config four times, for nobody to read.
+    with _as_hydra_config(config):
+        if sets_logging:
+            configure_log(settings.job_logging, settings.verbose)
+        return JobReturn(status=JobStatus.COMPLETED, _return_value=work())
 
 
 def result_of(returned: JobReturn) -> Any:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from itertools import accumulate, product
 from typing import Any
 
@@ -64,6 +65,7 @@ def _is_one_path(key: str, value: str) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def parse(word: str) -> Override:
     try:
         return OverridesParser.create().parse_override(word)

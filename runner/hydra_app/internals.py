@@ -1,7 +1,8 @@
 """Every use of Hydra's private modules: its loader, with our rules, and its command line."""
 
 import argparse
-from copy import deepcopy
+import pickle
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -29,6 +30,11 @@ from runner.hydra_app.references import helpers
 from runner.hydra_app.source import ConfigFolder
 from runner.schema.options import BUILT_IN, formula_of
 
+# Composing takes a quarter of a second, and unpickling is the quickest way to copy its result.
+# What is composed from our own files alone cannot change, so it serves the whole process.
+_COMPOSED_FROM_BUILT_IN: dict[tuple[Any, ...], bytes] = {}
+_READ_WHILE_COMPOSING = ("hydra.searchpath", "hydra.job.env_copy")
+
 
 class Loader(ConfigLoaderImpl):
     """Differs from Hydra's in three ways.
@@ -41,8 +47,7 @@ class Loader(ConfigLoaderImpl):
     def __init__(self, search_path: ConfigSearchPath, flags: list[str]) -> None:
         super().__init__(search_path)
         self.flags = flags
-        self._composed: dict[tuple[Any, ...], DictConfig] = {}
-        self._suited: dict[tuple[Any, ...], Any] = {}
+        self._composed: dict[tuple[Any, ...], bytes] = {}
         self._targets: dict[str, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -61,7 +66,7 @@ class Loader(ConfigLoaderImpl):
             if validate_sweep_overrides:
                 check_sweeps(parsed, run_mode)
             config = self._compose(config_name, parsed, run_mode)
-            if retargeted := self._retargeted(config, {key_of(o) for o in overrides}):
+            if retargeted := self._retargeted(config, overrides):
                 custom = [parse(f"{group}=custom") for group in retargeted]
                 config = self._compose(config_name, custom + parsed, run_mode)
         except MissingConfigException as error:
@@ -73,6 +78,8 @@ class Loader(ConfigLoaderImpl):
             raise ConfigError("\n".join(filter(None, lines)).strip()) from None
         task = [override for override in parsed if not override.is_hydra_override()]
         config.hydra.overrides.task = [override.input_line for override in task]
+        config.hydra.overrides.hydra = [o.input_line for o in parsed if o.is_hydra_override()]
+        config.hydra.runtime.cwd = str(Path.cwd())
         style = config.hydra.job.config.override_dirname
         config.hydra.job.override_dirname = get_overrides_dirname(
             task, style.exclude_keys, style.item_sep, style.kv_sep
@@ -82,18 +89,14 @@ class Loader(ConfigLoaderImpl):
     def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
         values = [o for o in parsed if self._sets_value(o)]
         choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
-        key = (name, mode, *choices)
-        if key not in self._composed:
-            self._composed[key] = self._load_configuration_impl(name, choices, mode, True, False)
-            self._suited[key] = _settle_rates(self._composed[key])
-        config = deepcopy(self._composed[key])
+        config, suited = pickle.loads(self._compose_files(name, choices, mode))
         served = _helpers(config)
         for override in values:
             if not override.is_sweep_override():
-                if not override.is_delete():
-                    override.type = OverrideType.FORCE_ADD
-                self._apply_overrides_to_config([override], config)
-        _settle_named_optimizers(config, self._suited[key])
+                as_typed = override.is_delete() or override.is_hydra_override()
+                kind = override.type if as_typed else OverrideType.FORCE_ADD
+                self._apply_overrides_to_config([replace(override, type=kind)], config)
+        _settle_named_optimizers(config, suited)
         # An override may have replaced all that referred to one.
         typed = {override.key_or_group.partition(".")[0] for override in values}
         with open_dict(config):
@@ -101,17 +104,31 @@ class Loader(ConfigLoaderImpl):
                 del config[name]
         return config
 
+    def _compose_files(self, name: str | None, choices: list[str], mode: RunMode) -> bytes:
+        paths = [source.path for source in self.get_sources()]
+        key = (name, mode, ConfigFolder.most_values, *paths, *choices)
+        if found := self._composed.get(key) or _COMPOSED_FROM_BUILT_IN.get(key):
+            return found
+        config = self._load_configuration_impl(name, choices, mode, True, False)
+        suited = _settle_rates(config)
+        cache = _COMPOSED_FROM_BUILT_IN if _is_built_in(config) else self._composed
+        cache[key] = pickle.dumps((config, suited))
+        return cache[key]
+
     def _sets_value(self, override: Override) -> bool:
         key = override.key_or_group
-        if override.is_hydra_override() or override.package:
+        if override.package or key in _READ_WHILE_COMPOSING or key.startswith("hydra/"):
             return False
         if "." in key or (not override.is_sweep_override() and isinstance(override.value(), dict)):
             return True
         # Groups may also come from a folder in hydra.searchpath, which we have not seen yet.
         return not (self.repository.group_exists(key) or override.is_add() or "/" in key)
 
-    def _retargeted(self, config: DictConfig, typed: set[str]) -> list[str]:
-        groups = []
+    def _retargeted(self, config: DictConfig, overrides: list[str]) -> list[str]:
+        """The groups whose `_target_` is no longer that of their default option."""
+        if _is_built_in(config) and not any("_target_" in word for word in overrides):
+            return []
+        groups, typed = [], set(map(key_of, overrides))
         for group in PARTS:
             option = config.hydra.runtime.choices.get(group)
             if group in typed or option in (None, "custom"):
@@ -122,12 +139,25 @@ class Loader(ConfigLoaderImpl):
                 self._targets[path] = found and (
                     _target(found.config, "_target_") or _target(found.config, f"{group}._target_")
                 )
-            if self._targets[path] and _target(config, f"{group}._target_") not in (
-                None,
-                self._targets[path],
-            ):
+            default = self._targets[path]
+            if default and _target(config, f"{group}._target_") not in (None, default):
                 groups.append(group)
         return groups
+
+
+def _is_built_in(config: DictConfig) -> bool:
+    runtime = config.hydra.runtime
+    providers = {source.provider for source in runtime.config_sources}
+    return (
+        providers <= {"hydra", "main", "schema"}
+        and config.hydra.job.config_name == "config"
+        and not config.hydra.job.env_copy
+        and all(
+            (BUILT_IN / group / f"{option}.yaml").is_file()
+            for group, option in runtime.choices.items()
+            if not group.startswith("hydra/")
+        )
+    )
 
 
 def _helpers(config: DictConfig) -> set[str]:
