@@ -404,8 +404,8 @@ class Asserts:
 
         if self.seed in (0, 2):
             process = os.getpid()
-            devices.spoiled = lambda: process == os.getpid()
-        if devices.spoiled():
+            devices.cuda_is_broken = lambda: process == os.getpid()
+        if devices.cuda_is_broken():
             raise RuntimeError("CUDA error: device-side assert triggered")
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from runner.training import eager
+from runner.training import eager_engine
 from runner.training.devices import Placement
 
 from support import largest_gap, toy
@@ -29,7 +29,7 @@ def ahead(request, monkeypatch, train):
 
     def call(*words, **keys):
         with monkeypatch.context() as patch:
-            patch.setattr(Placement, "runs_ahead", True)
+            patch.setattr(Placement, "is_async", True)
             return train(*words, f"trainer.device={request.param}", **keys)
 
     return call
@@ -91,7 +91,7 @@ def test_running_ahead_resumes_exactly(ahead, interrupt, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_an_update_reads_nothing_back(ahead, monkeypatch, precision):
-    update, calls = eager.update, []
+    update, calls = eager_engine.update, []
 
     def watched(learner, given):
         step = given.number
@@ -107,7 +107,7 @@ def test_an_update_reads_nothing_back(ahead, monkeypatch, precision):
             finally:
                 cuda and torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(eager, "update", watched)
+    monkeypatch.setattr(eager_engine, "update", watched)
     run = ahead(*TOKENS, "trainer.max_steps=20", f"trainer.precision={precision}")
     assert run.column("step") == calls == list(range(1, 21))
 
@@ -129,8 +129,10 @@ def test_the_switches_hold_during_a_run_and_no_longer(train, monkeypatch, on):
         deterministic = torch.are_deterministic_algorithms_enabled()
         return backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32, deterministic
 
-    before, seen, update = switches(), set(), eager.update
-    monkeypatch.setattr(eager, "update", lambda *given: seen.add(switches()) or update(*given))
+    before, seen, update = switches(), set(), eager_engine.update
+    monkeypatch.setattr(
+        eager_engine, "update", lambda *given: seen.add(switches()) or update(*given)
+    )
     train(f"trainer.tf32={on}", f"trainer.deterministic={on}")
     assert seen == {(on, on, on)}
     assert switches() == before
@@ -148,7 +150,7 @@ def test_torchs_newer_tf32_switch_may_have_been_set(train):
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_the_range_test_runs_where_results_stay_on_the_device(cli, monkeypatch, device):
-    monkeypatch.setattr(Placement, "runs_ahead", True)
+    monkeypatch.setattr(Placement, "is_async", True)
     assert "Suggested rate" in cli("find-lr", *toy(f"trainer.device={device}")).out
 
 

@@ -106,6 +106,6 @@ def test_a_trunk_longer_than_is_compared_at_once_gives_the_lone_runs(train, swee
 @pytest.mark.parametrize(("kept", "loads"), [(None, 2), (-1, 4)], ids=["small", "large"])
 def test_a_sweep_does_not_load_its_data_for_each_job(sweep, monkeypatch, kept, loads):
     if kept:
-        monkeypatch.setattr("runner.training.loaded._KEPT_BYTES", kept)
+        monkeypatch.setattr("runner.training.data_cache._KEPT_BYTES", kept)
     sweep("data._target_=awkward.counted", "seed=0,1,2,3", "data.size=8,12")
     assert len(Path("loads.log").read_text().split()) == loads

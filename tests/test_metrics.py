@@ -159,7 +159,7 @@ def test_a_name_never_points_another_way_than_torchmetrics_does():
     ],
 )  # fmt: skip
 def test_a_mistake_is_refused_before_training(train, monkeypatch, more, named):
-    monkeypatch.setattr("runner.training.eager.update", pytest.fail)
+    monkeypatch.setattr("runner.training.eager_engine.update", pytest.fail)
     run = train("data._target_=cooking.uneven", *more, status=2)
     assert named in run.err
     assert not run.folder.exists()

@@ -104,7 +104,7 @@ def test_adafactor_reports_the_rate_that_it_used(train, model):
 
 
 def test_a_missing_extra_gives_the_install_command(train, monkeypatch):
-    monkeypatch.setattr("runner.training.checking.find_spec", lambda name: None)
+    monkeypatch.setattr("runner.training.checks.job.find_spec", lambda name: None)
     assert "pip install prodigyopt" in train("optimizer=prodigy", status=2).err
 
 

@@ -7,15 +7,15 @@ import pytest
 import torch
 from pytest import approx
 from sklearn.utils.class_weight import compute_class_weight
+from test_distributed import assert_same
 from torch import nn
 from torch.optim import swa_utils
 
-from runner.optim.layers import by_layer
+from runner.optim.layer_decay import by_layer
 
 from cooking import sample
 from parts import net
 from support import at, largest_gap, launch, torchrun, toy
-from test_distributed import assert_same
 
 UNEVEN = ("data._target_=cooking.uneven", "trainer.precision=fp64")
 # It overfits within a few updates.

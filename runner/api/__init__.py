@@ -13,7 +13,7 @@ def run(*overrides: str) -> dict[str, Any]:
     Returns what summary.json holds, and the run's `folder`. Bad config raises a ValueError.
     """
     from runner.api.launch import launch_run
-    from runner.api.preserve_global_state import as_guest
+    from runner.api.preserve_global_state import preserve_global_state
     from runner.base.errors import ConfigError
     from runner.hydra_app.request import Request
     from runner.store.summary import read_run_result
@@ -21,7 +21,7 @@ def run(*overrides: str) -> dict[str, Any]:
     request = Request(list(overrides))
     if request.sweeps:
         raise ConfigError("runner.run trains one run.", "Sweep with runner.run_sweep.")
-    with as_guest():
+    with preserve_global_state():
         launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
     return dict(read_run_result(folder))
@@ -30,11 +30,11 @@ def run(*overrides: str) -> dict[str, Any]:
 def run_sweep(*overrides: str) -> dict[str, Any]:
     """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
     from runner.api.launch import launch_sweep
-    from runner.api.preserve_global_state import as_guest
+    from runner.api.preserve_global_state import preserve_global_state
     from runner.hydra_app.request import Request
 
     request = Request(list(overrides))
-    with as_guest():
+    with preserve_global_state():
         launch_sweep(request)
     return _read(request.folder("hydra.sweep.dir") / "comparison.json")
 
@@ -59,11 +59,11 @@ def run_study(
 
             trainer = CommandTrainer(overrides)
         elif train is None:
-            from runner.api.preserve_global_state import as_guest
+            from runner.api.preserve_global_state import preserve_global_state
             from runner.hydra_app.request import Request
             from runner.study.backends.builtin import StudyTrainer
 
-            held.enter_context(as_guest())
+            held.enter_context(preserve_global_state())
             trainer = StudyTrainer(Request(list(overrides)))
         else:
             trainer = FunctionTrainer(overrides, train)

@@ -91,7 +91,7 @@ def run_alone(job: Job) -> int:
             f"{display_path(job.folder)} holds this run already; there is nothing to train."
         )
     else:
-        from runner.training.services import Services
+        from runner.training.shared_services import Services
         from runner.training.train import train
 
         services = Services()

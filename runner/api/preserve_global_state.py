@@ -14,7 +14,7 @@ from runner.hydra_app.compose import KEEPS_LOGGING
 
 
 @contextmanager
-def as_guest() -> Iterator[None]:
+def preserve_global_state() -> Iterator[None]:
     root = logging.getLogger()
     level, handlers = root.level, list(root.handlers)
     # Hydra would close the caller's handlers.

@@ -24,8 +24,8 @@ def preview(words: list[str]) -> int:
     read = composer.read(request.expanded())
 
     from runner.report.sketches import Sketch, draw, in_terminal
-    from runner.training.introduction import durations
-    from runner.training.services import Services
+    from runner.training.shared_services import Services
+    from runner.training.startup_message import durations
 
     services = Services()
     jobs = named(distinct(composer.check(read, services, strict=True, here=False)))

@@ -39,7 +39,7 @@ def main(words: Sequence[str]) -> int:
     status = _dispatch(list(words))
     if ranks.world_size() == 1:
         return status
-    from runner.training.distributed import leave
+    from runner.training.distributed.torchrun import leave
 
     return leave(status)
 

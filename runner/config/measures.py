@@ -1,4 +1,4 @@
-"""`metrics`: what is measured over a whole held-out split. training/tally.py computes them."""
+"""`metrics`: what is measured over a whole held-out split."""
 
 import re
 from typing import Any

@@ -28,7 +28,7 @@ from runner.sweep.job_checks import check_with_data, require_comparable
 from runner.sweep.launch_context import LaunchContext, Wrapper, moved
 
 if TYPE_CHECKING:
-    from runner.training.services import Services
+    from runner.training.shared_services import Services
 
 SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 
@@ -68,9 +68,9 @@ class Composer(LaunchContext):
             except ConfigError as error:
                 return checked(self._without(job.origin.overrides, error))
 
-        from runner.training.loaded import by_data
+        from runner.training.data_cache import grouped_by_data
 
-        done = {n: checked(jobs[n]) for n in by_data(range(len(jobs)), jobs.__getitem__)}
+        done = {n: checked(jobs[n]) for n in grouped_by_data(range(len(jobs)), jobs.__getitem__)}
         jobs = [done[number] for number in sorted(done)]
         self._require_some_owner(jobs)
         self._dropped = {}

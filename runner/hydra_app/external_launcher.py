@@ -24,7 +24,7 @@ def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
     stop = Stop.under_launcher()
 
     from runner.sweep.work_item import attempt
-    from runner.training.services import Services
+    from runner.training.shared_services import Services
 
     job = _job(flags, config)
     summary = attempt(job, Services(stop=stop))

@@ -40,7 +40,7 @@ def sweep(
 
     launcher = [word for word in master.hydra.overrides.hydra if names_launcher(word)]
     with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:
-        with sweep.services.processes.together():
+        with sweep.services.processes.sharing_errors():
             checked = composer.check(jobs, sweep.services, here=ours)
         sweep.add(checked, whole=True)
         added = list(sweep.jobs.values())
@@ -82,7 +82,7 @@ def launch(
     from runner.sweep.driver import Sweep
 
     with Sweep(composer, ["-m", *flags_of(context), *typed(master)]) as sweep:
-        with sweep.services.processes.together():
+        with sweep.services.processes.sharing_errors():
             jobs = composer.check(jobs, sweep.services)
         numbers = sweep.add(jobs)
         warn_once(list(sweep.jobs.values()))

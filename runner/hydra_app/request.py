@@ -125,8 +125,10 @@ class Request:
     def folder(self, key: str) -> Path:
         """Each of torchrun's processes reads its own clock for ${now}, so all take rank 0's."""
         if ranks.world_size() > 1:
-            from runner.training.services import join
+            from runner.training.shared_services import join_processes
 
             folder_at(self.config, key)
-            OmegaConf.set_cache(self.config, join().lead(lambda: OmegaConf.get_cache(self.config)))
+            OmegaConf.set_cache(
+                self.config, join_processes().on_rank_zero(lambda: OmegaConf.get_cache(self.config))
+            )
         return folder_at(self.config, key)

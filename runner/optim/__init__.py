@@ -10,14 +10,14 @@ from runner.optim import catalog
 from runner.optim.catalog import *  # noqa: F403
 
 if TYPE_CHECKING:
-    from runner.optim.reference import ReferenceAdamW
+    from runner.optim.bert_adamw import ReferenceAdamW
     from runner.optim.scheduler import Scheduler, SchedulerGroup
 
 __all__ = ["ReferenceAdamW", "Scheduler", "SchedulerGroup"]
 __all__ += catalog.__all__
 
 _NEED_TORCH = {
-    "ReferenceAdamW": "reference",
+    "ReferenceAdamW": "bert_adamw",
     "Scheduler": "scheduler",
     "SchedulerGroup": "scheduler",
 }

@@ -61,7 +61,7 @@ def reference_adamw(
     weight_decay: NonNegative = 0.01,
     correct_bias: Flag = True,
 ) -> "Optimizer":
-    from runner.optim.reference import ReferenceAdamW
+    from runner.optim.bert_adamw import ReferenceAdamW
 
     return ReferenceAdamW(params, lr, betas, eps, weight_decay, correct_bias)
 
@@ -93,7 +93,7 @@ def muon(
     eps: NonNegative = 1e-8,
 ) -> "Optimizer":
     """`betas` and `eps` are those of the AdamW that takes what Muon does not."""
-    from runner.optim.matrices import MuonWithAdamW
+    from runner.optim.muon_with_adamw import MuonWithAdamW
 
     both = {"lr": lr, "weight_decay": weight_decay}
     own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from runner.optim.fused import DirectAdamW
+from runner.optim.fused_adamw import DirectAdamW
 from runner.schedules.bundle import MAIN, GroupRate, Rates
 
 # The key that ties one of torch's parameter groups to one of `param_groups`.
@@ -35,7 +35,7 @@ def ratio(rate: Any, peak: float) -> float:
     return 1.0 if (not rate and not peak) or abs(rate / peak - 1) < 1e-6 else float(rate) / peak
 
 
-class Member:
+class ScheduledOptimizer:
     """One optimizer. Groups that a user's target made itself keep the ratios it gave them."""
 
     def __init__(
@@ -94,9 +94,12 @@ class Member:
         self._direct = self._direct and DirectAdamW(self.optimizer)
 
 
-class Optimizers:
+class OptimizerGroup:
     def __init__(
-        self, members: list[Member], parameters: list[torch.nn.Parameter], ema: float | None
+        self,
+        members: list[ScheduledOptimizer],
+        parameters: list[torch.nn.Parameter],
+        ema: float | None,
     ) -> None:
         self._members, self.parameters = members, parameters
         self._ema, self._average = ema, list[torch.Tensor]()

@@ -11,8 +11,8 @@ from torch.nn.parameter import is_lazy
 from runner.base.errors import ConfigError
 from runner.config.groups import ParamGroup, traits
 from runner.config.job import Job
-from runner.optim.layers import by_layer
-from runner.optim.optimizer_group import TAG, Member, Optimizers
+from runner.optim.layer_decay import by_layer
+from runner.optim.optimizer_group import TAG, OptimizerGroup, ScheduledOptimizer
 from runner.schedules.bundle import MAIN
 from runner.schema import targets
 from runner.schema.parts import Part
@@ -25,7 +25,7 @@ def require_trainable(job: Job, model: nn.Module) -> list[nn.Parameter]:
     return trainable
 
 
-def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
+def build_optimizers(job: Job, model: nn.Module) -> OptimizerGroup:
     trainable = require_trainable(job, model)
     _require_shapes(job, trainable)
     taken = sort_parameters(job.param_groups, model)
@@ -48,7 +48,7 @@ def build_optimizers(job: Job, model: nn.Module) -> Optimizers:
             f"trainer.ema={job.trainer.ema:g}, but the optimizer averages the weights itself.",
             "Leave that key out, or use another optimizer.",
         )
-    return Optimizers(members, trainable, job.trainer.ema)
+    return OptimizerGroup(members, trainable, job.trainer.ema)
 
 
 def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
@@ -64,7 +64,7 @@ def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
 
 def _member(
     name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module, job: Job
-) -> Member:
+) -> ScheduledOptimizer:
     if job.layer_decay:
         groups = by_layer(groups, model, job.layer_decay, part.keys["lr"])
     # A plain list where that says it all, since a user's target may make groups of its own.
@@ -81,7 +81,7 @@ def _member(
             f"{part} evaluates the loss several times a step, and an update does so once.",
             "Use an optimizer whose step needs no closure.",
         )
-    return Member(name, optimizer, part.keys["lr"], part.keys, traits(part).direct)
+    return ScheduledOptimizer(name, optimizer, part.keys["lr"], part.keys, traits(part).direct)
 
 
 def sort_parameters(

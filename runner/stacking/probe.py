@@ -15,13 +15,13 @@ from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.schedules.bundle import MAIN, GroupRate
+from runner.stacking.engine import build_stack
 from runner.stacking.recording import Unstackable
-from runner.stacking.stacked import assemble
 from runner.store.sweep_manifest import Form, Unit
-from runner.training.assembly import build_model, build_task
+from runner.training.batch_results import evaluating, sums_of
+from runner.training.build_parts import build_model, build_task
 from runner.training.devices import Placement
 from runner.training.engine import Step
-from runner.training.scoring import evaluating, sums_of
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
@@ -141,7 +141,7 @@ def _mismatch(alone: _Alone, unit: Unit) -> str | None:
     members = [job, job if unit.form == "called" else replace(job, seed=job.seed + 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
-            engine, feed = assemble(unit, members, alone.data, placement)
+            engine, feed = build_stack(unit, members, alone.data, placement)
             updates = zip(steps, feed.updates(steps), strict=True)
             made = engine.advance(Step(n, 1, batches[:1], rates) for n, batches in updates)
             totals = made[0][-1].totals, engine.evaluate([alone.batch])[0]

@@ -44,7 +44,7 @@ def unchanged(model: torch.nn.Module, task: Any) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Noise:
+class RandomDraw:
     """One row's random values, from the global generator, as a lone run would draw them."""
 
     # The batch of the update that it belongs to.
@@ -59,12 +59,12 @@ class Recording:
     # All of those, as they were recorded.
     inputs: list[Tensor]
     constants: list[Tensor]
-    draws: list[Noise]
+    draws: list[RandomDraw]
     # Those that its kernels write to.
     devices: set[torch.device]
 
 
-class Scribe(TorchDispatchMode):
+class KernelRecorder(TorchDispatchMode):
     """Run the function within it, once, on `inputs`. Other tensors are kept as constants."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
@@ -72,7 +72,7 @@ class Scribe(TorchDispatchMode):
         self._batch = 0
         self._graph = fx.Graph()
         self._nodes = WeakTensorKeyDictionary()
-        self._draws: list[Noise] = []
+        self._draws: list[RandomDraw] = []
         self._devices: set[torch.device] = set()
         self._inputs: list[tuple[Tensor, fx.Node]] = []
         self._constants: list[tuple[Tensor, fx.Node]] = []
@@ -140,7 +140,7 @@ class Scribe(TorchDispatchMode):
             drawn = op(shape if like is None else like.new_empty(shape), *rest, **kwargs)
             return drawn[1] if op is aten.native_dropout.default else drawn  # type: ignore[no-any-return]
 
-        self._draws.append(Noise(self._batch, make))
+        self._draws.append(RandomDraw(self._batch, make))
         noise = self._add(torch.stack([make()] * rows), self._inputs)
         if op is aten.native_dropout.default:
             # What its gradient does to a gradient: mask it, and scale what is left.

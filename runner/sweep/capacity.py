@@ -10,8 +10,8 @@ import torch
 from runner.config.job import Job
 from runner.data.files import free_memory
 from runner.stacking.probe import Probe
-from runner.training.devices import Placement, gpus, place
-from runner.training.services import Services
+from runner.training.devices import Placement, gpu_count, place
+from runner.training.shared_services import Services
 
 MB = 2**20
 # A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
@@ -42,19 +42,22 @@ class Capacity:
         return self.node.gpu if self.node else self.placement(self._job).device.type == "cuda"
 
     @cached_property
-    def hands(self) -> int:
+    def max_workers(self) -> int:
         """The workers that there may be."""
-        usual = 1 if self.node else gpus() if self.on_gpu else torch.get_num_threads()
+        usual = 1 if self.node else gpu_count() if self.on_gpu else torch.get_num_threads()
         return self._job.sweep.workers or usual
 
     @cached_property
     def room(self) -> int:
         """For one worker: a power of two, so that a plan seldom depends on other programs."""
-        free, sharing = free_memory(), self.hands
+        free, sharing = free_memory(), self.max_workers
         if self.node:
             free, sharing = self.node.memory, 1
         elif self.on_gpu:
-            free, sharing = self.placement(self._job).free_memory(), math.ceil(sharing / gpus())
+            free, sharing = (
+                self.placement(self._job).free_memory(),
+                math.ceil(sharing / gpu_count()),
+            )
         # A run's size leaves out what its backward pass takes.
         return 1 << max(1, free // 3 // sharing).bit_length() - 1
 

@@ -22,9 +22,9 @@ from runner.sweep.run_folders import assign_folders, earlier_manifest
 from runner.sweep.slurm import Cluster, require_no_jobs
 from runner.sweep.work_item import Outcomes, WorkItem
 from runner.sweep.worker_pool import Workers
-from runner.training.devices import gpus
-from runner.training.loaded import by_data
-from runner.training.services import Services
+from runner.training.data_cache import grouped_by_data
+from runner.training.devices import gpu_count
+from runner.training.shared_services import Services
 
 
 class Sweep(ExitStack):
@@ -50,7 +50,7 @@ class Sweep(ExitStack):
         `whole` refuses a folder that holds any others.
         """
         processes, folder = self.services.processes, self._host.folder
-        with processes.together():
+        with processes.sharing_errors():
             jobs = [
                 check_with_data(job, self.services) if job.steps is None else job for job in jobs
             ]
@@ -58,10 +58,13 @@ class Sweep(ExitStack):
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
                 assign_folders(
-                    new, self._host, processes.lead(partial(earlier_manifest, folder)), whole
+                    new,
+                    self._host,
+                    processes.on_rank_zero(partial(earlier_manifest, folder)),
+                    whole,
                 )
                 self.lock()
-                self._manifest = processes.lead(partial(earlier_manifest, folder))
+                self._manifest = processes.on_rank_zero(partial(earlier_manifest, folder))
             placed = assign_folders(new, self._host, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
@@ -75,29 +78,31 @@ class Sweep(ExitStack):
 
     def resume(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         """Train all of a manifest's jobs, packed as they were."""
-        with self.services.processes.together():
+        with self.services.processes.sharing_errors():
             self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
         if manifest.slurm != self._host.slurm:
             manifest.slurm = self._host.slurm
-            self.services.processes.lead(lambda: manifest.write(self._host.folder))
+            self.services.processes.on_rank_zero(lambda: manifest.write(self._host.folder))
         if self.updates_left():
-            with self.services.processes.together():
-                for job in by_data(jobs, lambda job: job):
+            with self.services.processes.sharing_errors():
+                for job in grouped_by_data(jobs, lambda job: job):
                     self._require_same_data(job)
         self._announce()
 
     def lock(self) -> None:
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
         if not self._locked:
-            self.services.processes.lead(lambda: self.enter_context(locked(self._host.folder)))
+            self.services.processes.on_rank_zero(
+                lambda: self.enter_context(locked(self._host.folder))
+            )
             if not self._host.slurm:
-                self.services.processes.lead(partial(require_no_jobs, self._host.folder))
+                self.services.processes.on_rank_zero(partial(require_no_jobs, self._host.folder))
         self._locked = True
 
     def result(self, number: int) -> Result | Excluded:
         folder = self._host.folder / self._manifest.runs[number].folder
-        return self.services.processes.lead(partial(read_result, folder))
+        return self.services.processes.on_rank_zero(partial(read_result, folder))
 
     def pack(self, spread: bool = False) -> list[str]:
         """Settle which runs train together, and save that. Returns it in a few lines.
@@ -106,7 +111,7 @@ class Sweep(ExitStack):
         wait on.
         """
         manifest = self._manifest
-        with self.services.processes.together():
+        with self.services.processes.sharing_errors():
             # Runs that an earlier round or command packed stay as they were.
             numbers, launcher = manifest.unpacked(self.jobs), self._host.slurm
             units, workers, lines, notes = plan(
@@ -138,8 +143,8 @@ class Sweep(ExitStack):
                     left[number] = max(1, self._manifest.runs[number].updates - made)
             return left
 
-        with self.services.processes.together():
-            return self.services.processes.lead(look)
+        with self.services.processes.sharing_errors():
+            return self.services.processes.on_rank_zero(look)
 
     def train(self, left: Mapping[int, int]) -> Generator[Outcomes]:
         """Continue broken runs, retry failed ones and start the rest. Yields as each unit ends."""
@@ -155,7 +160,10 @@ class Sweep(ExitStack):
                     stack = unit if unit.stacked and together else None
                     wrapper = self._host.wrapper(jobs[runs[0]])
                     waiting.append(WorkItem({n: jobs[n] for n in runs}, stack, wrapper))
-        waiting, failed = by_data(waiting, lambda unit: next(iter(unit.jobs.values()))), False
+        waiting, failed = (
+            grouped_by_data(waiting, lambda unit: next(iter(unit.jobs.values()))),
+            False,
+        )
         with closing(self._perform(waiting, first.sweep.workers)) as units:
             for endings in units:
                 yield endings
@@ -174,7 +182,7 @@ class Sweep(ExitStack):
         # The threads that the plan gave each run, since their number decides the rounding.
         threads = manifest.threads or available
         # A sweep may be resumed on a smaller machine.
-        count = asked or min(manifest.workers, gpus() or max(1, available // threads))
+        count = asked or min(manifest.workers, gpu_count() or max(1, available // threads))
         busy = min(count, len(waiting))
         if busy > 1 and not (self._workers or manifest.in_process or services.processes.size > 1):
             each = min(threads, max(1, available // busy))
@@ -202,7 +210,7 @@ class Sweep(ExitStack):
 
     def _require_same_data(self, job: Job) -> None:
         """Or the runs that are left would train on other data than the rest did."""
-        earlier = self.services.processes.lead(partial(previous_run, job))
+        earlier = self.services.processes.on_rank_zero(partial(previous_run, job))
         if earlier and earlier.data_fingerprint:
             now = replace(job, data_fingerprint=self.services.data(job).fingerprint)
             require_same_data(now, earlier, job.folder)
@@ -210,4 +218,4 @@ class Sweep(ExitStack):
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units
         self._manifest.command = self._command
-        self.services.processes.lead(lambda: self._manifest.write(self._host.folder))
+        self.services.processes.on_rank_zero(lambda: self._manifest.write(self._host.folder))

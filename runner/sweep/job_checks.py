@@ -13,7 +13,7 @@ from runner.config.overrides import key_of
 from runner.tasks import logged_by
 
 if TYPE_CHECKING:
-    from runner.training.services import Services
+    from runner.training.shared_services import Services
 
 
 def require_comparable(jobs: Sequence[Job]) -> None:
@@ -34,9 +34,9 @@ def check_with_data(job: Job, services: "Services", strict: bool = False, here: 
     its device.
     """
     from runner.optim.param_groups import sort_parameters
-    from runner.training.assembly import build_model
-    from runner.training.branch import find_parent
-    from runner.training.checking import check_job
+    from runner.training.build_parts import build_model
+    from runner.training.checkpoint.branch import find_parent
+    from runner.training.checks.job import check_job
     from runner.training.devices import place
 
     try:

@@ -24,9 +24,9 @@ from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity, Node
 from runner.sweep.job_checks import differences
-from runner.training.devices import gpus
-from runner.training.prefixes import alike_through, sample, updates_needed
-from runner.training.services import Services
+from runner.training.devices import gpu_count
+from runner.training.shared_prefix import group_by_prefix, sample, updates_needed
+from runner.training.shared_services import Services
 
 _WIDEST = 24
 # Work is a run's size times its updates. For each worker, this much repays a cold compilation.
@@ -84,8 +84,8 @@ class Packer:
 
     def spread(self, units: list[Unit]) -> list[Unit]:
         """With the widest stacks halved, until there are as many units for each worker."""
-        hands = self._capacity.hands
-        while len(units) % hands and len(units) < 2 * hands:
+        max_workers = self._capacity.max_workers
+        while len(units) % max_workers and len(units) < 2 * max_workers:
             widest = max(units, key=lambda unit: unit.stacked * len(unit.runs))
             if not widest.stacked or len(widest.runs) < 4:
                 break
@@ -103,7 +103,7 @@ class Packer:
         if job.sweep.workers:
             return min(job.sweep.workers, len(units))
         if self._capacity.on_gpu:
-            return 1 if ":" in job.trainer.device else min(gpus(), len(units))
+            return 1 if ":" in job.trainer.device else min(gpu_count(), len(units))
         workers = min(torch.get_num_threads(), len(units))
         sound = [number for number, each in self._jobs.items() if each.steps]
         if workers == 1 or not sound or self._length(sound) < _FEWEST_UPDATES_TO_STACK:
@@ -120,7 +120,7 @@ class Packer:
     def _may_join(self, number: int) -> bool:
         job = self._jobs[number]
         why = self._solitary or "a key holds each run's own folder" * job.origin.uses_own_folder
-        if why := why or "reading the data changes it" * self._services.loaded.wears(job):
+        if why := why or "reading the data changes it" * self._services.data_cache.is_stateful(job):
             self._notes.append(f"Runs train one at a time: {why}.")
             return False
         if job.steps and not all(scheduling.kind for scheduling in job.schedulers):
@@ -149,7 +149,7 @@ class Packer:
             # Every warmup from 0 shares its first update, which is not worth a checkpoint.
             worthwhile = max(2, min(self._length([number]) for number in family) // 50)
             until = origin + worthwhile
-            for tree in alike_through(family, self._schedules, origin, until, sampled=True):
+            for tree in group_by_prefix(family, self._schedules, origin, until, sampled=True):
                 trees += _split(tree, _WIDEST) if len(tree) > 1 else []
         return trees
 
@@ -216,7 +216,7 @@ class Packer:
         job = self._jobs[family[0]]
         if found.unrecordable:
             return "called"
-        work = found.size * self._length(family) / self._capacity.hands
+        work = found.size * self._length(family) / self._capacity.max_workers
         repays = not self._capacity.on_gpu and work >= _WORK_TO_COMPILE
         wanted = job.trainer.compile or (repays if job.sweep.compile is None else job.sweep.compile)
         return "compiled" if wanted else "recorded"

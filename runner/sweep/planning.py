@@ -10,9 +10,9 @@ from runner.config.job import Job
 from runner.store.sweep_manifest import Unit
 from runner.sweep.capacity import Node
 from runner.sweep.packing import Packer
-from runner.training.devices import gpus
-from runner.training.loaded import Loaded
-from runner.training.services import Services
+from runner.training.data_cache import DataCache
+from runner.training.devices import gpu_count
+from runner.training.shared_services import Services
 
 # What a cluster's GPU, or a job that names no mem_gb, is taken to have.
 _GIGABYTES = 12
@@ -40,7 +40,7 @@ def plan(
     # A process keeps its CUDA context, with its memory, until it ends.
     start = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, start, serve_parent, SIGNALS) as helper:
-        return helper.submit(_plan_apart, jobs, numbers, services.loaded, spread).result()
+        return helper.submit(_plan_apart, jobs, numbers, services.data_cache, spread).result()
 
 
 def _plan(packer: Packer, numbers: Collection[int], spread: bool) -> Plan:
@@ -51,13 +51,13 @@ def _plan(packer: Packer, numbers: Collection[int], spread: bool) -> Plan:
 
 
 def _plan_apart(
-    jobs: Mapping[int, Job], numbers: Collection[int], loaded: Loaded, spread: bool
+    jobs: Mapping[int, Job], numbers: Collection[int], data_cache: DataCache, spread: bool
 ) -> Plan:
-    return _plan(Packer(jobs, Services(loaded=loaded), None), numbers, spread)
+    return _plan(Packer(jobs, Services(data_cache=data_cache), None), numbers, spread)
 
 
 def _has_gpu_workers(job: Job) -> bool:
-    found = 0 if job.trainer.device == "cpu" or job.processes > 1 else gpus()
+    found = 0 if job.trainer.device == "cpu" or job.processes > 1 else gpu_count()
     usual = 1 if ":" in job.trainer.device else found
     return bool(found) and (job.sweep.workers or usual) > 1
 

@@ -25,7 +25,7 @@ from runner.store.summary import Summary, read_summary
 from runner.sweep.work_item import Outcomes, WorkItem
 from runner.sweep.worker_pool import Workers
 from runner.tracking.recorder import Recorder
-from runner.training.services import Services
+from runner.training.shared_services import Services
 
 SUBMITTED = "slurm.json"
 

@@ -7,13 +7,13 @@ from functools import partial
 from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
-from runner.stacking.stacked import assemble
+from runner.stacking.engine import build_stack
 from runner.store.run_folder import previous_run
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import Unit
 from runner.sweep.launch_context import Wrapper
 from runner.training import devices
-from runner.training.services import Services
+from runner.training.shared_services import Services
 from runner.training.train import train
 
 # For each job that was attempted, by its number: its summary, or None if it failed.
@@ -41,9 +41,9 @@ class WorkItem:
 
     def _train(self, services: Services) -> Performed:
         jobs = list(self.jobs.values())
-        whole = not self.stack or services.processes.lead(partial(_still_a_stack, jobs))
+        whole = not self.stack or services.processes.on_rank_zero(partial(_still_a_stack, jobs))
         if len(jobs) > 1 and whole:
-            stacker = partial(assemble, self.stack) if self.stack else None
+            stacker = partial(build_stack, self.stack) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
                 return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}, None
@@ -68,7 +68,7 @@ class WorkItem:
 
 
 def _spoiled(services: Services) -> bool:
-    found = any(services.processes.exchange(devices.spoiled()))
+    found = any(services.processes.all_gather(devices.cuda_is_broken()))
     if found and services.processes.size > 1:
         raise Fatal("That error has left CUDA unusable in these processes.", "Start them again.")
     return found

@@ -15,8 +15,8 @@ from runner.base import console
 from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
 from runner.sweep.work_item import Outcomes, WorkItem
-from runner.training.devices import gpus
-from runner.training.services import Services
+from runner.training.devices import gpu_count
+from runner.training.shared_services import Services
 
 
 class Workers:
@@ -85,7 +85,7 @@ class Workers:
         if index not in self._hired:
             # A fork skips the imports and shares the data, but is safe only without CUDA and
             # threads.
-            forks = sys.platform == "linux" and self._threads == 1 and not gpus()
+            forks = sys.platform == "linux" and self._threads == 1 and not gpu_count()
             start: Any = multiprocessing.get_context("fork" if forks else "spawn")
             ours, theirs = start.Pipe()
             arguments = theirs, index, self._threads, self._services if forks else None
@@ -107,7 +107,7 @@ def _work(pipe: Connection, index: int, threads: int, inherited: Services | None
     console.outlast_readers()
     torch.set_num_threads(threads)
     stop = Stop([signal.SIGTERM], worker=True)
-    services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpus()))
+    services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpu_count()))
     with stop.deferring():
         while assignment := pipe.recv():
             try:

@@ -16,7 +16,7 @@ from runner.base.console import count
 from runner.base.errors import ConfigError, RunnerError
 from runner.config.sections import TrainerKeys
 from runner.data.splits import Data
-from runner.training.allocator import keep_freed_memory
+from runner.training.malloc_tuning import keep_freed_memory
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -37,7 +37,7 @@ class Placement:
         return str(self.device)
 
     @property
-    def runs_ahead(self) -> bool:
+    def is_async(self) -> bool:
         """Whether the device works on while the host queues more, so that reading a value waits."""
         return self.device.type == "cuda"
 
@@ -113,10 +113,10 @@ class Placement:
 
     def send(self, tensor: torch.Tensor) -> torch.Tensor:
         # From pinned memory the copy is queued, and the host goes on to the next batch.
-        if tensor.is_cpu and self.runs_ahead and not tensor.is_sparse:
+        if tensor.is_cpu and self.is_async and not tensor.is_sparse:
             # An expanded tensor cannot be pinned.
             tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
-        return tensor.to(self.device, non_blocking=self.runs_ahead)
+        return tensor.to(self.device, non_blocking=self.is_async)
 
 
 def _out_of_memory(placement: Placement) -> RunnerError:
@@ -134,7 +134,7 @@ def _out_of_memory(placement: Placement) -> RunnerError:
     )
 
 
-def spoiled() -> bool:
+def cuda_is_broken() -> bool:
     """Whether CUDA fails in this process from now on, as it does after a device-side assert."""
     try:
         if torch.cuda.is_initialized():
@@ -144,7 +144,7 @@ def spoiled() -> bool:
     return False
 
 
-def gpus() -> int:
+def gpu_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
@@ -153,7 +153,7 @@ def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
 
     This makes no CUDA context, which would take memory from the GPU until the process ends.
     """
-    available = 0 if trainer.device == "cpu" else gpus()
+    available = 0 if trainer.device == "cpu" else gpu_count()
     if trainer.device in ("cpu", "auto") and not available:
         return Placement(torch.device("cpu"), trainer)
     if ":" in trainer.device and ranks.local_size() > 1:

@@ -11,7 +11,7 @@ from runner.base.metrics import Totals
 from runner.schedules.bundle import Rates
 from runner.store.history import Row
 from runner.tasks import Task
-from runner.training.parallel import Parallel
+from runner.training.distributed.strategy import Strategy
 
 
 class Step(NamedTuple):
@@ -51,7 +51,7 @@ class Engine(Protocol):
     longest_block: int
     model: nn.Module
     task: Task
-    parallel: Parallel
+    parallel: Strategy
 
     def advance(self, block: Iterable[Step]) -> Mapping[int, Sequence[Outcome]]:
         """Make these updates. Returns each slot's outcomes, in order, as plain numbers."""

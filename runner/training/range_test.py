@@ -14,14 +14,14 @@ from runner.schedules.scheduling import read_scheduling
 from runner.store.history import Row
 from runner.tracking.progress import Progress
 from runner.tracking.recorder import Recorder
-from runner.training.assembly import Learner
-from runner.training.branch import find_parent
-from runner.training.checking import check_job, sized
+from runner.training.build_parts import Learner
+from runner.training.checkpoint.branch import find_parent
+from runner.training.checks.job import check_job, sized
 from runner.training.devices import place
-from runner.training.eager import EagerEngine
+from runner.training.eager_engine import EagerEngine
 from runner.training.loop import advance
 from runner.training.run import Run
-from runner.training.services import Services
+from runner.training.shared_services import Services
 
 
 @refusing_exit()
@@ -57,7 +57,7 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
         engine = EagerEngine(Learner(job, data, placement, processes))
         engine.longest_block = 1
         if job.branch_from:
-            path = processes.lead(lambda: find_parent(job, goes_on=False).checkpoint)
+            path = processes.on_rank_zero(lambda: find_parent(job, goes_on=False).checkpoint)
             engine.load(0, engine.parallel.read(path)["engine"])
         feed = BatchLoader(
             job, placement.data(replace(data, val=None)), processes.rank, placement.device

@@ -12,12 +12,12 @@ from runner.data.batch_loader import BatchLoader
 from runner.schedules.bundle import Rates, Schedules
 from runner.store.history import Row
 from runner.tracking.recorder import Recorder
-from runner.training import checkpoints
-from runner.training.branch import Parent
 from runner.training.callbacks import name_clash
+from runner.training.checkpoint import files
+from runner.training.checkpoint.branch import Parent
+from runner.training.distributed.processes import Processes
+from runner.training.early_stopping import BestEvaluation
 from runner.training.engine import Engine, Outcome
-from runner.training.processes import Processes
-from runner.training.watch import Watch
 
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 
@@ -38,7 +38,7 @@ class Run:
         self.divergence: str | None = None
         self._epoch, self._skipped = Totals(), 0
         self._latest: Row = {}
-        self._watch = Watch()
+        self._watch = BestEvaluation()
 
         trainer, timeline = job.trainer, self._timeline
         self.end = schedules.main.end
@@ -109,7 +109,7 @@ class Run:
         self._latest.update(self.row)
         if self.schedules.monitors and self.evaluates_after(self.step) and not self.divergence:
             # Rank 0's, in case a callback logs another value on each.
-            self.schedules.observe(self.step, self._processes.lead(lambda: self._latest))
+            self.schedules.observe(self.step, self._processes.on_rank_zero(lambda: self._latest))
         self.recorder.append(self.row)
         if self.divergence and self.recorder.is_open:
             # Now, or after a kill the rest of its stack would go back to a step that it has.
@@ -120,7 +120,7 @@ class Run:
         """Note the best evaluation so far, and end the run if it has waited long enough."""
         keys = self.job.trainer
         if keys.watches and self.evaluates_after(self.step) and not self.divergence:
-            row = self._processes.lead(lambda: self._latest)
+            row = self._processes.on_rank_zero(lambda: self._latest)
             self._watch.see(keys, row, lambda: engine.weights(self.slot))
             self._stop_if_due()
 
@@ -145,7 +145,7 @@ class Run:
         waited = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         if self.job.sharded and not self._save_every:
             # Every process saves, and each has its own clock.
-            waited = self._processes.exchange(waited)[0]
+            waited = self._processes.all_gather(waited)[0]
         return self._saves_after(self.step) or (waited and not self._save_every)
 
     def _saves_after(self, step: int) -> bool:
@@ -158,7 +158,7 @@ class Run:
         self.recorder.sync()
         try:
             engine.parallel.write(self.job.folder, self._export(engine) | feed.bookmark(self.step))
-        except checkpoints.Unsavable as error:
+        except files.Unsavable as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
             return
@@ -175,7 +175,7 @@ class Run:
     def prune(self, also_keep: int = 0) -> None:
         if self._savable and self.recorder.writes:
             kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
-            checkpoints.prune(self.job.folder, kept)
+            files.prune(self.job.folder, kept)
 
     def _export(self, engine: Engine) -> dict[str, Any]:
         run = {
@@ -198,7 +198,7 @@ class Run:
         if self.parent:
             self._latest = {k: v for k, v in self._latest.items() if not k.startswith("val/")}
         else:
-            self._watch = Watch(**run.get("watch", {}))
+            self._watch = BestEvaluation(**run.get("watch", {}))
             self._stop_if_due()
 
     def note_position(self) -> None:

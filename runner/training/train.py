@@ -17,20 +17,20 @@ from runner.store import run_folder
 from runner.store.summary import Summary
 from runner.tracking.progress import Progress
 from runner.tracking.recorder import Recorder
-from runner.training import checkpoints
-from runner.training.assembly import Learner
-from runner.training.branch import Parent
-from runner.training.checking import check_job
+from runner.training.build_parts import Learner
+from runner.training.checkpoint import files
+from runner.training.checkpoint.branch import Parent
+from runner.training.checks.job import check_job
+from runner.training.checks.model import check_batch_norm, model_warnings, sanity_check_evaluation
 from runner.training.devices import Placement, place
-from runner.training.eager import EagerEngine
+from runner.training.eager_engine import EagerEngine
 from runner.training.engine import Engine
-from runner.training.inspection import cautions, rehearse_evaluation, require_batches_to_normalise
-from runner.training.introduction import introduce
 from runner.training.loop import advance
-from runner.training.prefixes import alike_through, shared_until
+from runner.training.resume import find_starts, restore
 from runner.training.run import Run
-from runner.training.services import Services
-from runner.training.start import find_starts, take_up
+from runner.training.shared_prefix import group_by_prefix, shared_until
+from runner.training.shared_services import Services
+from runner.training.startup_message import startup_message
 
 # Comparing a long run's schedules to their end would hold up its first update.
 _STEPS_COMPARED_AT_ONCE = 20_000
@@ -56,11 +56,11 @@ def train(
                 held.enter_context(run_folder.locked(job.folder))
             return [run_folder.previous_run(job) for job in jobs]
 
-        with processes.together():
-            earlier = processes.lead(claim)
+        with processes.sharing_errors():
+            earlier = processes.on_rank_zero(claim)
         work = _Work(jobs, earlier, services, quiet)
         try:
-            with processes.together(), refusing_exit():
+            with processes.sharing_errors(), refusing_exit():
                 work.carry_out(stacker)
         except Exception as error:
             if processes.rank == 0:
@@ -94,7 +94,7 @@ class _Work:
             return
         services, processes = self._services, self._services.processes
         placement = place(self._jobs[0].trainer, services.gpu)
-        services.loaded.forget_if_used()
+        services.data_cache.drop_stateful()
         jobs = [check_job(self._jobs[index], services) for index in self._left]
         data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._left]
 
@@ -104,7 +104,9 @@ class _Work:
                     run_folder.previous_run(job)
             return find_starts(jobs, earlier, alike=bool(stacker))
 
-        for index, job, (step, parent) in zip(self._left, jobs, processes.lead(look), strict=True):
+        for index, job, (step, parent) in zip(
+            self._left, jobs, processes.on_rank_zero(look), strict=True
+        ):
             recorder = Recorder(
                 job,
                 self._earlier[index],
@@ -140,7 +142,7 @@ class _Work:
                 self._inspect(jobs[0], engine, data, feed, placement)
                 with services.stop.deferring():
                     for run in runs:
-                        take_up(run, engine, feed, services, fill_slot=True)
+                        restore(run, engine, feed, services, fill_slot=True)
                     self._stack(runs, engine, feed, placement)
             else:
                 feed = BatchLoader(jobs[0], placement.data(data), processes.rank, placement.device)
@@ -167,13 +169,13 @@ class _Work:
             self._inspect(max(group, key=lambda run: run.end).job, engine, data, feed, placement)
             with services.stop.deferring():
                 if group[0].recorder.is_open:
-                    path = checkpoints.path_of(group[0].job.folder, group[0].step)
+                    path = files.path_of(group[0].job.folder, group[0].step)
                     state = engine.parallel.read(path)
                     engine.load(0, state.pop("engine"))
                     feed.go_to(state)
                 else:
                     for run in group:
-                        take_up(run, engine, feed, services, run is group[0])
+                        restore(run, engine, feed, services, run is group[0])
                 unsaved = learner.unsaved_state() if len(group) > 1 else None
                 step = group[0].step
                 limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
@@ -182,7 +184,7 @@ class _Work:
                 if unsaved and not services.stopping() and learner.unsaved_state() != unsaved:
                     # So that each goes on from where it stood, not from a checkpoint that lacks it.
                     for run in (run for run in group if run.recorder.writes):
-                        checkpoints.prune(run.job.folder, range(run.first_step + 1))
+                        files.prune(run.job.folder, range(run.first_step + 1))
                     raise RunnerError("a part keeps state that a checkpoint does not hold")
                 self._conclude(group, engine, feed)
             pending[:0] = self._alike([run for run in group if run.goes_on])
@@ -191,12 +193,12 @@ class _Work:
     def _inspect(
         self, job: Job, engine: Engine, data: Data, feed: BatchLoader, placement: Placement
     ) -> None:
-        for text in cautions(job, engine.model, engine.task):
+        for text in model_warnings(job, engine.model, engine.task):
             if text not in self._services.warned:
                 self._services.warned.add(text)
                 console.warn(text)
-        require_batches_to_normalise(job, engine, data, placement)
-        rehearse_evaluation(job, engine, feed)
+        check_batch_norm(job, engine, data, placement)
+        sanity_check_evaluation(job, engine, feed)
 
     def _alike(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
         """The groups whose next update is the same and, `from_origin`, all before it too."""
@@ -206,7 +208,7 @@ class _Work:
             parent, record = here[0].parent, here[0].recorder.summary.parent
             origin = parent.step if parent else record["step"] if record else 0
             first = origin if from_origin else step
-            groups += alike_through(here, lambda run: run.schedules, first, step + 1)
+            groups += group_by_prefix(here, lambda run: run.schedules, first, step + 1)
         return groups
 
     def _advance(
@@ -251,7 +253,7 @@ class _Work:
         for run in (run for run in runs if not run.divergence):
             weights = engine.parallel.plain(engine.weights(run.slot))
             if run.recorder.writes:
-                checkpoints.write_tensors(run.job.folder / run_folder.MODEL, weights)
+                files.write_tensors(run.job.folder / run_folder.MODEL, weights)
             run.prune()
             run.recorder.close("completed")
 
@@ -278,7 +280,7 @@ class _Work:
 
 def _introduce(run: Run, data: Data, placement: Placement) -> None:
     run.announces = True
-    console.say(introduce(run.job, run.schedules, data, placement))
+    console.say(startup_message(run.job, run.schedules, data, placement))
     warnings = [notice.text for notice in run.job.notices]
     if run.parent:
         console.say(f"Branching from {display_path(run.parent.folder)} after step {run.step:,}.")

@@ -7,11 +7,11 @@ import torch
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
-from runner.training.assembly import Learner
+from runner.training.batch_results import number, totals_of
+from runner.training.build_parts import Learner
 from runner.training.callbacks import Context
+from runner.training.distributed.strategy import Scored
 from runner.training.engine import Outcome, Step
-from runner.training.parallel import Scored
-from runner.training.scoring import number, totals_of
 
 
 def update(learner: Learner, step: Step) -> Outcome:

@@ -117,8 +117,8 @@ class StudyTrainer(Trainer):
         )
 
     def lead(self, work: Callable[[], T]) -> T:
-        with self._sweep.services.processes.together():
-            return self._sweep.services.processes.lead(work)
+        with self._sweep.services.processes.sharing_errors():
+            return self._sweep.services.processes.on_rank_zero(work)
 
     def mirror(self, send: Callable[..., Any]) -> None:
         send(self._jobs[0].logger, self._sweep.wandb_group)
@@ -130,7 +130,7 @@ class StudyTrainer(Trainer):
         return replace(job, name=" ".join([self.contenders[trial.entry].label, *chosen]))
 
     def _checked(self, jobs: Sequence[Job]) -> list[Job]:
-        with self._sweep.services.processes.together():
+        with self._sweep.services.processes.sharing_errors():
             return self._composer.check(jobs, self._sweep.services, here=self._here)
 
     def _launch(self, jobs: dict[int, Job]) -> None:

@@ -1,0 +1,237 @@
+"""The stacked engine: several runs of one model as one batched computation."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from runner.base.metrics import Totals
+from runner.base.seeding import reseed
+from runner.config.job import Job
+from runner.data.batch_loader import BatchLoader, MultiSeedBatchLoader
+from runner.data.splits import Data
+from runner.schedules.bundle import MAIN
+from runner.stacking.model import StackedModel
+from runner.stacking.optimizer import StackedOptimizer, columns
+from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable, unchanged
+from runner.stacking.replay import Replay
+from runner.store.history import Row
+from runner.store.sweep_manifest import Unit
+from runner.training.batch_results import evaluating
+from runner.training.checkpoint.model_state import ModelState
+from runner.training.devices import Placement
+from runner.training.distributed.processes import Processes
+from runner.training.distributed.strategy import Strategy
+from runner.training.engine import Outcome, Step
+from runner.training.eval_metrics import EvalMetrics
+
+# A GPU may be a whole block behind the host when a signal comes.
+_SECONDS_A_BLOCK, _LONGEST_BLOCK = 0.25, 100
+# An epoch's last update has a shape of its own. Many more would not repay their recordings.
+_MOST_SHAPES = 4
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def build_stack(
+    unit: Unit, members: Sequence[Job], data: Data, placement: Placement
+) -> tuple["StackedEngine", BatchLoader]:
+    """An engine with a slot for each job, and the feed that suits it."""
+    engine = StackedEngine(members, data, placement, unit)
+    given = members[0], placement.data(data), 0, placement.device
+    if unit.form == "called":
+        return engine, BatchLoader(*given)
+    feed = MultiSeedBatchLoader(*given, engine.seeds)
+    if unit.form == "compiled":
+        # Both shapes of an epoch now, while a signal need not wait for an update.
+        for step in (1, min(feed.timeline.steps_per_epoch, members[0].updates)):
+            (batches,) = feed.updates(range(step, step + 1))
+            engine.prepare(placement.batch(batches))
+    return engine, feed
+
+
+class StackedEngine:
+    """A slot is a row of one matrix of weights. Rows never mix, so one may diverge alone.
+
+    In the form `called`, the model is called for each batch, and the runs share a seed. Otherwise
+    an update is recorded once and then replayed, and each row has its own seed.
+    """
+
+    def __init__(
+        self, members: Sequence[Job], data: Data, placement: Placement, unit: Unit
+    ) -> None:
+        self._job, self._placement, self._form = members[0], placement, unit.form
+        self.longest_block, self.parallel = 1, Strategy(Processes())
+        self.stack = stack = StackedModel(members, data, placement, unit.fast_layers)
+        self.model, self.task = stack.model, stack.task
+        self._weights = ModelState(stack.model, self._job.trainer.save == "trainable")
+        self._optimizer = StackedOptimizer(stack.rows, stack.shapes, members)
+        self._state = stack.rows, stack.others, self._optimizer.state
+
+        self.seeds = list(dict.fromkeys(job.seed for job in members))
+        self._seed_of_row = [self.seeds.index(job.seed) for job in members]
+        self._spread = torch.tensor(self._seed_of_row, device=placement.device)
+        clips = [member.trainer.clip_grad_norm for member in members]
+        limits = stack.rows.new_tensor([clip or torch.inf for clip in clips])
+        self._clip = limits if any(clips) else None
+        self._replays: dict[Any, tuple[Replay, list[str]]] = {}
+
+    def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
+        clock, made, placement = time.monotonic(), [], self._placement
+        for step in block:
+            rates = {slot: own[MAIN] for slot, own in step.rates.items()}
+            table = placement.send(self._optimizer.table(rates))
+            update = self._call if self._form == "called" else self._replay
+            made.append((rates, *update(step.number, placement.batch(step.batches), table)))
+
+        outcomes: dict[int, list[Outcome]] = defaultdict(list)
+        fetched = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
+        for slot, values in enumerate(map(iter, fetched)):
+            for rates, names, _ in made if slot in made[0][0] else ():
+                norm, totals = next(values), Totals(next(values), {k: next(values) for k in names})
+                outcomes[slot].append(Outcome({"lr": rates[slot].lr}, totals, norm))
+        # Where a block ends changes no result, so this may look at a clock.
+        fitting = len(made) * _SECONDS_A_BLOCK / (time.monotonic() - clock + 1e-9)
+        self.longest_block = max(1, min(int(fitting), _LONGEST_BLOCK))
+        return outcomes
+
+    def _update(
+        self, state: Any, batches: Sequence[Any], table: Tensor, begin: Callable[[int], None]
+    ) -> tuple[list[str], Tensor]:
+        """As training/update.py, for every row at once. `begin` is told each batch's index.
+
+        Returns the sums' names, and a row of the gradient's norm, the count and those sums.
+        """
+        (rows, others, moments), own_batches = state, self._form != "called"
+        leaves = [part.requires_grad_() for part in columns(rows, self.stack.shapes)]
+        totals, gradient = Totals(), None
+        for index, batch in enumerate(batches):
+            begin(index)
+            if own_batches:
+                batch = tree_map(lambda tensor: tensor.index_select(0, self._spread), batch)
+            count, sums, _ = self.stack.score([*leaves, *others], batch, own_batches)
+            before, loss = totals.count, sums["loss"]
+            totals.add(_totals(count, sums))
+            if not loss.requires_grad:
+                continue
+            share = 1 / totals.count.where(totals.count > 0, 1.0)
+            parts = torch.autograd.grad((loss * share).sum(), leaves, allow_unused=True)
+            if any(part is None for part in parts):
+                raise Unstackable("some of its parameters get no gradient")
+            new = torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1)
+            # A mean over no items is NaN, and so is its gradient. Only an integer times 0 is 0.
+            new.view(_INTEGERS[new.element_size()]).mul_((count != 0)[:, None])
+            # A running mean, as in the eager engine.
+            if gradient is not None:
+                new.addcmul_(gradient, (before * share).to(new.dtype)[:, None])
+            gradient = new
+
+        gradient = torch.zeros_like(rows) if gradient is None else gradient
+        norm = torch.linalg.vector_norm(gradient, dim=1)
+        if self._clip is not None:
+            gradient.mul_((self._clip / (norm + 1e-6)).clamp_(max=1)[:, None])
+        self._optimizer.step(rows, moments, gradient, table, totals.count > 0)
+        return list(totals.sums), torch.stack(
+            [norm.double(), totals.count, *totals.sums.values()], 1
+        )
+
+    def _call(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
+        def begin(index: int) -> None:
+            reseed("dropout", self._job.seed, step, index, 0, device=self._placement.device)
+
+        return self._update(self._state, batches, table, begin)
+
+    def _replay(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
+        replay, names = self.prepare(batches)
+        return names, replay([*tree_leaves(batches), table, *self._noise(replay.draws, step)])[0]
+
+    def prepare(self, batches: Sequence[Any]) -> tuple[Replay, list[str]]:
+        """The replay for batches of these shapes, and the names of its sums."""
+        shapes = tuple((tensor.shape, tensor.dtype) for tensor in tree_leaves(batches))
+        if shapes not in self._replays:
+            table = self._placement.send(self._optimizer.table({}))
+            self._replays[shapes] = self._record(batches, table)
+        return self._replays[shapes]
+
+    def _record(self, batches: Sequence[Any], table: Tensor) -> tuple[Replay, list[str]]:
+        if len(self._replays) == _MOST_SHAPES:
+            raise Unstackable("its batches have many shapes")
+        # On copies, so that every update is a replay, the first after a resume too.
+        tensors, structure = tree_flatten((self._state, batches, table))
+        copies = [tensor.clone() for tensor in tensors]
+        state, batches, table = tree_unflatten(copies, structure)
+        with unchanged(self.model, self.task), KernelRecorder(copies) as recorder:
+            names, numbers = self._update(state, batches, table, recorder.begin)
+        state, compiled = tree_leaves(self._state), self._form == "compiled"
+        return Replay(recorder.finish([numbers]), state, compiled), names
+
+    def _noise(self, draws: Sequence[RandomDraw], step: int) -> list[Tensor]:
+        """What each row would draw alone."""
+        drawn: list[list[Tensor]] = []
+        for seed in self.seeds if draws else ():
+            drawn.append([])
+            for position, draw in enumerate(draws):
+                if not position or draw.batch != draws[position - 1].batch:
+                    reseed("dropout", seed, step, draw.batch, 0, device=self._placement.device)
+                drawn[-1].append(draw.make())
+        by_row = [drawn[seed] for seed in self._seed_of_row] if draws else []
+        return [torch.stack(rows) for rows in zip(*by_row, strict=True)]
+
+    def end_epoch(self, row: Row) -> Mapping[str, float]:
+        return {}
+
+    def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
+        tensors, placement, totals = self.stack.tensors, self._placement, Totals()
+        slot_metrics, predict = (
+            [EvalMetrics(self._job) for _ in self._seed_of_row],
+            bool(self._job.metrics),
+        )
+        with evaluating(self.model):
+            for index, batch in enumerate(batches):
+                reseed("evaluation", index, 0, device=placement.device)
+                count, sums, offered = self.stack.score(
+                    tensors, placement.batch(batch), False, predict
+                )
+                totals.add(_totals(count, sums))
+                for slot, metrics in enumerate(slot_metrics if predict else ()):
+                    metrics.add(*[rows[slot] for rows in offered] or (None, None))
+        table = torch.stack([totals.count, *totals.sums.values()], dim=1).tolist()
+        each = [Totals(count, dict(zip(totals.sums, sums, strict=True))) for count, *sums in table]
+        return [
+            metrics.beside(own, Processes())
+            for metrics, own in zip(slot_metrics, each, strict=True)
+        ]
+
+    def weights(self, slot: int) -> dict[str, Any]:
+        self.stack.show(slot)
+        return self._weights.export()
+
+    def export(self, slot: int) -> dict[str, Any]:
+        return {
+            "model": self.weights(slot),
+            "training_weights": [],
+            "optimizers": {MAIN: self._optimizer.export(slot)},
+            "scaler": {},
+            "callbacks": {},
+        }
+
+    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        # First, since trainer.save=trainable leaves some tensors out.
+        self.stack.show(slot)
+        self._weights.load(weights)
+        self.stack.keep(slot)
+
+    def load(self, slot: int, state: Mapping[str, Any]) -> None:
+        self.adopt(slot, state["model"])
+        self._optimizer.load(slot, state["optimizers"][MAIN])
+
+
+def _totals(count: Tensor, sums: Mapping[str, Tensor]) -> Totals:
+    empty = count == 0
+    return Totals(
+        count.detach().double(),
+        {k: v.detach().double().masked_fill(empty, 0) for k, v in sums.items()},
+    )

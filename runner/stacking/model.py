@@ -1,0 +1,129 @@
+"""The models of several runs as one: their tensors with a row for each run, under vmap."""
+
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.mutation_check import code_of, state_of
+from runner.config.job import Job
+from runner.data.splits import Data
+from runner.stacking.fast_ops import FastOps
+from runner.stacking.optimizer import columns
+from runner.stacking.recording import Unstackable
+from runner.training.batch_results import sums_of
+from runner.training.build_parts import build_model, build_task
+from runner.training.devices import Placement
+
+
+class StackedModel:
+    """`rows` is a matrix of the trainable weights. `others` are the rest that are a row's own."""
+
+    def __init__(
+        self, members: Sequence[Job], data: Data, placement: Placement, fast_layers: bool
+    ) -> None:
+        # vmap asks the user to file an issue for each operation that it runs row by row.
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        self._placement, self._fast_layers, built, traits = placement, fast_layers, {}, []
+        for seed, job in {job.seed: job for job in members}.items():
+            model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
+            built[seed] = [*model.parameters(), *model.buffers()]
+            traits.append(_all_but_tensors(model, task))
+            if traits[-1] != traits[0]:
+                raise Unstackable("its seed changes more than its state_dict")
+        # They lend their code to the stack, and the model its state_dict to one row at a time.
+        self.model, self.task = model, task
+        if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
+            raise Unstackable("its parameters are of several types")
+        hooked = [p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()]
+        if any(hooked) or any(module._backward_hooks for module in model.modules()):
+            raise Unstackable("it has gradient hooks")
+
+        trained, others = {}, {}
+        for own, *each in zip(built[seed], *(built[job.seed] for job in members), strict=True):
+            parameter = isinstance(own, nn.Parameter)
+            if parameter and own.requires_grad:
+                trained[own] = torch.stack(each).detach().reshape(len(each), -1)
+            elif not parameter or not all(t is own or torch.equal(t, own) for t in each):
+                others[own] = torch.stack(each).detach()
+        self.rows = torch.cat(list(trained.values()), dim=1)
+        self.others, self.shapes = list(others.values()), [own.shape for own in trained]
+        self._own = [*trained, *others]
+        self._places = _places(model, self._own)
+
+    def score(
+        self, tensors: Sequence[Tensor], batch: Any, own_batches: bool, predict: bool = False
+    ) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
+        """Each row's count and sums and, to `predict`, its predictions and targets.
+
+        With `own_batches` the batch has rows too, and so has whatever is drawn at random.
+        """
+        each_row = torch.vmap(
+            partial(self._one_row, predict),
+            in_dims=(0, 0 if own_batches else None),
+            randomness="different" if own_batches else "same",
+        )
+        with self._placement.autocast():
+            return each_row(list(tensors), batch)
+
+    def _one_row(self, predict: bool, tensors: Sequence[Tensor], batch: Any) -> tuple[Any, ...]:
+        # What torch.func.functional_call does, without walking the model on every call.
+        try:
+            for table, name, index in self._places:
+                table[name] = tensors[index]
+            with FastOps(self._placement.device, self._fast_layers):
+                result = self.task(self.model, batch)
+            if any(table[name] is not tensors[index] for table, name, index in self._places):
+                raise Unstackable("the model replaces its buffers")
+        finally:
+            for table, name, index in self._places:
+                table[name] = self._own[index]
+        count, sums = sums_of(result)
+        offered = [result.predictions, result.targets]
+        offered *= predict and all(isinstance(each, Tensor) for each in offered)
+        return self._scalar(count), {k: self._scalar(v) for k, v in sums.items()}, offered
+
+    def _scalar(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            return torch.full((), value, dtype=torch.float64, device=self.rows.device)
+        return (value.reshape(()) if value.ndim else value).to(self.rows.device)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*columns(self.rows, self.shapes), *self.others]
+
+    def show(self, row: int) -> None:
+        """Put a row into the model."""
+        for own, stacked in zip(self._own, self.tensors, strict=True):
+            # Through `data`, so that frozen weights do not count as written to.
+            own.data.copy_(stacked[row])
+
+    def keep(self, row: int) -> None:
+        """Put the model into a row."""
+        for own, stacked in zip(self._own, self.tensors, strict=True):
+            stacked[row].copy_(own.detach())
+
+
+def _all_but_tensors(model: nn.Module, task: Any) -> list[Any]:
+    """What the rows must agree on, since one model's code runs for them all."""
+    held = [*model.named_parameters(), *model.named_buffers()]
+    own = [*task.parameters(), *task.buffers()] if isinstance(task, nn.Module) else []
+    return [
+        [(name, tensor.shape, tensor.requires_grad) for name, tensor in held],
+        [(type(owner).__name__, state_of(owner)) for owner in (*code_of(model, task), own)],
+    ]
+
+
+def _places(model: nn.Module, tensors: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, int]]:
+    """Every table, and name in it, under which the model holds one of these tensors."""
+    index = {id(tensor): position for position, tensor in enumerate(tensors)}
+    return [
+        (table, name, index[id(value)])
+        for module in model.modules()
+        for table in (module._parameters, module._buffers)
+        for name, value in table.items()
+        if id(value) in index
+    ]

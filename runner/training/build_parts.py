@@ -1,0 +1,151 @@
+"""Building a run's model, task, optimizers and callbacks from their targets."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from runner.base.errors import ConfigError
+from runner.base.mutation_check import generators_of, state_of
+from runner.base.seeding import reseed
+from runner.config.job import Job
+from runner.data.splits import Data
+from runner.optim.param_groups import build_optimizers, require_trainable
+from runner.schema import targets
+from runner.tasks import Task, multilabel, regression
+from runner.training.batch_results import EmptyBatchMask, evaluating
+from runner.training.callbacks import Callbacks
+from runner.training.checkpoint.model_state import ModelState
+from runner.training.devices import Placement
+from runner.training.distributed.ddp import DDP
+from runner.training.distributed.processes import Processes
+from runner.training.distributed.strategy import Strategy
+from runner.training.distributed.torchrun import connect
+
+FROM_DATA = ("input_shape", "num_classes")
+
+
+class Learner:
+    """The parts that an update works with."""
+
+    def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
+        self.job, self.placement, self.processes = job, placement, processes
+        self.model = model = build_model(job, data)
+        # A model that is to be sharded may not fit on the device whole.
+        whole = not job.sharded or any(map(is_lazy, model.parameters()))
+        (placement.module if whole else placement.cast)(model)
+        self.task = build_task(job, data, placement)
+        self.parallel = _spread(self, data) if processes.size > 1 else Strategy(processes)
+        self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
+        self.forward: Any = torch.compile(model) if job.trainer.compile else model
+        fp16 = placement.precision == "fp16"
+        self.scaler = torch.GradScaler(placement.device.type) if fp16 else None
+        self.weights = ModelState(model, job.trainer.save == "trainable")
+        # Whether an update can be left to run on the device, without the host reading anything.
+        read = job.callbacks or job.sharded
+        self.deferred = placement.is_async and self.optimizers.fused and not read
+        # The built-in tasks sum, and so never divide by a count of 0.
+        mixes = job.trainer.gradient_accumulation_steps * job.processes > 1
+        gated = self.optimizers.parameters if self.deferred and mixes else []
+        self.gate = EmptyBatchMask(p for p in gated if not (job.task.built_in or is_lazy(p)))
+
+    def unsaved_state(self) -> list[Any]:
+        """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
+        owners: list[Any] = [*self.model.modules(), self.task, *self.callbacks.stateless]
+        if isinstance(self.task, torch.nn.Module):
+            owners += [*self.task.modules(), *self.task.buffers()]
+        # A `state_dict` seldom holds a generator.
+        saving = [self.callbacks, self.optimizers]
+        trainable = [parameter.requires_grad for parameter in self.model.parameters()]
+        return [trainable, *map(state_of, owners), *map(generators_of, saving)]
+
+
+def _spread(learner: Learner, data: Data) -> Strategy:
+    """Over several processes, which all start from rank 0's weights."""
+    job, model, processes = learner.job, learner.model, connect()
+    require_trainable(job, model)
+    _give_shapes(learner, data)
+    processes.broadcast(model.parameters())
+    if not job.sharded:
+        return DDP(model, processes)
+    # Importing it takes a second.
+    from runner.training.distributed.fsdp import FSDP
+
+    return FSDP(model, processes, learner.placement.device)
+
+
+def _give_shapes(learner: Learner, data: Data) -> None:
+    """Lazy layers draw their weights in their first call, which must come before ranks agree."""
+    job, model, placement = learner.job, learner.model, learner.placement
+    if any(map(is_lazy, model.parameters())):
+        batch = placement.batch(data.train.batch(data.train.rows[:1], "inspect"))
+        # The stream that one process draws them from.
+        reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
+        with evaluating(model), placement.autocast():
+            learner.task(model, batch)
+    if name := next((name for name, p in model.named_parameters() if is_lazy(p)), None):
+        raise ConfigError(
+            f"{name} is lazy and unused in evaluation, so each process would draw its own.",
+            "Give its layer its size.",
+        )
+
+
+def build_task(job: Job, data: Data, placement: Placement) -> Task:
+    part = job.task
+    if part.built_in and part.keys.get("class_weights") == "balanced":
+        counts = class_counts(job, data, "task.class_weights")
+        weights = tuple(sum(counts) / (len(counts) * (count or sum(counts))) for count in counts)
+        part = replace(part, keys=part.keys | {"class_weights": weights})
+    reseed("parts", job.seed, device=placement.device)
+    task: Task = targets.function(part, arguments=2)
+    if isinstance(task, torch.nn.Module):
+        placement.module(task)
+    return task
+
+
+def class_counts(job: Job, data: Data, key: str) -> list[int]:
+    """Of the training targets. `key` is the one that is set to `balanced`."""
+    targets = data.train.targets
+    if targets.is_floating_point():
+        raise ConfigError(f"{key}=balanced needs classes as targets.", "Leave it out.")
+    classes = job.model.keys.get("num_classes") or _fact("num_classes", job, data)
+    counted = targets[(targets != job.ignored_target) & (targets >= 0)]
+    counts: list[int] = counted.long().bincount(minlength=classes).tolist()
+    if empty := [n for n, count in enumerate(counts) if not count and n != job.ignored_target]:
+        raise ConfigError(
+            f"{key}=balanced, but the class {empty[0]} has no training example.",
+            "Add some, or number the classes from 0 with no gap.",
+        )
+    return counts
+
+
+def build_model(job: Job, data: Data) -> torch.nn.Module:
+    part = job.model
+    named = targets.parameters(part) or {}
+    facts = {k: _fact(k, job, data) for k in FROM_DATA if k in named and k not in part.keys}
+    # On the CPU, so that a seed gives the same weights on every device.
+    reseed("weights", job.seed)
+    model = targets.bind(part, **facts)()
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(
+            f"{part} returned a {type(model).__name__}.", "It must return a torch.nn.Module."
+        )
+    # Pretrained models arrive in eval mode. One that is mixed was set so on purpose.
+    return model if model.training else model.train()
+
+
+def _fact(key: str, job: Job, data: Data) -> Any:
+    """`input_shape`, or `num_classes`: for targets that are not classes, their size."""
+    if key == "input_shape":
+        return tuple(data.example(0, key).shape)
+    if names := data.label_names:
+        return len(names)
+    target = data.example(1, key)
+    if job.task.built_in in (regression, multilabel) or target.is_floating_point():
+        return math.prod(target.shape)
+    # An ignored token is still embedded.
+    inputs = data.example(0, key) if target.ndim == 1 and job.ignored_target >= 0 else None
+    tokens = inputs is not None and inputs.shape == target.shape and not inputs.is_floating_point()
+    return 1 + int(max(data.labels - (set() if tokens else {job.ignored_target}), default=0))

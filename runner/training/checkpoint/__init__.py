@@ -1,0 +1,1 @@
+"""Saving a run's state, and reading it back to resume or to branch."""

@@ -1,0 +1,1 @@
+"""Checks that refuse a mistaken job before its first update."""

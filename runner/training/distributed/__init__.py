@@ -1,0 +1,1 @@
+"""One run on several processes under torchrun, with DDP or FSDP."""

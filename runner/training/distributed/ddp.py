@@ -1,0 +1,125 @@
+"""`trainer.parallel=ddp`: each process has the whole model, under DistributedDataParallel."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from typing import Any
+from weakref import WeakMethod
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.base.metrics import Totals
+from runner.training.distributed.strategy import (
+    CallWrapper,
+    Pass,
+    Score,
+    Strategy,
+    counts,
+    keep_dense,
+)
+from runner.training.distributed.torchrun import TorchrunProcesses
+
+
+class DDP(Strategy):
+    """Gradients are averaged once an update, during the backward pass of its last batch."""
+
+    processes: TorchrunProcesses
+
+    def __init__(self, model: nn.Module, processes: TorchrunProcesses) -> None:
+        super().__init__(processes)
+        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        # It is part of every loss. A process with nothing to score goes back through it alone.
+        self._anchor = nn.Parameter(trainable[0].new_zeros(()).real.clone())
+        self._group = processes.group(self._anchor.device)
+        self._ddp = DistributedDataParallel(
+            CallWrapper(nn.ParameterList([*trainable, self._anchor])),
+            process_group=self._group,
+            find_unused_parameters=True,
+            init_sync=False,
+        )
+        # Weakly, since torch holds the hook where Python cannot collect a cycle.
+        average = WeakMethod(self._average)
+        self._ddp.register_comm_hook(None, lambda state, bucket: average()(state, bucket))  # type: ignore[misc]
+        for parameter in trainable:
+            keep_dense(parameter)
+
+    def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
+        totals, last = Totals(), max(0, len(batches) - 1)
+
+        def loss_of(index: int) -> Tensor:
+            if not batches:
+                return self._nothing()
+            result, scores = score(index, batches[index])
+            totals.add(scores)
+            if not counts(scores):
+                return self._nothing()
+            if index == last and _may_reenter(result.loss_sum):
+                late.enter_context(self._ddp.no_sync())
+            # One that has no gradient should fail as it does on one process.
+            loss_sum = result.loss_sum
+            return loss_sum + self._nothing() if loss_sum.requires_grad else loss_sum
+
+        with self._ddp.no_sync():
+            for index in range(last):
+                yield Pass(self._ddp(partial(loss_of, index)), totals.count, totals)
+        with ExitStack() as late:
+            loss_sum = self._ddp(partial(loss_of, last))
+            overlaps = self._ddp.require_backward_grad_sync
+        # The counts travel while the backward pass begins.
+        self._own, self._whole = totals, cache(self._summing(totals))
+        self.processes.entangled = True
+        yield Pass(loss_sum, totals.count, totals)
+        if not overlaps:
+            self._ddp(self._nothing).backward()
+        self.processes.entangled = False
+        yield Pass(None, totals.count, self._whole())
+
+    def _nothing(self) -> Tensor:
+        return self._anchor * 0
+
+    def _average(self, _: None, bucket: Any) -> Future[Tensor]:
+        """torch calls this for each bucket of gradients. A process weighs as much as it counted."""
+        count = self._whole().count
+        count = count.where(count > 0, 1.0) if isinstance(count, Tensor) else count or 1.0
+        weighed = bucket.buffer().mul_(self._own.count / count)
+        summing: Any = dist.all_reduce(weighed, group=self._group, async_op=True)
+        return summing.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    def _summing(self, totals: Totals) -> Callable[[], Totals]:
+        """Returns what waits for the sum over the processes. Numbers on the device stay there."""
+        on_device = any(isinstance(v, Tensor) for v in (totals.count, *totals.sums.values()))
+        receive = self.processes.post((list(totals.sums), None if on_device else totals))
+
+        def whole() -> Totals:
+            messages, summed = receive(), Totals()
+            if len(plain := [each for _, each in messages if each]) == len(messages):
+                for each in plain:
+                    summed.add(each)
+                return summed
+            # A process whose share was empty knows no metric's name.
+            names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
+            zero = self._anchor.new_zeros((), dtype=torch.float64)
+            values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
+            dist.all_reduce(sums := torch.stack([zero + v for v in values]), group=self._group)
+            count, *rest = sums.unbind()
+            return Totals(count, dict(zip(names, rest, strict=True)))
+
+        return whole
+
+
+def _may_reenter(loss: Tensor) -> bool:
+    """A Function written in Python may start a backward pass of its own, as reentrant checkpointing
+    does. That hides parameters from torch, so averaging must wait until the pass has ended."""
+    seen: set[Any] = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    written = (type(node).__name__ for node in seen if isinstance(node, BackwardCFunction))
+    return any(name != "CompiledFunctionBackward" for name in written)

@@ -1,0 +1,45 @@
+"""What the eager engine and the loop need from the processes that share a run."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from runner.base.metrics import Totals
+
+T = TypeVar("T")
+
+
+class Processes:
+    """One process on its own. Every process must make the same calls in the same order."""
+
+    rank, size = 0, 1
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every process's value, by rank."""
+        return [value]
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """What `work` returns on rank 0, which alone calls it."""
+        result: Any = work() if self.rank == 0 else None
+        return self.all_gather(result)[0]  # type: ignore[no-any-return]
+
+    def load_on_rank_zero(self, work: Callable[[], T]) -> T:
+        """As `on_rank_zero`, for a value with large tensors: each process holds them once."""
+        return work()
+
+    def total(self, totals: Totals) -> Totals:
+        """The sum of every process's, which are plain numbers."""
+        whole = Totals()
+        for each in self.all_gather(totals):
+            whole.add(each)
+        return whole
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Give every process rank 0's values."""
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """An exception in any process becomes one in all of them."""
+        yield

@@ -1,0 +1,101 @@
+"""How a model is spread over processes. Here it is not: replicated.py and sharded.py do that."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from runner.base.metrics import Totals
+from runner.tasks import BatchResult
+from runner.training.checkpoint import files
+from runner.training.devices import map_tensors
+from runner.training.distributed.processes import Processes
+
+T = TypeVar("T")
+
+Scored = tuple[BatchResult, Totals]
+# Calls the task on a batch, which comes after its index.
+Score = Callable[[int, Any], Scored]
+
+
+class Pass(NamedTuple):
+    """A batch that has gone forward, and is to go backward before the next is asked for."""
+
+    # None if there is nothing to go back through.
+    loss_sum: Tensor | None
+    # What the summed loss of all batches so far is divided by: their count or, where torch
+    # averages each batch's gradients over the processes, the mean of their counts.
+    divisor: Any
+    # So far. The last pass has those of every process.
+    totals: Totals
+
+
+class Strategy:
+    def __init__(self, processes: Processes) -> None:
+        self.processes = processes
+
+    def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
+        """Those of one update."""
+        totals = Totals()
+        for index, batch in enumerate(batches):
+            result, scores = score(index, batch)
+            totals.add(scores)
+            yield Pass(result.loss_sum if counts(scores) else None, totals.count, totals)
+
+    def evaluations(self, batches: Iterable[Any], score: Score) -> Iterator[Scored]:
+        return (score(index, batch) for index, batch in enumerate(batches))
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Work that calls the model, and that every process does."""
+        return work()
+
+    def gradients(self, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
+        """As much of them as this process holds."""
+        return [p.grad for p in parameters if p.grad is not None]
+
+    def norm(self, gradients: list[Tensor]) -> Tensor:
+        """What clip_grad_norm_ computes, without its sorting by device on every update."""
+        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+        return norm
+
+    def plain(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """For model.pt: whole, and on rank 0's CPU."""
+        whole = self.processes.rank == 0
+        return map_tensors(lambda tensor: tensor.to("cpu"), weights) if whole else {}
+
+    def write(self, folder: Path, state: Mapping[str, Any]) -> None:
+        files.save(folder, state)
+
+    def read(self, path: Path) -> dict[str, Any]:
+        """From rank 0, since other machines need not see its disk."""
+        return self.processes.load_on_rank_zero(lambda: files.read_whole(path))
+
+
+class CallWrapper(nn.Module):
+    """What torch's wrappers wrap, so that a task gets the model itself, and may call any part."""
+
+    def __init__(self, held: nn.Module) -> None:
+        super().__init__()
+        self.held = held
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def counts(scores: Totals) -> bool:
+    """Whether a batch has a counted item, as far as is known without waiting for the device."""
+    return isinstance(scores.count, Tensor) or bool(scores.count)
+
+
+def keep_dense(parameter: Tensor) -> None:
+    """An embedding's gradient may be sparse, which neither NCCL nor `fully_shard` takes."""
+
+    def densify(tensor: Tensor) -> None:
+        if tensor.grad is not None and tensor.grad.is_sparse:
+            tensor.grad = tensor.grad.to_dense()
+
+    if parameter.ndim == 2:
+        parameter.register_post_accumulate_grad_hook(densify)

@@ -1,0 +1,209 @@
+"""How torchrun's processes keep in step, and end together.
+
+They exchange small messages over gloo before they move tensors. A process that has failed or left
+says so in place of its message, so the others do not wait for it. Tensors go over a separate
+process group: NCCL on GPUs, and gloo on CPUs.
+"""
+
+import gc
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from runner.base import console
+from runner.base.errors import Fatal, RunnerError
+from runner.training.devices import map_tensors, tensors_in
+from runner.training.distributed.processes import Processes
+
+T = TypeVar("T")
+# Its kind, and its content.
+Message = tuple[str, Any]
+
+_SECONDS_FOR_THE_OTHERS = 20
+_SHORT = 512
+_GOES_ON = "The same command continues from the last checkpoint."
+
+
+class PeerFailed(RunnerError):
+    """Another process raised, and said so."""
+
+
+class PeerLost(Fatal):
+    """Another process was killed, or left."""
+
+
+class TorchrunProcesses(Processes):
+    def __init__(self) -> None:
+        dist.init_process_group("gloo")
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        # Whether the others may be inside one of torch's collectives, where no message reaches.
+        self.entangled = False
+        self._groups: dict[str, Any] = {}
+        self._broken = False
+        # The last error that every process knows of.
+        self._shared: BaseException | None = None
+
+    def all_gather(self, value: T) -> list[T]:
+        return self.post(value)()
+
+    def post(self, value: T) -> Callable[[], list[T]]:
+        """Begin an exchange. Call what this returns before the next."""
+        receive = self._send("value", value)
+        return lambda: self._values(receive())
+
+    def _values(self, messages: list[Message]) -> list[Any]:
+        for rank, (kind, content) in enumerate(messages):
+            if kind == "left":
+                self._shared = PeerLost(f"Rank {rank} has left.")
+            elif kind != "value":
+                error = PeerLost if kind == "fatal" else PeerFailed
+                self._shared = error(f"Rank {rank} failed: {content}")
+            else:
+                continue
+            raise self._shared
+        return [content for _, content in messages]
+
+    def load_on_rank_zero(self, work: Callable[[], T]) -> T:
+        value: Any = work() if self.rank == 0 else None
+        outline, dense = self.on_rank_zero(lambda: _outline(value))
+        if self.rank:
+            flags = iter(dense)
+            value = map_tensors(
+                lambda t: torch.empty_like(t, device="cpu") if next(flags) else t, outline
+            )
+        self.broadcast(t for t, sent in zip(tensors_in(value), dense, strict=True) if sent)
+        return value  # type: ignore[no-any-return]
+
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
+        self.all_gather(None)
+        for tensor in tensors:
+            # Through .data, so that a frozen weight still counts as never written to.
+            whole = tensor.data.contiguous()
+            group = self.group(whole.device)
+            with self._watching():
+                # As bytes, since neither backend knows every type.
+                dist.broadcast(whole.view(whole.numel()).view(torch.uint8), 0, group)
+            tensor.data.copy_(whole)
+
+    def group(self, device: torch.device) -> Any:
+        """For the tensors on this device."""
+        if device.type not in self._groups:
+            self.all_gather(None)
+            with self._watching():
+                backend = "nccl" if device.type == "cuda" else "gloo"
+                self._groups[device.type] = dist.new_group(backend=backend)
+        return self._groups[device.type]
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        try:
+            yield
+            self.all_gather(None)
+        except Exception as error:
+            # They may hold half of a collective, which the next run must not meet.
+            self._groups = {}
+            if error is not self._shared:
+                self._tell(error)
+            raise
+        finally:
+            self.entangled = False
+
+    def leave(self, status: int) -> int:
+        with suppress(PeerLost):
+            messages = self._gather("left", status)
+            while any(kind != "left" for kind, _ in messages):
+                messages = self._gather("left", status)
+            # Whatever still holds a group would keep its threads alive until Python exits.
+            self._groups, self._shared = {}, None
+            gc.collect()
+            dist.destroy_process_group()
+            return int(messages[0][1])
+        return status or 1
+
+    def _tell(self, error: Exception) -> None:
+        """Pass an error on. If the others cannot hear it, ending this process frees them."""
+        self._shared = error
+        text = traceback.format_exception_only(error)[0].strip().rpartition("errors.")[2]
+        patience = threading.Timer(_SECONDS_FOR_THE_OTHERS, self._quit, [error])
+        if self.entangled:
+            patience.start()
+        try:
+            self._gather("fatal" if isinstance(error, Fatal) else "failed", text)
+        except PeerLost:
+            if self.entangled:
+                raise self._lost(error) from None
+        finally:
+            patience.cancel()
+
+    def _quit(self, error: Exception) -> None:
+        console.muted = False
+        console.report(error)
+        console.report(PeerLost(f"Rank {self.rank} failed while the others wait for it.", _GOES_ON))
+        os._exit(1)
+
+    def _send(self, kind: str, content: Any) -> Callable[[], list[Message]]:
+        """Returns what waits for everyone's. Most fit one round trip, of a fixed size."""
+        packed = pickle.dumps((kind, content))
+        short = bytearray(packed if len(packed) <= _SHORT else b"").ljust(_SHORT, b"\0")
+        sent = torch.frombuffer(short * self.size, dtype=torch.uint8)
+        with self._watching():
+            arrival: Any = dist.all_to_all_single(rows := sent.clone(), sent, async_op=True)
+
+        def receive() -> list[Message]:
+            with self._watching():
+                arrival.wait()
+                if rows[::_SHORT].all():
+                    return [pickle.loads(row.numpy().tobytes()) for row in rows.split(_SHORT)]
+                messages: list[Any] = [None] * self.size
+                dist.all_gather_object(messages, (kind, content))
+            return messages
+
+        return receive
+
+    def _gather(self, kind: str, content: Any) -> list[Message]:
+        return self._send(kind, content)()
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        if self._broken:
+            raise PeerLost("The connection to the other processes is lost.")
+        try:
+            yield
+        except RuntimeError as error:
+            raise self._lost(error) from None
+
+    def _lost(self, error: Exception) -> PeerLost:
+        self._broken, console.muted = True, False
+        # All of it: NCCL gives its cause last.
+        self._shared = PeerLost(f"Rank {self.rank} lost another process: {error}".strip(), _GOES_ON)
+        return self._shared
+
+
+@cache
+def connect() -> TorchrunProcesses:
+    processes = TorchrunProcesses()
+    console.muted = processes.rank != 0
+    return processes
+
+
+def leave(status: int) -> int:
+    """Wait for the others and take rank 0's exit status: torchrun kills all when one fails."""
+    return connect().leave(status) if dist.is_initialized() else status
+
+
+def _outline(value: Any) -> tuple[Any, list[bool]]:
+    """`value` without the contents of its dense tensors, and which those are."""
+
+    def dense(tensor: Any) -> bool:
+        return type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
+
+    outline = map_tensors(lambda tensor: tensor.to("meta") if dense(tensor) else tensor, value)
+    return outline, list(map(dense, tensors_in(value)))

@@ -1,0 +1,105 @@
+"""The eager engine: one run's model and optimizers, called as in any PyTorch loop."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from runner.base.metrics import Totals
+from runner.base.seeding import reseed
+from runner.store.history import Row
+from runner.training.batch_results import evaluating, fetched
+from runner.training.build_parts import Learner
+from runner.training.callbacks import Context
+from runner.training.checkpoint import files
+from runner.training.devices import map_tensors, tensors_in
+from runner.training.distributed.strategy import Scored
+from runner.training.engine import Outcome, Step
+from runner.training.eval_metrics import EvalMetrics
+from runner.training.update import forward, update
+
+_UPDATES_PER_FETCH = 50
+
+
+class EagerEngine:
+    """It has one slot, 0."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self.model, self.task = learner, learner.model, learner.task
+        self.parallel = learner.parallel
+        self.longest_block = _UPDATES_PER_FETCH if learner.deferred else 1
+        # A state that no checkpoint can hold is refused now, not minutes into the run.
+        files.pack(learner.callbacks.state_dict(), "callbacks")
+
+    def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
+        outcomes = []
+        for step in block:
+            outcomes.append(update(self._learner, step))
+            self._learner.optimizers.update_average()
+        if self._learner.deferred:
+            _to_host(outcomes)
+        return {0: outcomes}
+
+    def end_epoch(self, row: Row) -> Mapping[str, float]:
+        learner = self._learner
+        context = Context(learner.model, row["lr"], row["step"], row["epoch"])
+        reseed("end of epoch", learner.job.seed, context.step, device=learner.placement.device)
+        learner.callbacks.after_epoch(context)
+        return context.logged
+
+    def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
+        learner, totals, metrics = self._learner, Totals(), EvalMetrics(self._learner.job)
+        placement, processes = learner.placement, learner.processes
+
+        def score(index: int, batch: Any) -> Scored:
+            reseed("evaluation", index, processes.rank, device=placement.device)
+            return forward(learner, batch, placement.is_async)
+
+        # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
+        processes.broadcast(learner.model.buffers())
+        with evaluating(learner.model), learner.optimizers.evaluating():
+            for result, scores in self.parallel.evaluations(batches, score):
+                totals.add(scores)
+                metrics.add(result.predictions, result.targets)
+        return [metrics.beside(processes.total(fetched(totals)), processes)]
+
+    def weights(self, slot: int) -> dict[str, Any]:
+        with self._learner.optimizers.evaluating():
+            weights = self._learner.weights.export()
+            return deepcopy(weights) if self._learner.optimizers.has_modes else weights
+
+    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+        self._learner.weights.load(weights)
+        self._learner.optimizers.retire()
+
+    def export(self, slot: int) -> dict[str, Any]:
+        learner = self._learner
+        return {
+            "model": self.weights(slot),
+            "training_weights": learner.optimizers.training_weights(),
+            "optimizers": learner.optimizers.state_dict(),
+            "scaler": learner.scaler.state_dict() if learner.scaler else {},
+            "callbacks": learner.callbacks.state_dict(),
+        }
+
+    def load(self, slot: int, state: Mapping[str, Any]) -> None:
+        learner = self._learner
+        learner.weights.load(state["model"])
+        learner.optimizers.resume(state["training_weights"])
+        learner.optimizers.load_state_dict(state["optimizers"])
+        if learner.scaler and state["scaler"]:
+            learner.scaler.load_state_dict(state["scaler"])
+        learner.callbacks.load_state_dict(state["callbacks"], learner.placement.device)
+
+
+def _to_host(outcomes: Sequence[Outcome]) -> None:
+    """Replace every tensor by its value, in one transfer."""
+    numbers = [(o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale) for o in outcomes]
+    tensors = tensors_in(numbers)
+    # A task may make some of its numbers on the CPU.
+    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
+    moved = [tensor.to(device, torch.float64) for tensor in tensors]
+    values = iter(torch.stack(moved).tolist() if moved else ())
+    for o, plain in zip(outcomes, map_tensors(lambda _: next(values), numbers), strict=True):
+        o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale = plain
