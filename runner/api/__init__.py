@@ -85,9 +85,9 @@ def compare(
     The other arguments are its flags.
     """
     from runner.api.compare_runs import compare_folders
-    from runner.importers.columns import Hints
+    from runner.importers.guess_columns import ImportOptions
 
-    hints = Hints(metric, entry, lr, seed, pattern, decimal)
+    hints = ImportOptions(metric, entry, lr, seed, pattern, decimal)
     flags = [f"--{flag}={value}" for flag, value in vars(hints).items() if value]
     folder = compare_folders(paths, {}, None, [*map(str, paths), *flags], hints)
     return _read(folder / "comparison.json")

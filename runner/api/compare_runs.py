@@ -12,9 +12,9 @@ from runner.base.errors import ConfigError
 from runner.base.files import absolute, display_path, read_record
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, tuning_metric
-from runner.importers.column_names import called
-from runner.importers.columns import Hints
+from runner.importers.column_names import matching_names
 from runner.importers.external_runs import add_external_runs
+from runner.importers.guess_columns import ImportOptions
 from runner.schema.keys import read_value
 from runner.store.results import collect, ours
 from runner.store.run_folder import STUDY
@@ -26,7 +26,7 @@ def compare_folders(
     given: Mapping[str, Any],
     out: str | None,
     words: Sequence[str],
-    hints: Hints,
+    hints: ImportOptions,
 ) -> Path:
     """`given` replace the runs' own `compare` keys. Returns the folder of the report."""
     given = dict(given)
@@ -66,7 +66,7 @@ def compare_folders(
     keys = replace(keys, **changed)
     if theirs and "tune" in given:
         spelt = {key for run in found.runs for key in run.experiment.resolved}
-        also = (name for key in asked.tune for name in called(key, spelt))
+        also = (name for key in asked.tune for name in matching_names(key, spelt))
         keys = replace(keys, tune=tuple({*CompareKeys.tune, *also}))
 
     from runner.report.publish import publish

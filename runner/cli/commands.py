@@ -27,7 +27,7 @@ def preview(words: list[str]) -> int:
 def compare(words: list[str]) -> int:
     from runner.api.compare_runs import compare_folders
     from runner.hydra_app.grammar import single_value
-    from runner.importers.columns import Hints
+    from runner.importers.guess_columns import ImportOptions
 
     parser = argparse.ArgumentParser(
         prog="python -m runner compare",
@@ -54,7 +54,7 @@ def compare(words: list[str]) -> int:
         else:
             raise ConfigError(f"{word} holds several values.", "Use [a,b].")
     flags = {name: vars(arguments)[name] for name in ("metric", "lr", "seed", "pattern", "decimal")}
-    hints = Hints(entry=",".join(arguments.entry or ()) or None, **flags)
+    hints = ImportOptions(entry=",".join(arguments.entry or ()) or None, **flags)
     compare_folders(names, given, arguments.out, words, hints)
     return 0
 

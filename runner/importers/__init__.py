@@ -1,1 +1,1 @@
-"""Other trainers' logs and tables in; observations out."""
+"""Reading other trainers' results: their logs, tables of runs, and printed scores."""

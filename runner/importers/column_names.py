@@ -1,4 +1,4 @@
-"""The usual names of things in other people's logs and tables."""
+"""The usual names of metrics and keys in other trainers' logs and tables."""
 
 import re
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from runner.base.metrics import direction
 SPLITS = dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 SPLITS |= {"test": "test", "train": "train", "training": "train"}
 
-# Each matches the end of a name's words, joined by `_`.
+# Patterns for `names_ending_in`.
 RATE = "(?<!min_)(?<!warmup_)(?<!end_)(?<!final_)(?<!start_)(?<!last_)(lr|learning_?rate)"
 RATE += "|lr_(max|peak|base|init)|lr0"
 SEED = "seed|seed_everything|random_state"
@@ -22,34 +22,38 @@ BATCH = "batch(_?size)?|bsz?|accum\\w*|world_size|devices"
 STATE = "^state|^status"
 NAME = "^name|^run|run_name"
 PROGRESS = ("^epoch|^train_epoch", "^step|^steps|global_step")
-# In a column of seeds: a row that sums up others.
+# In place of a seed, these mark a row that sums up others.
 SUMMARY = "mean|average|avg|median|std|stdev|sd|sem|min|max|total|all"
 
 # As a name's first or last word, each says where or when a run was made, or how it went.
-_CIRCUMSTANCE = re.compile(
+_BOOKKEEPING_WORD = re.compile(
     "seed|runtime|timestamp|datetime|date|created|updated|duration|seconds|state|status|notes?|tags?"
     "|comments?|description|user|sweep|host|hostname|gpu|device|port|pid|commit|wandb|resume|best"
 )
 # So does each of these, as a whole name.
-_ALONE = re.compile("(local_|global_|node_)rank|(.*_)?global_step|step|epoch|group|time|version")
+_BOOKKEEPING_NAME = re.compile(
+    "(local_|global_|node_)rank|(.*_)?global_step|step|epoch|group|time|version"
+)
 # As its last word, each may name a run, or a choice: `run_name`, but `activation_name`.
-_NAMING = re.compile(
+_IDENTIFIER = re.compile(
     "name|id|uuid|index|number|time|path|dir|folder|output|out|file|url|checkpoint|job|experiment"
 )
-_REPEATS = re.compile("(run|trial|repeat|replicate|rep)(_id|_number|_index)?")
-_SETTING_OF_A_SCORE = ("weight", "type", "fn", "func", "function", "name", "scale", "coef", "steps")
+_REPEAT_NUMBER = re.compile("(run|trial|repeat|replicate|rep)(_id|_number|_index)?")
+# As its last word, each makes a metric's name a key: `loss_weight`.
+_KEY_SUFFIXES = ("weight", "type", "fn", "func", "function", "name", "scale", "coef", "steps")
 
 
 @cache
-def words_of(name: str) -> tuple[str, ...]:
-    """Without the section that an export may put before it."""
+def split_words(name: str) -> tuple[str, ...]:
+    """In lower case, and without a prefix that exports add: `config/LR` gives `lr`."""
     words = tuple(re.findall(r"[^\W_]+", name.casefold()))
     sections = ("config", "summary", "params", "metrics", "hparams")
     return words[1:] if len(words) > 1 and words[0] in sections else words
 
 
-def spelt_like(pattern: str, names: Collection[str]) -> list[str]:
-    return [n for n in names if re.search(f"(^|_)({pattern})$", "_".join(words_of(n)))]
+def names_ending_in(pattern: str, names: Collection[str]) -> list[str]:
+    """Those whose last words, joined by `_`, match the pattern."""
+    return [n for n in names if re.search(f"(^|_)({pattern})$", "_".join(split_words(n)))]
 
 
 def is_bookkeeping(name: str, unique: bool) -> bool:
@@ -57,23 +61,25 @@ def is_bookkeeping(name: str, unique: bool) -> bool:
 
     `unique` says that most runs have a value of their own for it.
     """
-    words = words_of(name)
-    if not words or name[0] == "_" or any(map(_CIRCUMSTANCE.fullmatch, (words[0], words[-1]))):
+    words = split_words(name)
+    if not words or name[0] == "_" or any(map(_BOOKKEEPING_WORD.fullmatch, (words[0], words[-1]))):
         return True
     whole = "_".join(words)
-    named = _NAMING.fullmatch(words[-1]) and (unique or len(words) == 1)
-    return bool(named or _ALONE.fullmatch(whole) or _REPEATS.fullmatch(whole))
+    named = _IDENTIFIER.fullmatch(words[-1]) and (unique or len(words) == 1)
+    return bool(named or _BOOKKEEPING_NAME.fullmatch(whole) or _REPEAT_NUMBER.fullmatch(whole))
 
 
-def is_measured(name: str) -> bool:
-    scored = bool(direction(plain_metric(name))) or "/" in plain_metric(name)
-    return scored and words_of(name)[-1] not in _SETTING_OF_A_SCORE
+def is_metric(name: str) -> bool:
+    scored = bool(direction(standard_name(name))) or "/" in standard_name(name)
+    return scored and split_words(name)[-1] not in _KEY_SUFFIXES
 
 
 @cache
-def plain_metric(name: str) -> str:
+def standard_name(name: str) -> str:
     """`val/loss` for eval_loss, Loss/validation or val_loss_epoch."""
-    words = ["acc" if w == "accuracy" else w for w in words_of(name) if w not in ("epoch", "final")]
+    words = [
+        "acc" if w == "accuracy" else w for w in split_words(name) if w not in ("epoch", "final")
+    ]
     split = next((word for word in words if word in SPLITS), None)
     if split is None or len(words) < 2:
         return "_".join(words) or name
@@ -81,8 +87,8 @@ def plain_metric(name: str) -> str:
     return f"{SPLITS[split]}/{'_'.join(words)}"
 
 
-def called(asked: str, names: Collection[str]) -> list[str]:
-    """Those that `asked` may mean: itself, else in another case, else in another spelling."""
+def matching_names(asked: str, names: Collection[str]) -> list[str]:
+    """The names that `asked` may mean: exactly, else in any case, else in any spelling."""
     exact = [name for name in names if name == asked]
-    cased = exact or [name for name in names if words_of(name) == words_of(asked)]
-    return cased or [name for name in names if plain_metric(name) == plain_metric(asked)]
+    cased = exact or [name for name in names if split_words(name) == split_words(asked)]
+    return cased or [name for name in names if standard_name(name) == standard_name(asked)]

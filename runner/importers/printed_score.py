@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from runner.importers.column_names import SPLITS, words_of
+from runner.importers.column_names import SPLITS, split_words
 
 _TAIL_BYTES = 2**24
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -28,7 +28,7 @@ def last_printed(text: str, metric: str) -> float | None:
         alike = ["acc", "accuracy"] if word in ("acc", "accuracy") else alike
         return f"(?:{'|'.join(map(re.escape, alike or [word]))})"
 
-    words = list(map(spellings, words_of(metric)))
+    words = list(map(spellings, split_words(metric)))
     name = r"[ /_.|\]:-]{1,3}".join(words) + "|" + "[/_]".join([*words[1:], *words[:1]])
     before = "".join(rf"(?<!\b{word}[ -])" for word in ("min", "max", *SPLITS))
     pattern = re.compile(

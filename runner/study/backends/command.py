@@ -14,10 +14,10 @@ from runner.base.errors import ConfigError, show
 from runner.base.files import display_path
 from runner.config.overrides import filled
 from runner.hydra_app.grammar import as_typed
-from runner.importers.column_names import called
-from runner.importers.external_log import Trail
-from runner.importers.log_folders import Logs
+from runner.importers.column_names import matching_names
+from runner.importers.find_logs import find_logs
 from runner.importers.printed_score import last_printed, tail
+from runner.importers.run_log import RunLog
 from runner.study.backends.base import Ending
 from runner.study.backends.external import FreeKeys
 from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
@@ -92,7 +92,7 @@ class CommandTrainer(FreeKeys):
     def _settle(self, line: Line, ended: Exit) -> None:
         metric, output, metrics = self.compare.metric, tail(ended.folder / OUTPUT), {}
         # An earlier try may have left a log.
-        trails = [t for t in Logs().search(ended.folder).trails if t.written >= ended.started]
+        trails = [t for t in find_logs([ended.folder]).logs if t.written >= ended.started]
         for key, name in self._judged().items():
             if (value := _reported(name, trails, output)) is not None:
                 metrics[key] = value
@@ -125,25 +125,25 @@ class CommandTrainer(FreeKeys):
                 )
 
 
-def _logged(name: str, trails: Sequence[Trail]) -> list[tuple[Trail, float]]:
-    found = [(t, t.metrics[n]) for t in trails for n in called(name, t.metrics)[:1]]
+def _logged(name: str, trails: Sequence[RunLog]) -> list[tuple[RunLog, float]]:
+    found = [(t, t.metrics[n]) for t in trails for n in matching_names(name, t.metrics)[:1]]
     return [(t, value) for t, cell in found if (value := NumberFormat().parse(cell)) is not None]
 
 
-def _reported(name: str, trails: Sequence[Trail], output: str) -> float | None:
+def _reported(name: str, trails: Sequence[RunLog], output: str) -> float | None:
     """What the logs agree on, or else what was printed."""
-    values = [value for trail, value in _logged(name, trails) if not trail.stale]
+    values = [value for trail, value in _logged(name, trails) if not trail.partial]
     # One log may hold it in single precision.
     if values and all(math.isclose(value, values[0], rel_tol=1e-5) for value in values[1:]):
         return values[0]
     return last_printed(output, name)
 
 
-def _silence(metric: str, trails: Sequence[Trail]) -> str:
+def _silence(metric: str, trails: Sequence[RunLog]) -> str:
     unprinted = f"printed no line like {metric}=0.31"
     if not (logs := [trail for trail, _ in _logged(metric, trails)]):
         names = ", ".join(dict.fromkeys(name for trail in trails for name in trail.metrics))
         return f"gave no score: it {unprinted}, and logged {names or 'nothing that we read'}"
-    if logs[0].stale:
+    if logs[0].partial:
         return f"gave no final score: it {unprinted}, and its last checkpoint {logs[0].ending}"
     return f"gave no single score: it {unprinted}, and its {len(logs)} logs disagree"

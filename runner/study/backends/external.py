@@ -14,7 +14,7 @@ from runner.base.metrics import direction
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, tuning_metric
 from runner.hydra_app.grammar import expand, single_value, swept_keys, tidy
-from runner.importers.column_names import plain_metric
+from runner.importers.column_names import standard_name
 from runner.schema.keys import integer, positive, read_value, text
 from runner.store.run_folder import STUDY_PLAN, locked
 from runner.study.backends.base import Ending, Trainer, refuse_swept
@@ -48,7 +48,7 @@ class FreeKeys(Trainer):
         if metric.startswith("test/"):
             read_value(tuning_metric, metric, "compare.metric")
         mode = read_section(CompareKeys, sections, "compare").mode
-        self.compare = CompareKeys(metric, mode or direction(plain_metric(metric)))
+        self.compare = CompareKeys(metric, mode or direction(standard_name(metric)))
         self.keys = read_section(StudyKeys, sections, "study")
         self._sweep = read_section(SweepKeys, sections, "sweep")
         default = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_study"
@@ -99,7 +99,7 @@ class FreeKeys(Trainer):
     def _judged(self) -> dict[str, str]:
         """The metric and its twin on the test split, each with a spelling to look for."""
         metric = self.compare.metric
-        twin = f"test/{plain_metric(metric).rpartition('/')[2]}"
+        twin = f"test/{standard_name(metric).rpartition('/')[2]}"
         return {test_twin(metric): twin, metric: metric}
 
     def _told(self, trial: Trial, line: Line) -> Iterator[tuple[Trial, Ending]]:

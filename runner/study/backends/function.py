@@ -9,7 +9,7 @@ from typing import Any
 from runner.analysis.answer import Trial
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, refusing_exit
-from runner.importers.column_names import called
+from runner.importers.column_names import matching_names
 from runner.study.backends.base import Ending, refuse_timeout
 from runner.study.backends.external import FreeKeys
 from runner.study.journal import Line
@@ -54,7 +54,7 @@ class FunctionTrainer(FreeKeys):
         for name, value in given.items():
             with suppress(TypeError, ValueError, RuntimeError):
                 metrics[str(name)] = float(value)
-        found = {key: called(name, metrics) for key, name in self._judged().items()}
+        found = {key: matching_names(name, metrics) for key, name in self._judged().items()}
         metrics |= {key: metrics[names[0]] for key, names in found.items() if len(names) == 1}
         if self.compare.metric not in metrics:
             raise RunnerError(

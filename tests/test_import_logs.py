@@ -13,7 +13,8 @@ import yaml
 from pytest import approx
 from torch.utils.data import DataLoader
 
-from runner.importers.log_folders import Logs
+from runner.importers import formats
+from runner.importers.find_logs import find_logs
 
 from support import launch
 
@@ -199,8 +200,8 @@ def test_python_objects_in_hparams_are_read_as_text_and_never_built():
     Path("run/metrics.csv").write_text("step,val_loss\n1,0.5\n")
     keys = yaml.dump({"lr": 0.1, "args": argparse.Namespace(seed=3)})
     Path("run/hparams.yaml").write_text(keys + "x: !!python/object/apply:os.mkdir [exploded]\n")
-    (trail,) = Logs().search(Path("run")).trails
-    assert trail.config == {"lr": 0.1, "args.seed": 3, "x": ["exploded"]}
+    (log,) = find_logs([Path("run")]).logs
+    assert log.config == {"lr": 0.1, "args.seed": 3, "x": ["exploded"]}
     assert not Path("exploded").exists()
 
 
@@ -213,3 +214,34 @@ def test_a_damaged_log_is_named_and_the_others_are_ranked(compare):
     assert_read_back(result := compare("runs", "--pattern", "{scheduler}/lr={lr}/seed={seed}"))
     assert [reason[:14] for reason in reasons(result)] == ["cannot be read"]
     assert "fits none" in compare("runs", "--pattern", "x{seed}", status=2).err
+
+
+NEW_FORMAT = """
+from runner.importers.run_log import RunLog
+
+def is_log(path):
+    return path.name == "score.txt"
+
+def read(folder):
+    if (path := folder / "score.txt").exists():
+        return RunLog(folder, "mine", metrics={"val_loss": path.read_text()})
+"""
+
+
+def test_a_new_kind_of_log_needs_one_file_and_one_line(compare, monkeypatch, tmp_path):
+    Path("mine.py").write_text(NEW_FORMAT)
+    monkeypatch.setattr(formats, "__path__", [*formats.__path__, str(tmp_path)])
+    monkeypatch.setattr(formats, "FORMATS", [*formats.FORMATS, "mine"])
+    for number, (name, lr, seed) in enumerate(GRID):
+        (folder := Path(f"runs/{number}")).mkdir(parents=True)
+        (folder / "config.yaml").write_text(yaml.dump({"sched": name, "lr": lr, "seed": seed}))
+        (folder / "score.txt").write_text(str(final(name, lr, seed)))
+    assert_read_back(compare("runs"))
+
+
+def test_the_logs_inside_a_study_are_left_to_the_study():
+    for folder in map(Path, ("all/study/0", "all/other")):
+        folder.mkdir(parents=True)
+        (folder / "metrics.csv").write_text("step,val_loss\n1,0.5\n")
+    Path("all/study/study_plan.json").write_text("{}")
+    assert [log.path for log in find_logs([Path("all")]).logs] == [Path("all/other")]

@@ -1,0 +1,44 @@
+"""One run of another trainer, as its log or its row in a table describes it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from runner.config.experiment import flatten
+from runner.tabular.parse_numbers import is_missing
+
+
+@dataclass
+class RunLog:
+    path: Path
+    # Such as `Lightning`. Runs of one trainer name their keys and count their steps alike.
+    trainer: str
+    config: dict[str, Any] = field(default_factory=dict)
+    # Each metric's last value, and the step or epoch at which that was logged.
+    metrics: dict[str, Any] = field(default_factory=dict)
+    steps: dict[str, float] = field(default_factory=dict)
+    # `failed`, `diverged` or why the run is unfinished, if the log says so.
+    ending: str | None = None
+    # True if the log is a checkpoint's copy, so that the run may have logged more afterwards.
+    partial: bool = False
+    # Logs with the same id are parts of one resumed run.
+    run_id: str | None = None
+    # The subfolders that may hold other runs.
+    subfolders: list[Path] = field(default_factory=list)
+    # When its newest file was written.
+    written: float = 0.0
+
+    def add_config(self, values: Mapping[str, Any]) -> None:
+        self.config.update((str(key), value) for key, value in flatten(values))
+
+    def add_metrics(self, row: Mapping[str, Any], step: float) -> None:
+        for name, value in row.items():
+            if isinstance(value, int | float | str) and not is_missing(value):
+                self.metrics[name], self.steps[name] = value, step
+
+    def extend(self, resumed: "RunLog") -> None:
+        self.config |= resumed.config
+        self.metrics |= resumed.metrics
+        self.steps |= resumed.steps
+        self.ending, self.written = resumed.ending, resumed.written

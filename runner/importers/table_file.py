@@ -1,0 +1,28 @@
+"""A CSV, Excel, Parquet or JSON file with a row for each run."""
+
+from pathlib import Path
+
+from runner.base.files import display_path
+from runner.importers.column_names import PROGRESS, STATE, names_ending_in
+from runner.importers.run_log import RunLog
+from runner.importers.run_table import RunTable
+from runner.tabular.parse_numbers import NumberFormat
+from runner.tabular.read_table import read_table
+
+_UNFINISHED = ("running", "killed", "interrupted", "pending", "preempted", "pruned", "waiting")
+_ENDINGS = {state: f"its state is {state}" for state in _UNFINISHED} | {"diverged": "diverged"}
+_ENDINGS |= dict.fromkeys(("failed", "fail", "crashed", "error"), "failed")
+
+
+def read_table_file(path: Path, decimal: str | None) -> RunTable:
+    frame = read_table(path)
+    numbers, names = NumberFormat.detect(frame.to_numpy().flat, decimal), list(frame)
+    progress = next((name for usual in PROGRESS for name in names_ending_in(usual, names)), "")
+    state = next(iter(names_ending_in(STATE, names)), "")
+    runs = []
+    for line, row in frame.to_dict("index").items():
+        step = numbers.parse(row.get(progress))
+        steps = {} if step is None else dict.fromkeys(row, step)
+        ending = _ENDINGS.get(str(row.get(state)).strip().casefold())
+        runs.append(RunLog(Path(f"{path}:{line}"), "table", row, row, steps, ending))
+    return RunTable(display_path(path), runs, numbers, is_file=True)
