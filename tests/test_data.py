@@ -102,7 +102,7 @@ def test_a_header_that_claims_too_much_is_refused(train):
     with zipfile.ZipFile("d.npz", "w") as archive:
         archive.write("x.npy")
     for path in ("x.npy", "d.npz"):
-        assert "claims 20,000,000,000,000 bytes" in arrays(train, path, status=2).err
+        assert f"{path} is truncated" in arrays(train, path, status=2).err
 
 
 def test_an_archive_too_large_for_memory_is_refused(train, monkeypatch):
@@ -196,7 +196,7 @@ def test_idx_files_are_downloaded_checked_and_kept(train, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         words = ("data=mnist", f"data.url=http://127.0.0.1:{server.server_port}")
-        assert "checksum" in train(*words, status=2).err
+        assert "MD5" in train(*words, status=2).err
         assert not list(Path("cache/runner/mnist").iterdir())
         monkeypatch.setattr(mnist, "MNIST", replace(mnist.MNIST, md5s=md5s))
         assert train(*words).out.count("Downloading") == 4

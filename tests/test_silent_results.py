@@ -13,7 +13,7 @@ import torch
 from pytest import approx
 
 import runner
-from runner.data.hashing import contents
+from runner.data.hashing import content_hashes
 
 from made_up import write_run
 from support import at, largest_gap, toy
@@ -115,7 +115,7 @@ def test_a_fingerprint_reads_a_dataclass_and_not_where_a_file_lies():
         size: int
 
     here, there, other = Item("/a/x.png", 1), Item("/b/x.png", 1), Item("/a/x.png", 2)
-    assert list(contents(here)) == list(contents(there)) != list(contents(other))
+    assert list(content_hashes(here)) == list(content_hashes(there)) != list(content_hashes(other))
 
 
 def test_a_metric_that_stopped_being_logged_is_not_ranked_as_final(sweep):

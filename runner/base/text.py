@@ -1,24 +1,23 @@
-"""Bytes into text, for every file that people write."""
+"""Reading a text file in any usual encoding."""
 
 import io
 from pathlib import Path
 
-from charset_normalizer import CharsetMatch, from_bytes
+from charset_normalizer import from_bytes
 
 from runner.base.errors import ConfigError
 
-# The first that fits is taken. The wide ones need their byte-order mark; the last fits anything.
+# In order of preference. UTF-32 and UTF-16 need a byte-order mark, and Latin-1 fits any bytes.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
 
 
-def recognised(raw: bytes) -> CharsetMatch:
-    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False)
-    return min(matches, key=lambda match: _ENCODINGS.index(match.encoding))
-
-
 def read_text(path: Path) -> str:
-    """With plain line ends."""
+    """The file's text, with `\\n` for every line end."""
     try:
-        return io.StringIO(str(recognised(path.read_bytes())), newline=None).read()
+        raw = path.read_bytes()
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+    matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False)
+    # Not matches.best(), which can take a short UTF-8 file for cp1252.
+    text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
+    return io.StringIO(text, newline=None).read()

@@ -1,7 +1,10 @@
 """The built-in data sets. Their keys can be checked without importing torch.
 
-`classify`, `ignored` and `fractions` are passed by the runner: whether the task is ours, and needs
-classes numbered from 0, the label that it leaves out, and the shares to hold out for val and test.
+Some parameters are no config keys, and are passed by the runner:
+
+    classify     whether the task is the built-in classification, which needs classes from 0
+    ignored      the label that the task leaves out (`task.ignore_index`)
+    fractions    the shares to hold out for val and test
 """
 
 from typing import Annotated, Any
@@ -31,7 +34,7 @@ __all__ = [
     "text_stream",
 ]
 
-_Maybe = Annotated[bool | None, optional(flag)]
+_OptionalFlag = Annotated[bool | None, optional(flag)]
 _Columns = Annotated[tuple[str, ...], list_of(word)]
 
 
@@ -61,9 +64,9 @@ def mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]
 
 def arrays(
     path: Text,
-    tokens: _Maybe = None,
+    tokens: _OptionalFlag = None,
     classify: bool = True,
-    pixels: _Maybe = None,
+    pixels: _OptionalFlag = None,
     ignored: int = -100,
 ) -> dict[str, Any]:
     from runner.data.builtin.arrays import load

@@ -1,6 +1,6 @@
-"""Datasets that make a whole batch at once, by indexing."""
+"""Datasets of tensors or arrays, which make a whole batch at once by indexing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 # What inputs are: pixels are bytes to scale to 0..1, and tokens stay integers for an embedding.
-Kind = Literal["numbers", "pixels", "tokens"]
+InputKind = Literal["numbers", "pixels", "tokens"]
 
 
 class BatchedDataset:
@@ -26,7 +26,7 @@ class BatchedDataset:
 
 
 class InMemoryDataset(BatchedDataset):
-    """Held in memory: the host's or a GPU's."""
+    """Tensors in the host's memory or a GPU's."""
 
     def __init__(self, tensors: Sequence[Tensor], pixels: bool = False) -> None:
         """`pixels` says that the first is bytes, to be scaled to 0..1 a batch at a time."""
@@ -38,7 +38,8 @@ class InMemoryDataset(BatchedDataset):
     def take(self, rows: Tensor) -> list[Tensor]:
         batch = [tensor.index_select(0, rows.to(tensor.device)) for tensor in self.tensors]
         if self._pixels:
-            # By a tensor: CUDA multiplies by a number's reciprocal, which rounds otherwise.
+            # Divide by a tensor: given a number, CUDA multiplies by its reciprocal, which rounds
+            # differently from the CPU.
             batch[0] = batch[0] / batch[0].new_full((), 255)
         return batch
 
@@ -49,7 +50,7 @@ class InMemoryDataset(BatchedDataset):
 class MemoryMappedDataset(BatchedDataset):
     """Arrays, perhaps on the disk, that become tensors when a batch needs them."""
 
-    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], kind: Kind) -> None:
+    def __init__(self, inputs: NDArray[Any], targets: NDArray[Any], kind: InputKind) -> None:
         self.tensors, self._kind = (inputs, targets), kind
 
     def __len__(self) -> int:
@@ -63,14 +64,21 @@ class MemoryMappedDataset(BatchedDataset):
 
 
 def array_dataset(
-    inputs: NDArray[Any], targets: NDArray[Any], kind: Kind = "numbers"
+    inputs: NDArray[Any], targets: NDArray[Any], kind: InputKind = "numbers"
 ) -> BatchedDataset:
     if isinstance(inputs, np.memmap) or targets.dtype.kind == "U":
         return MemoryMappedDataset(inputs, targets, kind)
     return InMemoryDataset([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
 
 
-def _as_inputs(array: NDArray[Any], kind: Kind) -> Tensor:
+def in_chunks(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
+    """A few megabytes at a time, each with the number of its first row."""
+    rows = max(1, 2**22 // max(1, array[:1].nbytes))
+    for start in range(0, len(array), rows):
+        yield start, array[start : start + rows]
+
+
+def _as_inputs(array: NDArray[Any], kind: InputKind) -> Tensor:
     dtype = {"tokens": np.int64, "pixels": np.uint8, "numbers": _float(array)}[kind]
     return torch.from_numpy(np.require(array, dtype, ["C", "W", "E"]))
 

@@ -13,18 +13,18 @@ from runner.base.signals import PREEMPTION, SIGNALS, serve_parent
 from runner.config.job import Job
 from runner.data.array_datasets import BatchedDataset
 from runner.data.splits import Data, Split
-from runner.data.stream_reader import Reader
+from runner.data.stream_reader import StreamReader
 
 
 class BatchLoader:
     def __init__(self, job: Job, data: Data, rank: int, device: torch.device) -> None:
-        """`rank` says whose share of each batch it gives, and `device` where that will go."""
+        """It gives the process `rank` its share of each batch, which will be moved to `device`."""
         self._job, self._trainer, self._rank = job, job.trainer, rank
         self.data, self.timeline, self._pinned = data, job.timeline, device.type == "cuda"
         self._order: tuple[int, torch.Tensor] | None = None
-        self._chances = _chances(job, data)
+        self._sampling_weights = _sampling_weights(job, data)
         per_update = self.timeline.examples_per_update
-        self._reader = Reader(data.stream, job.seed, per_update) if data.stream else None
+        self._reader = StreamReader(data.stream, job.seed, per_update) if data.stream else None
 
     def updates(self, steps: range) -> Generator[list[Any]]:
         """The batches of each of these steps."""
@@ -33,7 +33,7 @@ class BatchLoader:
         return self._load(self._update, steps, self.data.train)
 
     def bookmark(self, step: int) -> dict[str, Any]:
-        """What a checkpoint must hold of it. Only a stream has a place."""
+        """The state to save in a checkpoint. Only a stream has any."""
         return {"stream": self._reader.bookmark(step)} if self._reader else {}
 
     def go_to(self, checkpoint: Mapping[str, Any]) -> None:
@@ -65,16 +65,16 @@ class BatchLoader:
     def _batch(self, rows: torch.Tensor, seed: int, step: int) -> Any:
         epoch = self.timeline.epoch(step)
         # A sampler draws an example several times an epoch, and each should look different.
-        place = (epoch, step) if self._trainer.sampler else (epoch,)
-        return self.data.train.batch(rows, "augment", seed, *place)
+        key = (epoch, step) if self._trainer.sampler else (epoch,)
+        return self.data.train.batch(rows, "augment", seed, *key)
 
     def _order_of(self, epoch: int) -> torch.Tensor:
         return self._shuffled(self._job.seed, epoch)
 
     def _shuffled(self, seed: int, epoch: int) -> torch.Tensor:
         place, size = ("order", seed, epoch), len(self.data.train)
-        if self._chances is not None:
-            return draws(self._chances, *place)
+        if self._sampling_weights is not None:
+            return draws(self._sampling_weights, *place)
         return permutation(size, *place) if self._trainer.shuffle else torch.arange(size)
 
     def _streamed(self, items: list[Any], step: int) -> list[Any]:
@@ -108,7 +108,7 @@ class BatchLoader:
 
 
 class MultiSeedBatchLoader(BatchLoader):
-    """For a stack: each tensor of a training batch has a first dimension more, of the seeds."""
+    """For a stack: each tensor of a training batch has an extra first dimension, for the seeds."""
 
     def __init__(
         self, job: Job, data: Data, rank: int, device: torch.device, seeds: Sequence[int]
@@ -131,7 +131,7 @@ class MultiSeedBatchLoader(BatchLoader):
         return tree_map(lambda *each: torch.stack(each), *batches)
 
 
-def _chances(job: Job, data: Data) -> torch.Tensor | None:
+def _sampling_weights(job: Job, data: Data) -> torch.Tensor | None:
     if job.trainer.sampler != "balanced":
         return data.weights if job.trainer.sampler else None
     _, classes, counts = data.train.targets.unique(return_inverse=True, return_counts=True)

@@ -1,4 +1,4 @@
-"""What a data target may return."""
+"""Checking the mapping of datasets that a data target returns."""
 
 from collections.abc import Mapping, Sized
 from itertools import islice
@@ -14,11 +14,11 @@ from runner.base.errors import ConfigError, closest
 _KEYS = ("train", "val", "test", "collate_fn", "train_eval", "weights")
 
 
-def checked(returned: Any, source: str) -> dict[str, Any]:
+def check_datasets(returned: Any, source: str) -> dict[str, Any]:
     fix = "Return {'train': dataset}, and perhaps " + ", ".join(_KEYS[1:]) + "."
     if not isinstance(returned, Mapping):
         raise ConfigError(f"{source} returned a {type(returned).__name__}, not a mapping.", fix)
-    parts = _in_our_terms(returned)
+    parts = _adapt_hugging_face(returned)
     for name, part in parts.items():
         if name not in _KEYS:
             guess = "val" if str(name).startswith("val") else closest(str(name), _KEYS)
@@ -53,8 +53,8 @@ def checked(returned: Any, source: str) -> dict[str, Any]:
     return parts
 
 
-def _in_our_terms(returned: Mapping[Any, Any]) -> dict[str, Any]:
-    """The datasets library has other names, and gives lists where we want tensors."""
+def _adapt_hugging_face(returned: Mapping[Any, Any]) -> dict[str, Any]:
+    """The datasets library names its splits differently, and gives lists in place of tensors."""
     parts: dict[str, Any] = {}
     for name, part in returned.items():
         if name in ("validation", "valid", "dev", "eval") and "val" not in {*returned, *parts}:
@@ -74,7 +74,7 @@ def _in_our_terms(returned: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def is_unlabelled(test: Any, columns: tuple[str, ...] = ("label", "labels")) -> bool:
-    """As the test splits of public benchmarks are."""
+    """Whether its labels are all -1, as in the test splits of public benchmarks."""
     rows = list(islice(test, 500))
     hidden = any(all(np.array_equal(row.get(name), -1) for row in rows) for name in columns)
     if hidden:

@@ -1,4 +1,4 @@
-"""Where data is, what a folder really holds, and how much fits in memory."""
+"""Finding the files of a data set, and checking that they fit in memory."""
 
 import os
 import re
@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import platformdirs
+import psutil
 
 from runner.base import console
 from runner.base.errors import ConfigError, suggest
@@ -17,10 +20,10 @@ _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "runner"
+    return platformdirs.user_cache_path("runner")
 
 
-def existing(given: str) -> Path:
+def existing_path(given: str) -> Path:
     path = Path(given).expanduser().absolute()
     if not path.exists():
         raise ConfigError(f"data.path={given} does not exist.", f"It was looked for at {path}.")
@@ -30,46 +33,51 @@ def existing(given: str) -> Path:
 def unknown_column(key: str, name: str, known: Sequence[str], where: str) -> ConfigError:
     return ConfigError(
         f"data.{key} names {name}, which is not a column of {where}.",
-        f"{suggest(name, known)}It has: {', '.join(known[:40])}" + (", ..." if known[40:] else "."),
+        f"{suggest(name, known)}It has: {first_few(known, 40)}",
     )
+
+
+def first_few(values: Sequence[object], count: int) -> str:
+    """`a, b, c, ...`"""
+    return ", ".join(map(str, values[:count])) + (", ..." if len(values) > count else "")
 
 
 def split_named(name: str) -> str | None:
     return _SPLITS.get(name.lower())
 
 
-def splits_among(paths: Sequence[Path]) -> dict[Path, str | None]:
+def splits_by_name(paths: Sequence[Path]) -> dict[Path, str | None]:
     """The split that each is named for: `train.txt`, or `wiki.train.raw` beside `wiki.test.raw`."""
     words = {path: re.split(r"[\W_]+", path.name) for path in paths}
     loose = {path: next(filter(None, map(split_named, words[path])), None) for path in paths}
     named = [split for split in loose.values() if split]
-    # Not a shelf of books, two of which happen to have those words in their titles.
+    # A word inside a name counts only if most files have one: a book's title may hold `test`.
     if "train" in named and len(set(named)) > 1 and 2 * len(named) >= len(paths):
         return loose
     return {path: split_named(path.name.partition(".")[0]) for path in paths}
 
 
-def visible(folder: Path) -> list[Path]:
-    """Without the files that systems scatter, and in the same order on all of them."""
+def visible_children(folder: Path) -> list[Path]:
+    """Without hidden and system files, in an order that is the same on every operating system."""
     try:
         paths = list(folder.iterdir())
     except OSError as error:
         raise ConfigError(f"{folder} cannot be read: {error.strerror}.") from None
     paths = [p for p in paths if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES]
     return sorted(
-        filter(lambda path: not _leads_back(path), paths),
-        key=lambda path: (plain_name(path).casefold(), path.name),
+        filter(lambda path: not _links_to_ancestor(path), paths),
+        key=lambda path: (normalized_name(path).casefold(), path.name),
     )
 
 
-def _leads_back(path: Path) -> bool:
+def _links_to_ancestor(path: Path) -> bool:
     """Whether it is a link to a folder that it lies in."""
     if not (path.is_symlink() and path.is_dir()):
         return False
     return any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
 
 
-def plain_name(path: Path) -> str:
+def normalized_name(path: Path) -> str:
     # macOS spells an accent as a letter and a mark.
     return unicodedata.normalize("NFC", path.name)
 
@@ -78,12 +86,12 @@ def files_under(path: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     elif (real := path.resolve()) not in above:
-        for child in visible(path):
+        for child in visible_children(path):
             yield from files_under(child, [*above, real])
 
 
-def unique(files: Sequence[Path]) -> list[Path]:
-    """A link to a file that is there already would put the same example in two splits."""
+def without_duplicates(files: Sequence[Path]) -> list[Path]:
+    """Without links to files already listed, which would put one example in two splits."""
     first: dict[object, Path] = {}
     real = cache(os.path.realpath)
     for file in files:
@@ -96,8 +104,7 @@ def unique(files: Sequence[Path]) -> list[Path]:
 
 def warn_left_out(paths: Sequence[Path], why: str) -> None:
     if paths:
-        names = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
-        console.warn(f"Left out {console.count(len(paths), 'file')} ({why}): {names}")
+        console.warn(f"Left out {console.count(len(paths), 'file')} ({why}): {first_few(paths, 3)}")
 
 
 def require_memory(size: int, path: Path, fix: str) -> None:
@@ -109,12 +116,7 @@ def require_memory(size: int, path: Path, fix: str) -> None:
 
 
 def free_memory() -> int:
-    limits = [2**62]
-    with suppress(AttributeError, OSError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    with suppress(OSError, IndexError):
-        text = Path("/proc/meminfo").read_text()
-        limits.append(1024 * int(text.split("MemAvailable:")[1].split()[0]))
+    limits = [psutil.virtual_memory().available]
     # A container's own limit.
     with suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))

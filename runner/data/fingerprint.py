@@ -8,7 +8,7 @@ import torch
 from runner.base.mutation_check import generators_of
 from runner.base.seeding import reseed
 from runner.data.array_datasets import BatchedDataset
-from runner.data.hashing import contents
+from runner.data.hashing import content_hashes
 from runner.data.splits import Data, Split
 
 # From each split: so many bytes in a few stretches, or so many items that are read one by one.
@@ -22,7 +22,7 @@ def fingerprint(data: Data) -> str | None:
         owners = [split.dataset, split.collate]
         before = generators_of(owners)
         if isinstance(split.dataset, BatchedDataset):
-            readings = [list(contents(split.dataset.take(_stretches(split))))]
+            readings = [list(content_hashes(split.dataset.take(_stretches(split))))]
         else:
             rows = split.rows[:: -(-len(split) // _ITEMS)].tolist()
             readings = [_reading(split.dataset, row) for row in rows]
@@ -34,7 +34,7 @@ def fingerprint(data: Data) -> str | None:
             return None
         digest.update(repr((len(split), readings)).encode())
     if data.weights is not None:
-        digest.update(b"".join(contents(data.weights)))
+        digest.update(b"".join(content_hashes(data.weights)))
     return digest.hexdigest()
 
 
@@ -48,7 +48,7 @@ def _stretches(split: Split) -> torch.Tensor:
 def _reading(dataset: Any, row: int) -> list[bytes]:
     reseed("fingerprint", row)
     try:
-        return list(contents(dataset[row]))
+        return list(content_hashes(dataset[row]))
     except Exception:
         # The run reports it, if it gets that far.
         return []

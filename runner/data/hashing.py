@@ -17,7 +17,7 @@ from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
 _COMPARED_BYTES = 2**26
 
 
-def contents(item: Any) -> Iterator[bytes]:
+def content_hashes(item: Any) -> Iterator[bytes]:
     """A digest of each number, text and array in an item."""
     if is_dataclass(item):
         item = [getattr(item, field.name) for field in fields(item)]
@@ -37,7 +37,7 @@ def contents(item: Any) -> Iterator[bytes]:
         item = item.tolist() if item.dtype.hasobject else item
     if isinstance(item, list | tuple):
         for part in item:
-            yield from contents(part)
+            yield from content_hashes(part)
     elif isinstance(item, int | str | bytes):
         yield hashlib.sha256(ascii(item).encode()).digest()
     elif hasattr(item, "tobytes"):

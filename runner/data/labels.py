@@ -1,4 +1,4 @@
-"""The targets in a dataset's items."""
+"""Finding the labels in a dataset, and numbering its classes."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence, Sized
@@ -9,10 +9,11 @@ import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
-from runner.data.builtin.npy_files import in_chunks
+from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset, in_chunks
+from runner.data.files import first_few
 
-AFFIRMING = ("yes", "y", "true", "t", "positive", "pos", "+")
+POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "+")
+USE_REGRESSION = "To predict numbers, use task=regression."
 
 
 def class_order(labels: Mapping[Any, Sequence[Any]], void: Collection[Any] = ()) -> list[Any]:
@@ -28,14 +29,24 @@ def class_order(labels: Mapping[Any, Sequence[Any]], void: Collection[Any] = ())
         raise ConfigError("The target has only one class.", "Choose another data.target.")
     if len(order) == 2 and isinstance(order[0], str):
         # Precision, recall and F1 are those of class 1.
-        order.sort(key=lambda word: (word.casefold() in AFFIRMING, -counts[word]))
-    listed = ", ".join(f"{label} ({counts[label]:,})" for label in order[:8])
-    console.say(f"Classes in order, with their training rows: {listed}" + ", ..." * bool(order[8:]))
+        order.sort(key=lambda word: (word.casefold() in POSITIVE_WORDS, -counts[word]))
+    listed = first_few([f"{label} ({counts[label]:,})" for label in order], 8)
+    console.say(f"Classes in order, with their training rows: {listed}")
     return order
 
 
+def class_numbers(count: int, ignored: int | None) -> list[int]:
+    """0, 1, 2 and so on, without the number that the task ignores."""
+    return [number for number in range(count + 1) if number != ignored][:count]
+
+
+def warn_of_many_classes(name: str, classes: int, labels: int) -> None:
+    if classes > max(10, labels // 5):
+        console.warn(f"{name} has {classes:,} classes among {labels:,} labels.\n{USE_REGRESSION}")
+
+
 def targets_in(dataset: Any, rows: torch.Tensor) -> torch.Tensor:
-    """Those of these rows, end to end."""
+    """The targets of these rows, flattened into one tensor."""
     if isinstance(dataset, InMemoryDataset):
         return dataset.tensors[1][rows].cpu().flatten()
     try:
@@ -51,6 +62,7 @@ def targets_in(dataset: Any, rows: torch.Tensor) -> torch.Tensor:
 
 
 def labels_in(dataset: Any, rows: torch.Tensor) -> set[Any]:
+    """The distinct labels."""
     # Image datasets list their classes, which saves decoding every file.
     if isinstance(getattr(dataset, "classes", None), Sized):
         return set(range(len(dataset.classes)))
@@ -70,6 +82,7 @@ def labels_in(dataset: Any, rows: torch.Tensor) -> set[Any]:
 
 
 def tensor_in(item: Any, position: int, key: str) -> torch.Tensor:
+    """An item's input (0) or target (1). `key` is the model's key that it is needed for."""
     try:
         if isinstance(item, Mapping):
             item = [item.get("input_ids"), item.get("labels", item.get("label"))]

@@ -1,12 +1,11 @@
-"""From what a data target returns to the train, val and test splits."""
+"""The train, val and test splits, made from what a data target returns."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
@@ -14,11 +13,12 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation, reseed
 from runner.data.array_datasets import BatchedDataset, InMemoryDataset
-from runner.data.builtin.text import Windows
-from runner.data.check_datasets import checked
-from runner.data.hashing import contents, identities
+from runner.data.builtin.text import TokenWindows
+from runner.data.check_datasets import check_datasets
+from runner.data.hashing import content_hashes, identities
+from runner.data.hold_out import held_out_size, hold_out
 from runner.data.labels import labels_in, targets_in, tensor_in
-from runner.data.stream_reader import beginning
+from runner.data.stream_reader import first_items
 
 _COMPARED_ROWS = 500_000
 
@@ -69,7 +69,7 @@ class Data:
     fingerprint: str | None = None
     # For trainer.sampler=weights: one for each row of `train`.
     weights: torch.Tensor | None = None
-    # Makes the stream anew, if the training data is one. `train` is then only its beginning.
+    # Makes the stream anew, if the training data is one. `train` then holds its first items.
     stream: Callable[[], Any] | None = None
 
     def example(self, position: int, key: str) -> torch.Tensor:
@@ -95,7 +95,7 @@ class Data:
 
     @property
     def label_names(self) -> set[Any]:
-        """The same, if they are text."""
+        """The labels if they are text, and otherwise none."""
         first = self._first
         paired = isinstance(first, list | tuple) and len(first) > 1
         return self.labels if paired and isinstance(first[1], str) else set()
@@ -131,40 +131,30 @@ def make_splits(
     `call` returns the same again, which a stream needs for each pass.
     """
     source_name = f"data._target_={target}"
-    parts, stream = checked(returned, source_name), None
+    parts, stream = check_datasets(returned, source_name), None
     if isinstance(parts["train"], IterableDataset):
-        stream, val_fraction, test_fraction = partial(_train_of, call, source_name), 0, 0
-    parts |= {k: beginning(v, k) for k, v in parts.items() if isinstance(v, IterableDataset)}
+        stream, val_fraction, test_fraction = partial(_new_stream, call, source_name), 0, 0
+    parts |= {k: first_items(v, k) for k, v in parts.items() if isinstance(v, IterableDataset)}
     collate = parts.get("collate_fn")
     wrapped: dict[int, InMemoryDataset] = {}
 
     def split(dataset: Any, rows: torch.Tensor | None = None) -> Split:
-        rows = torch.arange(len(dataset)) if rows is None else rows.sort().values
+        rows = torch.arange(len(dataset)) if rows is None else rows
         while type(dataset) is Subset:
             dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
         if type(dataset) is TensorDataset:
             dataset = wrapped.setdefault(id(dataset), InMemoryDataset(dataset.tensors))
         return Split(dataset, rows, collate)
 
-    size = len(parts["train"])
-    # Neighbouring windows of a text are alike, so there the end is held out.
-    ordered = isinstance(parts["train"], Windows)
-    left = torch.arange(size - 1, -1, -1) if ordered else permutation(size, "held out")
-    held: dict[str, Split] = {}
     # Test first, so that it does not depend on the size of val.
-    for name, fraction in (("test", test_fraction), ("val", val_fraction)):
-        if name in parts:
-            held[name] = split(parts[name])
-        elif fraction:
-            wanted = math.ceil(Fraction(str(fraction)) * size)
-            if wanted >= len(left):
-                raise ConfigError(
-                    f"trainer.{name}_fraction={fraction} leaves none of the {size:,} "
-                    "examples to train on.",
-                    f"Lower it, or hold none out (trainer.{name}_fraction=0).",
-                )
-            held[name] = split(parts.get("train_eval", parts["train"]), left[:wanted])
-            left = left[wanted:]
+    fractions = {"test": test_fraction, "val": val_fraction}
+    rows = _choose_rows(parts, {k: share for k, share in fractions.items() if k not in parts})
+    left, plain = rows["train"], parts.get("train_eval", parts["train"])
+    held = {
+        name: split(parts[name]) if name in parts else split(plain, rows[name])
+        for name in fractions
+        if name in parts or name in rows
+    }
     given = frozenset(parts.keys() & {"val", "test"})
     warnings = [
         f"Reading a {name} item twice gave different values, as augmentation would. Its noise is "
@@ -174,16 +164,34 @@ def make_splits(
     ]
     train = split(parts["train"], left)
     source = split(parts["train_eval"], left) if "train_eval" in parts else train
-    warnings += _repeats(train, held, source) if held else []
+    warnings += _overlap_warnings(train, held, source) if held else []
     if stream and "val" not in held:
         warnings.append("Nothing is held out of a stream. To validate, return a 'val' beside it.")
-    weights = parts["weights"][left.sort().values] if "weights" in parts else None
+    weights = parts["weights"][left] if "weights" in parts else None
     return Data(train, held.get("val"), held.get("test"), given, warnings, None, weights, stream)
 
 
-def _train_of(call: Callable[[], Any], source: str) -> Any:
+def _choose_rows(parts: Mapping[str, Any], fractions: dict[str, float]) -> dict[str, torch.Tensor]:
+    """The rows of `train` that stay, and those that are held out for each split."""
+    fractions = {name: fraction for name, fraction in fractions.items() if fraction}
+    size = left = len(parts["train"])
+    for name, fraction in fractions.items():
+        left -= held_out_size(fraction, size)
+        if left <= 0:
+            raise ConfigError(
+                f"trainer.{name}_fraction={fraction} leaves none of the {size:,} "
+                "examples to train on.",
+                f"Lower it, or hold none out (trainer.{name}_fraction=0).",
+            )
+    # Neighbouring windows of a text are alike, so there the end is held out.
+    is_text = isinstance(parts["train"], TokenWindows)
+    order = np.arange(size)[::-1] if is_text else permutation(size, "held out").numpy()
+    return {name: torch.from_numpy(rows) for name, rows in hold_out(order, fractions).items()}
+
+
+def _new_stream(call: Callable[[], Any], source: str) -> Any:
     with console.hushed():
-        return checked(call(), source)["train"]
+        return check_datasets(call(), source)["train"]
 
 
 def _is_random(split: Split) -> bool:
@@ -194,14 +202,14 @@ def _is_random(split: Split) -> bool:
         readings = []
         for attempt in range(4):
             reseed("twice", attempt, row)
-            readings.append(list(contents(split.dataset[row])))
+            readings.append(list(content_hashes(split.dataset[row])))
         if any(reading != readings[0] for reading in readings):
             return True
     return False
 
 
-def _repeats(train: Split, held: Mapping[str, Split], source: Split) -> Iterator[str]:
-    """`source` is `train` as the held-out splits that were cut from it would read it."""
+def _overlap_warnings(train: Split, held: Mapping[str, Split], source: Split) -> Iterator[str]:
+    """Held-out splits that repeat training examples. `source` is `train` without augmentation."""
     if len(train) > _COMPARED_ROWS:
         return
     known = set(identities(train.dataset, train.rows.tolist()))

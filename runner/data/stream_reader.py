@@ -1,4 +1,4 @@
-"""An IterableDataset as training data: read in order, with a bookmark for each checkpoint."""
+"""An IterableDataset as training data: read in order, and resumable from a checkpoint."""
 
 import hashlib
 import warnings
@@ -14,22 +14,23 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.extras import optional_module
 from runner.base.seeding import reseed
-from runner.data.hashing import contents
+from runner.data.hashing import content_hashes
 
-# Of a training stream, enough to check a job. A held-out one is kept, and may have no end.
+# The items that are kept in memory: of a training stream, enough to check a job; of a held-out
+# one, which may be endless, those that are evaluated.
 _SAMPLED, _HELD_OUT = 64, 10_000
 _END = object()
 
 
-class Items(list[Any]):
+class _ItemList(list[Any]):
     """A list that can carry its stream's `classes`."""
 
 
-def beginning(stream: Any, split: str) -> Items:
+def first_items(stream: Any, split: str) -> _ItemList:
     _loader_of(stream)
     most = _SAMPLED if split == "train" else _HELD_OUT
     reseed("beginning", split)
-    items = Items(map(_own, islice(stream, most + 1)))
+    items = _ItemList(map(_copied, islice(stream, most + 1)))
     if not items:
         raise ConfigError(f"The data's '{split}' is an empty stream.", "Give it examples.")
     if items[most:] and split != "train":
@@ -40,12 +41,12 @@ def beginning(stream: Any, split: str) -> Items:
     return items
 
 
-def _own(item: Any) -> Any:
+def _copied(item: Any) -> Any:
     """A copy of its arrays, since a stream may fill one buffer again and again."""
     if type(item) in (list, tuple):
-        return type(item)(map(_own, item))
+        return type(item)(map(_copied, item))
     if type(item) is dict:
-        return {key: _own(value) for key, value in item.items()}
+        return {key: _copied(value) for key, value in item.items()}
     if isinstance(item, torch.Tensor):
         return item.clone()
     return item.copy() if isinstance(item, np.ndarray) else item
@@ -55,41 +56,41 @@ def _loader_of(stream: Any) -> Any:
     loaders = optional_module("torchdata.stateful_dataloader", "a stream")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "'set_vital' is deprecated")
-        return loaders.StatefulDataLoader(stream, batch_size=None, collate_fn=_own)
+        return loaders.StatefulDataLoader(stream, batch_size=None, collate_fn=_copied)
 
 
-class Reader:
-    """At its end a stream is made anew. Each item's randomness comes from its place."""
+class StreamReader:
+    """Makes the stream again at its end. Each item is seeded from its pass and its position."""
 
     def __init__(self, make: Callable[[], Any], seed: int, per_update: int) -> None:
         self._make, self._seed, self._size = make, seed, per_update
         # The last update that it has given, and the next one's items if it has looked at them.
-        self._step, self._ahead = -1, list[Any]()
-        self._mark: dict[str, Any] = {"step": -1}
+        self._step, self._next_items = -1, list[Any]()
+        self._saved: dict[str, Any] = {"step": -1}
 
     def items(self, step: int) -> list[Any]:
         self._seek(step - 1)
-        items, self._ahead, self._step = self._ahead or self._update(), [], step
+        items, self._next_items, self._step = self._next_items or self._update(), [], step
         return items
 
     def bookmark(self, step: int) -> dict[str, Any]:
-        if self._mark["step"] != step:
+        if self._saved["step"] != step:
             self._seek(step)
             state = deepcopy(self._loader.state_dict())
             own = state["dataset_state"], state["fetcher_state"]["dataset_iter_state"]
-            mark = {"step": step, "pass": self._pass, "place": self._place}
+            mark = {"step": step, "pass": self._pass, "place": self._position}
             mark["loader"] = state if own != (None, None) else None
-            self._ahead = self._update()
-            self._mark = mark | {"next": _digest(self._ahead)}
-        return self._mark
+            self._next_items = self._update()
+            self._saved = mark | {"next": _digest(self._next_items)}
+        return self._saved
 
     def go_to(self, mark: dict[str, Any]) -> None:
-        self._mark, self._step = mark, -1
+        self._saved, self._step = mark, -1
 
     def _seek(self, step: int) -> None:
         if step == self._step:
             return
-        self._step, self._ahead, mark = step, [], self._mark
+        self._step, self._next_items, mark = step, [], self._saved
         if mark["step"] != step:
             self._open(0)
             for _ in range(step):
@@ -101,16 +102,17 @@ class Reader:
                 console.warn("The stream has other examples than before, so this is not exact.")
 
     def _reopen(self, mark: dict[str, Any], state: Any) -> bool:
+        """Go to a saved position. Returns whether the same items follow as did then."""
         self._open(mark["pass"], state)
         if state:
-            self._place = mark["place"]
-        for _ in range(mark["place"] - self._place):
+            self._position = mark["place"]
+        for _ in range(mark["place"] - self._position):
             self._next()
-        self._ahead = self._update()
-        return bool(_digest(self._ahead) == mark["next"])
+        self._next_items = self._update()
+        return bool(_digest(self._next_items) == mark["next"])
 
     def _open(self, number: int, state: Any = None) -> None:
-        self._pass, self._place, stream = number, 0, self._make()
+        self._pass, self._position, stream = number, 0, self._make()
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(number)
         self._loader = _loader_of(stream)
@@ -123,11 +125,11 @@ class Reader:
         return [self._next() for _ in range(self._size)]
 
     def _next(self) -> Any:
-        reseed("stream", self._seed, self._pass, self._place)
+        reseed("stream", self._seed, self._pass, self._position)
         if (item := next(self._iterator, _END)) is not _END:
-            self._place += 1
+            self._position += 1
             return item
-        if not self._place:
+        if not self._position:
             raise ConfigError(
                 "The stream gave nothing when it was made anew.",
                 "Make it inside the data's target, and have it open its source in __iter__.",
@@ -137,4 +139,4 @@ class Reader:
 
 
 def _digest(items: list[Any]) -> str:
-    return hashlib.sha256(b"".join(contents(items))).hexdigest()
+    return hashlib.sha256(b"".join(content_hashes(items))).hexdigest()

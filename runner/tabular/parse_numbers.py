@@ -10,8 +10,8 @@ from runner.base.errors import ConfigError
 
 _MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "none", "null"}
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?|[-+]?(nan|inf|infinity)")
-# It reads as a thousand or more, too.
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+# Such as 1,250, whose mark may begin decimals or follow thousands.
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
 _DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(e[-+]?\d+)?")
 
 
@@ -21,17 +21,17 @@ def is_missing(cell: Any) -> bool:
 
 def looks_numeric(cell: Any) -> bool:
     if isinstance(cell, str):
-        return bool(_NUMBER.fullmatch(_bare(cell)))
+        return bool(_NUMBER.fullmatch(_stripped(cell)))
     return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 
-def _bare(cell: str) -> str:
+def _stripped(cell: str) -> str:
     return "".join(cell.split()).casefold().replace("−", "-").lstrip("'").removesuffix("%")
 
 
 @dataclass(frozen=True)
 class NumberFormat:
-    """The marks that are known to begin a table's decimals."""
+    """The decimal marks that a table is known to use."""
 
     marks: frozenset[str] = frozenset(".")
 
@@ -40,8 +40,8 @@ class NumberFormat:
         """The user's `decimal`, or else the marks that the cells show."""
         if decimal:
             return cls(frozenset(decimal))
-        texts = (_bare(cell) for cell in {cell for cell in cells if isinstance(cell, str)})
-        found = (_DECIMAL.fullmatch(text) for text in texts if not _GROUPED.fullmatch(text))
+        texts = (_stripped(cell) for cell in {cell for cell in cells if isinstance(cell, str)})
+        found = (_DECIMAL.fullmatch(text) for text in texts if not _AMBIGUOUS.fullmatch(text))
         return cls(frozenset(match[1] for match in found if match))
 
     def parse(self, cell: Any) -> float | None:
@@ -50,9 +50,9 @@ class NumberFormat:
             return None
         if not isinstance(cell, str):
             return float(cell) if abs(cell) < 1e308 or math.isnan(cell) else math.inf
-        text = _bare(cell)
+        text = _stripped(cell)
         marks = [letter for letter in text if letter in ".,"]
-        if grouped := _GROUPED.fullmatch(text):
+        if grouped := _AMBIGUOUS.fullmatch(text):
             if grouped[1] == "," and not self.marks:
                 raise ConfigError(
                     f"{cell} may have a decimal comma, or a comma after its thousands.",

@@ -1,12 +1,11 @@
-"""A table as people really save it, as rows of named cells."""
+"""Reading a CSV, Excel, Parquet or JSON lines file into a DataFrame, as people really save it."""
 
 import csv
 import io
 import json
-import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -23,41 +22,31 @@ from runner.config.experiment import flatten
 from runner.tabular.parse_numbers import is_missing, looks_numeric
 
 if TYPE_CHECKING:
-    import pandas as pd
+    from pandas import DataFrame
 
-MOST_COLUMNS, MOST_BYTES = 2_000, 100 * 2**20
-_TITLE_ROWS = 50
-# Only a workbook up to this size is read with its merged cells, which is slow.
-_MADE_BY_HAND = 2**20
-
-# By their line or row in the file, from 1.
-Sheet = dict[int, dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Expected:
-    most_rows: int = 100_000
-    # What to do about a table that is too large.
-    shrink: str = "Keep a row for each run, with its final values, and the columns that matter."
-    # One of its columns, in lower case, if that is known. The header is then the row that has it.
-    column: str | None = None
+MAX_COLUMNS, MAX_BYTES = 2_000, 100 * 2**20
+_MAX_TITLE_ROWS = 50
+# Reading merged cells is slow, so a workbook larger than this is read without them.
+_MAX_BYTES_WITH_MERGES = 2**20
+_UNSUPPORTED = (".xls", ".ods", ".numbers", ".pkl", ".pt", ".bin", ".zip")
+_SUMMARY_LABEL = r"(grand )?total:?|sum:?|mean:?|average:?"
 
 
-def read_table(path: Path, expected: Expected = Expected()) -> "pd.DataFrame":
-    """Cells as the file holds them, None where it has none. The index is the line, from 1."""
-    import pandas as pd
+def read_table(
+    path: Path,
+    max_rows: int = 100_000,
+    if_too_large: str = (
+        "Keep a row for each run, with its final values, and the columns that matter."
+    ),
+    known_column: str | None = None,
+) -> "DataFrame":
+    """Cells as the file holds them, and None where it has none. The index is the line, from 1.
 
-    rows = read_sheet(path, expected)
-    frame = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
-    absent = [[name not in row for name in frame.columns] for row in rows.values()]
-    return frame.mask(pd.DataFrame(absent, frame.index, frame.columns), None)
-
-
-def read_sheet(path: Path, expected: Expected) -> Sheet:
-    _require_small(path, expected, path.stat().st_size)
-    reader = _READERS.get(path.suffix.lower(), _delimited)
+    `if_too_large` is the fix that the error offers. `known_column`, in lower case, is a name that
+    the header is known to have.
+    """
     try:
-        rows = dict(islice(reader(path, expected), expected.most_rows + 1))
+        table = _Reader(path, max_rows, if_too_large, known_column).read()
     except ConfigError:
         raise
     except Exception as error:
@@ -66,173 +55,179 @@ def read_sheet(path: Path, expected: Expected) -> Sheet:
             f"{display_path(path)} is not a readable table: {first_line(error)}",
             "Save it again as CSV, TSV, .xlsx, Parquet or JSON lines.",
         ) from None
-    _require_small(path, expected, rows=len(rows))
-    if last := _sum_row(rows):
-        console.warn(f"Row {last:,} of {display_path(path)} sums up the others, and is left out.")
-        del rows[last]
-    if not rows:
+    if not table.empty and _ends_with_summary(table):
+        row = f"Row {table.index[-1]:,} of {display_path(path)}"
+        console.warn(f"{row} sums up the others, and is left out.")
+        table = table.iloc[:-1]
+    if table.empty:
         raise ConfigError(
             f"{display_path(path)} holds no table.", "Give it a header, and rows below that."
         )
-    return rows
-
-
-def _sum_row(rows: Sheet) -> int | None:
-    *others, last = rows or [0]
-    for name, cell in rows.get(last, {}).items():
-        named = re.fullmatch(r"(grand )?total:?|sum:?|mean:?|average:?", str(cell).casefold())
-        if named and all(rows[other].get(name) != cell for other in others):
-            return last
-    return None
-
-
-def _plain(cell: Any) -> Any:
-    """Without full-width forms, or the padding of fixed-width exports."""
-    return normalize("NFKC", cell).strip("\0") if isinstance(cell, str) else cell
+    return table
 
 
 def warn_half_written(path: Path) -> None:
     console.warn(f"The end of {display_path(path)} is half written, and is left out.")
 
 
-def _require_small(
-    path: Path, expected: Expected, size: int = 0, rows: int = 0, columns: int = 0
-) -> None:
-    if size > MOST_BYTES or rows > expected.most_rows or columns > MOST_COLUMNS:
-        raise ConfigError(
-            f"{display_path(path)} is past a table's limits: {expected.most_rows:,} rows, "
-            f"{MOST_COLUMNS:,} columns and {MOST_BYTES // 2**20} MB, unpacked.",
-            expected.shrink,
-        )
+def _ends_with_summary(table: "DataFrame") -> bool:
+    """Whether the last row has a label such as `Total`, which no other row has."""
+    last = table.iloc[-1]
+    labels = last[last.map(str).str.fullmatch(_SUMMARY_LABEL, case=False)]
+    return any((table[name] == label).sum() == 1 for name, label in labels.items())
 
 
-def _delimited(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:
-    text = read_text(path)
+@dataclass(frozen=True)
+class _Reader:
+    path: Path
+    max_rows: int
+    if_too_large: str
+    known_column: str | None
 
-    def split(separator: str) -> Iterator[list[str]]:
-        return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    def read(self) -> "DataFrame":
+        self._check_limits(size=self.path.stat().st_size)
+        match self.path.suffix.lower():
+            case ".xlsx" | ".xlsm":
+                return self._excel()
+            case ".parquet" | ".pq":
+                return self._from_records(self._parquet())
+            case ".jsonl" | ".ndjson" | ".json":
+                return self._from_records(self._json_lines())
+            case suffix if suffix in _UNSUPPORTED:
+                raise ValueError(f"{suffix} files are not read.")
+        return self._csv()
 
-    def evenness(separator: str) -> tuple[int, int]:
-        widths = Counter(len(row) for row in islice(split(separator), 200) if len(row) > 1)
-        return max(((times, width) for width, times in widths.items()), default=(0, 0))
-
-    lines = list(islice(split(max(",;\t|", key=evenness)), 3 * expected.most_rows))
-    _require_small(path, expected, rows=len(lines) // 3 + 1)
-    if len(lines) > 2 and not text.endswith("\n") and 1 < len(lines[-1]) < len(lines[-2]):
-        warn_half_written(path)
-        lines.pop()
-    return _named(path, expected, lines)
-
-
-def _excel(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:
-    openpyxl = optional_module("openpyxl", path)
-    with zipfile.ZipFile(path) as archive:
-        _require_small(
-            path, expected, size := sum(member.file_size for member in archive.infolist())
-        )
-    found = {}
-    large = size > _MADE_BY_HAND
-    with closing(openpyxl.load_workbook(path, read_only=large, data_only=True)) as book:
-        for sheet in book.worksheets:
-            if large:
-                # Some programs state a wrong size.
-                sheet.reset_dimensions()
-            lines = list(
-                map(list, islice(sheet.iter_rows(values_only=True), 3 * expected.most_rows))
-            )
-            # A cell that is merged downwards holds for each of its rows.
-            for merged in () if large else sheet.merged_cells.ranges:
-                own, column = lines[merged.min_row - 1 : merged.max_row], merged.min_col - 1
-                for line in own:
-                    line[column] = own[0][column]
-            if sheet.sheet_state == "visible" and (
-                rows := list(_named(path, expected, lines, ragged=True))
-            ):
-                found[sheet.title] = rows
-    if len(found) > 1:
-        console.warn(
-            f"{display_path(path)} has several tables. Only the sheet {next(iter(found))} is read."
-        )
-    return iter(next(iter(found.values()), []))
-
-
-def _parquet(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:
-    file = optional_module("pyarrow.parquet", path).ParquetFile(path)
-    facts = file.metadata
-    size = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
-    _require_small(path, expected, size, facts.num_rows, facts.num_columns)
-    return enumerate((dict(flatten(row)) for row in file.read().to_pylist()), start=1)
-
-
-def _json_lines(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:
-    text = read_text(path)
-    if text.lstrip().startswith("["):
-        yield from enumerate((dict(flatten(row)) for row in json.loads(text)), start=1)
-        return
-    for number, line in enumerate(io.StringIO(text), start=1):
-        try:
-            if line.strip():
-                yield number, dict(flatten(json.loads(line)))
-        except ValueError:
-            if line.endswith("\n"):
-                raise ValueError(
-                    f"line {number:,} is not a JSON object. Each run needs a line."
-                ) from None
-            warn_half_written(path)
-
-
-def _unread(path: Path, expected: Expected) -> Iterator[tuple[int, dict[str, Any]]]:
-    raise ValueError(f"{path.suffix} files are not read.")
-
-
-def _named(
-    path: Path, expected: Expected, lines: Sequence[Sequence[Any]], ragged: bool = False
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    if (top := _header(lines[:_TITLE_ROWS], expected.column)) is None:
-        return
-    names = ["" if cell is None else _plain(str(cell)).strip() for cell in lines[top]]
-    _require_small(path, expected, columns=_filled(names))
-    for name, times in Counter(filter(None, names)).items():
-        if times > 1:
+    def _check_limits(self, size: int = 0, rows: int = 0, columns: int = 0) -> None:
+        if size > MAX_BYTES or rows > self.max_rows or columns > MAX_COLUMNS:
             raise ConfigError(
-                f"{display_path(path)} has {times} columns named {name}.", "Rename them."
+                f"{display_path(self.path)} is past a table's limits: {self.max_rows:,} rows, "
+                f"{MAX_COLUMNS:,} columns and {MAX_BYTES // 2**20} MB, unpacked.",
+                self.if_too_large,
             )
-    for number, line in enumerate(lines[top + 1 :], start=top + 2):
-        # Empty rows, remarks, and the header again where two files were joined.
-        written = sum(cell is not None and bool(str(cell).strip()) for cell in line)
-        if written < min(2, _filled(names) - 1) or line == lines[top]:
-            continue
-        if _filled(line[len(names) :]) and not ragged:
-            raise ConfigError(
-                f"{display_path(path)}, line {number:,}, has {len(line)} cells "
-                f"under {len(names)} names.",
-                "Put quotes around a cell that holds the separator.",
-            )
-        yield number, {name: _plain(cell) for name, cell in zip(names, line, strict=False) if name}
+
+    def _csv(self) -> "DataFrame":
+        text = read_text(self.path)
+
+        # Not pandas.read_csv, which must be told where the header is and how wide the rows are.
+        def split(separator: str) -> Iterator[list[str]]:
+            return csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+
+        def rows_of_one_width(separator: str) -> tuple[int, int]:
+            widths = Counter(len(row) for row in islice(split(separator), 200) if len(row) > 1)
+            return max(((times, width) for width, times in widths.items()), default=(0, 0))
+
+        # Two lines in three may be empty.
+        lines = list(islice(split(max(",;\t|", key=rows_of_one_width)), 3 * self.max_rows))
+        self._check_limits(rows=len(lines) // 3 + 1)
+        if len(lines) > 2 and not text.endswith("\n") and 1 < len(lines[-1]) < len(lines[-2]):
+            warn_half_written(self.path)
+            lines.pop()
+        return self._from_lines(lines)
+
+    def _excel(self) -> "DataFrame":
+        openpyxl = optional_module("openpyxl", self.path)
+        with zipfile.ZipFile(self.path) as archive:
+            self._check_limits(size := sum(member.file_size for member in archive.infolist()))
+        tables, large = {}, size > _MAX_BYTES_WITH_MERGES
+        with closing(openpyxl.load_workbook(self.path, read_only=large, data_only=True)) as book:
+            for sheet in (each for each in book.worksheets if each.sheet_state == "visible"):
+                if large:
+                    # Some programs state a wrong size.
+                    sheet.reset_dimensions()
+                rows = islice(sheet.iter_rows(values_only=True), 3 * self.max_rows)
+                lines = list(map(list, rows))
+                # A cell that is merged downwards holds for each of its rows.
+                for merged in () if large else sheet.merged_cells.ranges:
+                    spanned, column = lines[merged.min_row - 1 : merged.max_row], merged.min_col - 1
+                    for line in spanned:
+                        line[column] = spanned[0][column]
+                tables[sheet.title] = self._from_lines(lines, allow_extra_cells=True)
+        titles = [title for title, table in tables.items() if not table.empty]
+        if len(titles) > 1:
+            name = display_path(self.path)
+            console.warn(f"{name} has several tables. Only the sheet {titles[0]} is read.")
+        return tables[titles[0]] if titles else self._frame({}, [])
+
+    def _parquet(self) -> Iterable[tuple[int, Any]]:
+        file = optional_module("pyarrow.parquet", self.path).ParquetFile(self.path)
+        facts = file.metadata
+        size = sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups))
+        self._check_limits(size, facts.num_rows, facts.num_columns)
+        return enumerate(file.read().to_pylist(), start=1)
+
+    def _json_lines(self) -> Iterator[tuple[int, Any]]:
+        text = read_text(self.path)
+        if text.lstrip().startswith("["):
+            yield from enumerate(json.loads(text), start=1)
+            return
+        for number, line in enumerate(io.StringIO(text), start=1):
+            try:
+                if line.strip():
+                    yield number, json.loads(line)
+            except ValueError:
+                if line.endswith("\n"):
+                    raise ValueError(
+                        f"line {number:,} is not a JSON object. Each row needs a line."
+                    ) from None
+                warn_half_written(self.path)
+
+    def _from_records(self, records: Iterable[tuple[int, Any]]) -> "DataFrame":
+        rows = {n: dict(flatten(record)) for n, record in islice(records, self.max_rows + 1)}
+        names = list(dict.fromkeys(name for row in rows.values() for name in row))
+        self._check_limits(columns=len(names))
+        return self._frame({n: list(map(row.get, names)) for n, row in rows.items()}, names)
+
+    def _from_lines(self, lines: list[list[Any]], allow_extra_cells: bool = False) -> "DataFrame":
+        if (top := _find_header(lines[:_MAX_TITLE_ROWS], self.known_column)) is None:
+            return self._frame({}, [])
+        header = ["" if cell is None else _normalized(str(cell)).strip() for cell in lines[top]]
+        self._check_limits(columns=(width := _count_filled(header)))
+        named, file = {n: name for n, name in enumerate(header) if name}, display_path(self.path)
+        for name, times in Counter(named.values()).items():
+            if times > 1:
+                raise ConfigError(f"{file} has {times} columns named {name}.", "Rename them.")
+        rows = {}
+        for number, line in enumerate(lines[top + 1 :], start=top + 2):
+            # Empty rows, remarks, and the header again where two files were joined.
+            written = sum(cell is not None and bool(str(cell).strip()) for cell in line)
+            if written < min(2, width - 1) or line == lines[top]:
+                continue
+            if _count_filled(line[len(header) :]) and not allow_extra_cells:
+                raise ConfigError(
+                    f"{file}, line {number:,}, has {len(line)} cells under {len(header)} names.",
+                    "Put quotes around a cell that holds the separator.",
+                )
+            rows[number] = [_normalized(line[n]) if n < len(line) else None for n in named]
+        return self._frame(rows, list(named.values()))
+
+    def _frame(self, rows: Mapping[int, list[Any]], names: list[str]) -> "DataFrame":
+        from pandas import DataFrame
+
+        self._check_limits(rows=len(rows))
+        return DataFrame(list(rows.values()), list(rows), names, dtype=object)
 
 
-def _header(lines: Sequence[Sequence[Any]], column: str | None) -> int | None:
-    """The row that names `column`, or else the fullest above the first row of numbers."""
-    widest = max(map(_filled, lines), default=0)
-    for index, line in enumerate(lines if column else ()):
-        if 2 * _filled(line) > widest and column in [str(c).strip().casefold() for c in line]:
+def _find_header(lines: Sequence[Sequence[Any]], known_column: str | None) -> int | None:
+    """The line that has `known_column`, or else the fullest above the first line of numbers."""
+    widest = max(map(_count_filled, lines), default=0)
+    for index, line in enumerate(lines if known_column else ()):
+        names = [str(cell).strip().casefold() for cell in line]
+        if 2 * _count_filled(line) > widest and known_column in names:
             return index
-    best = None
+    best, best_width = None, 0
     for index, line in enumerate(lines):
         if any(map(looks_numeric, line)):
-            if best is not None and 2 * _filled(lines[best]) > widest:
+            if 2 * best_width > widest:
                 break
-        elif _filled(line) >= 2 and (
-            best is None or _filled(lines[best]) <= min(_filled(line), widest - 1)
-        ):
-            best = index
+        elif (width := _count_filled(line)) >= 2 and best_width <= min(width, widest - 1):
+            best, best_width = index, width
     return best
 
 
-def _filled(cells: Iterable[Any]) -> int:
+def _count_filled(cells: Iterable[Any]) -> int:
     return sum(not is_missing(cell) for cell in cells)
 
 
-_READERS = dict.fromkeys((".xls", ".ods", ".numbers", ".pkl", ".pt", ".bin", ".zip"), _unread)
-_READERS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), _json_lines)
-_READERS |= {".xlsx": _excel, ".xlsm": _excel, ".parquet": _parquet, ".pq": _parquet}
+def _normalized(cell: Any) -> Any:
+    """Without full-width forms, or the padding of fixed-width exports."""
+    return normalize("NFKC", cell).strip("\0") if isinstance(cell, str) else cell

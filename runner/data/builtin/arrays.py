@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.data.array_datasets import Kind, array_dataset
-from runner.data.builtin.npy_files import in_chunks, read_npy, read_npz
-from runner.data.files import existing, split_named, visible
+from runner.data.array_datasets import InputKind, array_dataset, in_chunks
+from runner.data.builtin.npy_files import read_npy, read_npz
+from runner.data.files import existing_path, first_few, split_named, visible_children
+from runner.data.labels import USE_REGRESSION, class_numbers, warn_of_many_classes
 from runner.tasks import IGNORED_TARGET, void_label
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
@@ -21,7 +22,7 @@ _NAMING = "Name them x and y, or x_train and y_train; x_val, y_val, x_test and y
 
 
 @dataclass
-class _Named:
+class _NamedArray:
     array: NDArray[Any]
     # For messages.
     name: str
@@ -30,7 +31,7 @@ class _Named:
 def load(
     given: str, tokens: bool | None, pixels: bool | None, classify: bool, ignored: int
 ) -> dict[str, Any]:
-    splits = _sorted(_read(existing(given)), given)
+    splits = _by_split(_read(existing_path(given)), given)
     for x, y in splits.values():
         _check_pair(x, y, splits["train"][0])
     x, y = splits["train"]
@@ -42,7 +43,7 @@ def load(
     return {split: array_dataset(x.array, y.array, kind) for split, (x, y) in splits.items()}
 
 
-def _kind(x: _Named, tokens: bool, pixels: bool | None) -> Kind:
+def _kind(x: _NamedArray, tokens: bool, pixels: bool | None) -> InputKind:
     if tokens and x.array.dtype.kind not in "iu":
         raise ConfigError(
             f"data.tokens=true, but {x.name} holds {x.array.dtype}.", "Save integers."
@@ -63,18 +64,20 @@ def _kind(x: _Named, tokens: bool, pixels: bool | None) -> Kind:
     return "numbers"
 
 
-def _read(path: Path) -> dict[str, _Named]:
+def _read(path: Path) -> dict[str, _NamedArray]:
     if path.is_file() and path.suffix.lower() != ".npy":
-        return {name: _Named(array, f"{name} in {path}") for name, array in read_npz(path).items()}
+        return {
+            name: _NamedArray(array, f"{name} in {path}") for name, array in read_npz(path).items()
+        }
     # One .npy file stands for those beside it.
-    files = visible(path if path.is_dir() else path.parent)
+    files = visible_children(path if path.is_dir() else path.parent)
     named = [file for file in files if file.suffix.lower() == ".npy"]
     if path.is_file() and not _role(path.stem):
         raise ConfigError(f"{path} is one array, and inputs and labels are two.", _NAMING)
     if not named and len(archives := [f for f in files if f.suffix.lower() == ".npz"]) == 1:
         return _read(archives[0])
     return {
-        file.stem: _Named(read_npy(file) if _role(file.stem) else np.empty(0), str(file))
+        file.stem: _NamedArray(read_npy(file) if _role(file.stem) else np.empty(0), str(file))
         for file in named
     }
 
@@ -89,8 +92,10 @@ def _role(name: str) -> tuple[str, str] | None:
     return splits[0] if splits else "train", _ROLES[others[0]]
 
 
-def _sorted(arrays: dict[str, _Named], given: str) -> dict[str, tuple[_Named, _Named]]:
-    found: dict[tuple[str, str], _Named] = {}
+def _by_split(
+    arrays: dict[str, _NamedArray], given: str
+) -> dict[str, tuple[_NamedArray, _NamedArray]]:
+    found: dict[tuple[str, str], _NamedArray] = {}
     for name, named in arrays.items():
         if role := _role(name):
             if role in found:
@@ -112,7 +117,7 @@ def _sorted(arrays: dict[str, _Named], given: str) -> dict[str, tuple[_Named, _N
     return {split: (found[split, "x"], found[split, "y"]) for split in splits}
 
 
-def _check_pair(x: _Named, y: _Named, train: _Named) -> None:
+def _check_pair(x: _NamedArray, y: _NamedArray, train: _NamedArray) -> None:
     if y.array.dtype.kind == "S":
         y.array = np.char.decode(y.array, "utf-8", "backslashreplace")
     for named, kinds in ((x, "biuf"), (y, "biufUS")):
@@ -149,7 +154,7 @@ def _check_pair(x: _Named, y: _Named, train: _Named) -> None:
                 )
 
 
-def _number_classes(labels: dict[str, _Named], ignored: int) -> None:
+def _number_classes(labels: dict[str, _NamedArray], ignored: int) -> None:
     """Number the classes 0, 1, 2 and so on, in their own order."""
     for named in labels.values():
         array = named.array = np.asarray(named.array)
@@ -159,29 +164,28 @@ def _number_classes(labels: dict[str, _Named], ignored: int) -> None:
         if array.dtype.kind == "f" and (fractions := array[array != array.round()]).size:
             raise ConfigError(
                 f"{named.name} holds {fractions[0]:g}, which is not a class.",
-                "To predict numbers, use task=regression.",
+                USE_REGRESSION,
             )
         named.array = array if array.dtype.kind == "U" else array.astype(np.int64)
     present = {split: np.unique(named.array).tolist() for split, named in labels.items()}
     void = list({IGNORED_TARGET, ignored})
     classes = [value for value in present["train"] if value not in void]
-    named, to_predict = labels["train"], "To predict numbers, use task=regression."
+    named = labels["train"]
     numeric = named.array.dtype.kind != "U"
     for split, values in present.items():
         if missing := sorted(set(values) - {*classes, *void}):
             raise ConfigError(
                 f"{labels[split].name} has the class {missing[0]}, which train lacks.",
-                "Add examples of it to train, or remove them here. " + to_predict * numeric,
+                "Add examples of it to train, or remove them here. "
+                + (USE_REGRESSION if numeric else ""),
             )
-    if numeric and len(classes) > max(10, named.array.size // 5):
-        few = f"{named.name} has {len(classes):,} classes among {named.array.size:,} labels."
-        console.warn(f"{few}\n{to_predict}")
-    for warning in void_label(classes) if numeric else ():
-        console.warn(warning)
-    # No class gets the number that is ignored.
-    numbers = [n for n in range(len(classes) + 1) if n != ignored or not numeric][: len(classes)]
+    if numeric:
+        warn_of_many_classes(named.name, len(classes), named.array.size)
+        for warning in void_label(classes):
+            console.warn(warning)
+    numbers = class_numbers(len(classes), ignored if numeric else None)
     if classes != numbers:
-        listed = ", ".join(map(str, classes[:5])) + ", ..." * (len(classes) > 5)
+        listed = first_few(classes, 5)
         console.say(f"The labels {listed} are classes {numbers[0]} to {numbers[-1]}.")
         for named in labels.values():
             found = np.take(numbers, np.searchsorted(classes, named.array), mode="clip")

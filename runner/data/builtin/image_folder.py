@@ -15,14 +15,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.data.files import (
-    existing,
+    existing_path,
     files_under,
-    plain_name,
+    normalized_name,
     split_named,
-    splits_among,
-    unique,
-    visible,
+    splits_by_name,
+    visible_children,
     warn_left_out,
+    without_duplicates,
 )
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
@@ -61,7 +61,7 @@ class Images:
 
 
 def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
-    root = existing(given)
+    root = existing_path(given)
     if not root.is_dir():
         raise ConfigError(f"data.path={given} is a file.", _LAYOUT)
     left_out: list[Path] = []
@@ -95,21 +95,29 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
 
 def _only_folder(folder: Path) -> Path | None:
     """Its one subfolder, if that holds folders and there is no image beside it."""
-    found = [path for path in visible(folder) if path.is_dir() or path.suffix.lower() in _SUFFIXES]
-    wraps = len(found) == 1 and found[0].is_dir() and any(map(Path.is_dir, visible(found[0])))
+    found = [
+        path
+        for path in visible_children(folder)
+        if path.is_dir() or path.suffix.lower() in _SUFFIXES
+    ]
+    wraps = (
+        len(found) == 1 and found[0].is_dir() and any(map(Path.is_dir, visible_children(found[0])))
+    )
     return found[0] if wraps else None
 
 
 def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
-    children = visible(root)
-    folders = splits_among([path for path in children if path.is_dir()])
+    children = visible_children(root)
+    folders = splits_by_name([path for path in children if path.is_dir()])
     names = list(folders.values())
     # `train` may also be a class, beside `car` and `boat`; then it holds images, not folders.
     if "train" not in names or (
         None in names
-        and not any(c.is_dir() for p, name in folders.items() if name for c in visible(p))
+        and not any(c.is_dir() for p, name in folders.items() if name for c in visible_children(p))
     ):
-        inner = {tuple(c.name for c in visible(folder) if c.is_dir()) for folder in folders}
+        inner = {
+            tuple(c.name for c in visible_children(folder) if c.is_dir()) for folder in folders
+        }
         if len(folders) > 1 and len(inner) == 1 and len(alike := inner.pop()) > 1:
             console.warn(
                 f"The classes are {', '.join(f.name for f in folders)}, and each holds the folders "
@@ -128,7 +136,7 @@ def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
 
 def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
     classes = {}
-    for child in visible(folder):
+    for child in visible_children(folder):
         if not child.is_dir():
             if child.suffix.lower() in _SUFFIXES:
                 raise ConfigError(f"{child} is in no class's folder.", _LAYOUT)
@@ -142,13 +150,17 @@ def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
                 left_out.append(file)
         if not files:
             raise ConfigError(f"{child} holds no images.", "Add some, or remove the folder.")
-        classes[plain_name(child)] = files
+        classes[normalized_name(child)] = files
     if not classes:
         raise ConfigError(f"{folder} holds no class folders.", _LAYOUT)
-    # Of the ways to one file, the one without a link says its class.
+    # Where links lead to one file, the path that has no link gives its class.
     every = [file for files in classes.values() for file in files]
     real = cache(lambda inner: inner.resolve() == folder.resolve() / inner.relative_to(folder))
-    kept = set(unique(sorted(every, key=lambda file: file.is_symlink() or not real(file.parent))))
+    kept = set(
+        without_duplicates(
+            sorted(every, key=lambda file: file.is_symlink() or not real(file.parent))
+        )
+    )
     names = {name: [os.fsencode(f) for f in files if f in kept] for name, files in classes.items()}
     return {name: files for name, files in names.items() if files}
 

@@ -1,11 +1,9 @@
 """MNIST and Fashion-MNIST: finding, downloading and reading their IDX files."""
 
 import gzip
-import hashlib
-import http.client
 import math
 import struct
-import urllib.request
+import sys
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +11,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.files import atomic_write
 from runner.data.array_datasets import array_dataset
-from runner.data.files import cache_folder, existing, require_memory, visible
+from runner.data.files import cache_folder, existing_path, require_memory, visible_children
 
 FILES = (
     "train-images-idx3-ubyte",
@@ -28,7 +24,6 @@ FILES = (
     "t10k-labels-idx1-ubyte",
 )
 _CHUNK = 2**20
-_LARGEST_DOWNLOAD = 200 * _CHUNK
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ FASHION_MNIST = Source(
 
 
 def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
-    files = _given(path) if path else _found_or_fetched(source, url or source.url)
+    files = _files_in(path) if path else _find_or_download(source, url or source.url)
     splits = {}
     for split, (image_file, label_file) in (("train", files[:2]), ("test", files[2:])):
         images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
@@ -80,16 +75,16 @@ def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
 
 
 def _search(folder: Path) -> list[Path | None]:
-    """Also under the names that unzipping gives them, and in torchvision's raw/."""
+    """Each of FILES or None. Names that unzipping gives count, and so does torchvision's raw/."""
     found: dict[str, Path] = {}
     for place in filter(Path.is_dir, (folder, folder / "raw")):
-        for path in filter(Path.is_file, visible(place)):
+        for path in filter(Path.is_file, visible_children(place)):
             found.setdefault(path.name.lower().removesuffix(".gz").replace(".", "-"), path)
     return [found.get(name) for name in FILES]
 
 
-def _given(path: str) -> list[Path]:
-    found = _search(existing(path))
+def _files_in(path: str) -> list[Path]:
+    found = _search(existing_path(path))
     if missing := [name for name, file in zip(FILES, found, strict=True) if not file]:
         raise ConfigError(
             f"data.path={path} lacks {', '.join(missing)}.",
@@ -98,7 +93,7 @@ def _given(path: str) -> list[Path]:
     return list(filter(None, found))
 
 
-def _found_or_fetched(source: Source, url: str) -> list[Path]:
+def _find_or_download(source: Source, url: str) -> list[Path]:
     cache = cache_folder() / source.name
     for folder in filter(None, (cache, source.installed)):
         if all(found := _search(folder)):
@@ -108,10 +103,10 @@ def _found_or_fetched(source: Source, url: str) -> list[Path]:
         address = f"{url.rstrip('/')}/{name}.gz"
         try:
             files.append(file or _download(address, cache / f"{name}.gz", md5))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            package = " On Debian, install dataset-fashion-mnist." * bool(source.installed)
+        except (OSError, ValueError) as error:
+            package = " On Debian, install dataset-fashion-mnist." if source.installed else ""
             raise ConfigError(
-                f"{address} could not be downloaded: {getattr(error, 'reason', error)}.",
+                f"{address} could not be downloaded: {error}",
                 f"Put {', '.join(FILES)} (gzipped or not) in {cache}, "
                 f"or name their folder with data.path=.{package}",
             ) from None
@@ -119,18 +114,12 @@ def _found_or_fetched(source: Source, url: str) -> list[Path]:
 
 
 def _download(address: str, path: Path, md5: str) -> Path:
+    import pooch
+
     console.say(f"Downloading {address}")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    digest = hashlib.md5(usedforsecurity=False)
-    with urllib.request.urlopen(address, timeout=20) as response, atomic_write(path) as file:
-        size = int(response.headers.get("Content-Length") or 0) or None
-        with tqdm(total=size, unit="B", unit_scale=True, leave=False, disable=None) as progress:
-            while file.tell() < _LARGEST_DOWNLOAD and (chunk := response.read(_CHUNK // 8)):
-                digest.update(chunk)
-                progress.update(file.write(chunk))
-        if digest.hexdigest() != md5:
-            raise ValueError(f"its checksum is {digest.hexdigest()}, not {md5}")
-    return path
+    pooch.get_logger().setLevel("WARNING")
+    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=20)
+    return Path(pooch.retrieve(address, f"md5:{md5}", path.name, path.parent, None, downloader))
 
 
 def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
@@ -160,11 +149,8 @@ def read_idx(path: Path, dimensions: int) -> NDArray[np.uint8]:
         raise ConfigError(
             f"{path} {cause}: its header claims {claimed:,} bytes, and it holds {held:,}.", again
         )
-    if zipped or claimed < 256 * _CHUNK:
-        flat = (
-            np.frombuffer(content, np.uint8)
-            if zipped
-            else np.fromfile(path, np.uint8, offset=start)
-        )
-        return flat.reshape(shape)
+    if zipped:
+        return np.frombuffer(content, np.uint8).reshape(shape)
+    if claimed < 256 * _CHUNK:
+        return np.fromfile(path, np.uint8, offset=start).reshape(shape)
     return np.memmap(path, np.uint8, "r", start, shape)

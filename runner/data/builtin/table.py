@@ -1,33 +1,38 @@
-"""`data=table`: its rows into splits, and its target into classes or numbers."""
+"""`data=table`: a table's rows become splits, and its target classes or numbers."""
 
-import math
 from collections.abc import Sequence
-from fractions import Fraction
-from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
 from runner.data.array_datasets import array_dataset
-from runner.data.builtin.table_encoding import Column, cautions, encode, is_blank
-from runner.data.files import existing, splits_among, unknown_column, visible
-from runner.data.labels import AFFIRMING, class_order
+from runner.data.builtin.table_checks import column_warnings
+from runner.data.files import existing_path, splits_by_name, unknown_column, visible_children
+from runner.data.hold_out import hold_out
+from runner.data.labels import (
+    POSITIVE_WORDS,
+    USE_REGRESSION,
+    class_numbers,
+    class_order,
+    warn_of_many_classes,
+)
+from runner.data.table_columns import Column, Rows, means_missing, name_key
+from runner.data.table_encoding import fit_input
 from runner.tabular.parse_numbers import NumberFormat
-from runner.tabular.read_table import Expected, Sheet, read_sheet
+from runner.tabular.read_table import read_table
 from runner.tasks import IGNORED_TARGET
 
-_MOST_ROWS = 1_000_000
-
-Rows = NDArray[np.intp]
+_MAX_ROWS = 1_000_000
 
 
 def load(
-    given: str,
+    path: str,
     targets: Sequence[str],
     drop: Sequence[str],
     decimal: str | None,
@@ -40,52 +45,42 @@ def load(
             "data.target must name one column of classes.",
             "For several columns, use task=multilabel or task=regression.",
         )
-    expected = Expected(_MOST_ROWS, "Save it as arrays, for data=arrays.", _plain(targets[0]))
-    tables = {split: read_sheet(path, expected) for split, path in _files(given).items()}
-    names = _names(tables["train"])
-    dropped = [_column("drop", name, names, given) for name in drop]
-    aims = [_column("target", name, names, given) for name in targets]
-    used = [name for name in names.values() if name in aims or name not in dropped]
-    labelled = {split: _labelled(table, split, used, aims) for split, table in tables.items()}
-    labelled = {split: rows for split, rows in labelled.items() if rows}
-    records = [row for rows in labelled.values() for row in rows]
-    owners = np.repeat(list(labelled), list(map(len, labelled.values())))
-    cells = (cell for row in islice(records, 1000) for cell in row.values())
-    notation = NumberFormat.detect(cells, decimal)
-
-    def column(name: str) -> Column:
-        return Column(name, [row.get(name) for row in records], notation)
-
-    goals = list(map(column, aims))
-    strata = goals[0].kinds if classify else np.zeros(len(records))
-    splits = _hold_out(
-        {name: np.flatnonzero(owners == name) for name in labelled}, strata, fractions
-    )
-    train = splits["train"]
+    tables = {
+        split: read_table(
+            file, _MAX_ROWS, "Save it as arrays, for data=arrays.", name_key(targets[0])
+        )
+        for split, file in _files(path).items()
+    }
+    names = {name_key(name): name for name in tables["train"]}
+    drop = _find_columns("drop", drop, names, path)
+    targets = _find_columns("target", targets, names, path)
+    used = [name for name in names.values() if name in targets or name not in drop]
+    table = pd.concat({s: _labelled_rows(each, s, used, targets) for s, each in tables.items()})
+    number_format = NumberFormat.detect(_first_cells(table), decimal)
+    outputs = [Column(name, table[name], number_format) for name in targets]
+    splits = _split(table, outputs[0].codes if classify else None, fractions)
     y: NDArray[Any]
     if classify:
-        y = _classes(goals[0], splits, ignored)
+        y = _classes(outputs[0], splits, ignored)
     else:
-        y = np.stack(list(map(_numbers, goals)), axis=1)
-    parts = [np.empty((len(records), 0))]
-    for each in (column(name) for name in used if name not in aims):
-        parts.append(encode(each, train))
-        for text in cautions(each, parts[-1], goals, train):
-            console.warn(text)
-    x = np.concatenate(parts, axis=1)
+        y = np.stack(list(map(_numbers, outputs)), axis=1)
+    parts = [np.empty((len(table), 0))]
+    for column in (Column(n, table[n], number_format) for n in used if n not in targets):
+        parts.append(fit_input(column, splits["train"]).encode(column))
+        for warning in column_warnings(column, parts[-1], outputs, splits["train"]):
+            console.warn(warning)
+    x = np.hstack(parts)
     if not x.shape[1]:
-        raise ConfigError(f"data.path={given} has no column to learn from.", "Add one.")
+        raise ConfigError(f"data.path={path} has no column to learn from.", "Add one.")
     return {split: array_dataset(x[rows], y[rows]) for split, rows in splits.items()}
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _files(given: str) -> dict[str, Path]:
-    if not (path := existing(given)).is_dir():
+    """Each split's file, with train first."""
+    if not (path := existing_path(given)).is_dir():
         return {"train": path}
-    named = [(split, file) for file, split in splits_among(visible(path)).items() if split]
+    found = splits_by_name(visible_children(path))
+    named = [(split, file) for file, split in found.items() if split]
     if "train" not in dict(named) or len(dict(named)) < len(named):
         raise ConfigError(
             f"data.path={given} is a folder without exactly one table for each split.",
@@ -94,71 +89,67 @@ def _files(given: str) -> dict[str, Path]:
     return dict(sorted(named, key=lambda pair: pair[0] != "train"))
 
 
-def _names(table: Sheet) -> dict[str, str]:
-    return {_plain(name): name for name in dict.fromkeys(n for row in table.values() for n in row)}
+def _find_columns(key: str, asked: Sequence[str], names: dict[str, str], path: str) -> list[str]:
+    for name in asked:
+        if name_key(name) not in names:
+            raise unknown_column(key, name, list(names.values()), path)
+    return [names[name_key(name)] for name in asked]
 
 
-def _labelled(table: Sheet, split: str, used: list[str], aims: list[str]) -> list[dict[str, Any]]:
+def _first_cells(table: pd.DataFrame) -> list[Any]:
+    return list(table.head(1000).to_numpy().flat)
+
+
+def _labelled_rows(
+    table: pd.DataFrame, split: str, used: list[str], targets: list[str]
+) -> pd.DataFrame | None:
     """The rows that have a target, under the training table's names."""
-    own = _names(table)
-    if split == "test" and _plain(aims[0]) not in own:
-        console.warn(f"The test table has no {aims[0]}, so it is left out.")
-        return []
-    if lacking := [name for name in used if _plain(name) not in own]:
+    own = {name_key(name): name for name in table}
+    if split == "test" and name_key(targets[0]) not in own:
+        console.warn(f"The test table has no {targets[0]}, so it is left out.")
+        return None
+    if lacking := [name for name in used if name_key(name) not in own]:
         raise ConfigError(
             f"The {split} table lacks the column {lacking[0]}.", "Add it, or name it in data.drop."
         )
-    spelt = [(name, own[_plain(name)]) for name in used]
-    rows = [{name: row.get(its) for name, its in spelt} for row in table.values()]
-    texts = {_plain(str(row[name])) for row in rows for name in aims}
-    # These may well be classes.
-    words = {"none", *"-" * ("+" in texts)}
-    blank = {text for text in texts - words if is_blank(text)}
-    kept = [
-        r for r in rows if all(r[n] is not None and _plain(str(r[n])) not in blank for n in aims)
-    ]
-    if not kept and split != "test":
-        raise ConfigError(f"No {split} row has a {aims[0]}.", "Choose another data.target.")
-    if lost := len(rows) - len(kept):
-        console.warn(f"Left out {console.count(lost, f'{split} row')} with no {aims[0]}.")
+    table = table[[own[name_key(name)] for name in used]].set_axis(used, axis="columns")
+    cells = table[targets].map(lambda cell: "" if cell is None else name_key(str(cell)))
+    texts = set(cells.to_numpy().flat)
+    classes = {"none", "-"} if "+" in texts else {"none"}
+    kept = table[~cells.isin(list(filter(means_missing, texts - classes))).any(axis="columns")]
+    if kept.empty and split != "test":
+        raise ConfigError(f"No {split} row has a {targets[0]}.", "Choose another data.target.")
+    if lost := len(table) - len(kept):
+        console.warn(f"Left out {console.count(lost, f'{split} row')} with no {targets[0]}.")
     return kept
 
 
-def _column(key: str, name: str, names: dict[str, str], where: str) -> str:
-    if _plain(name) not in names:
-        raise unknown_column(key, name, list(names.values()), where)
-    return names[_plain(name)]
-
-
-def _hold_out(
-    splits: dict[str, Rows], strata: NDArray[Any], fractions: tuple[float, float]
+def _split(
+    table: pd.DataFrame, classes: NDArray[Any] | None, fractions: tuple[float, float]
 ) -> dict[str, Rows]:
-    """The same share of each stratum, rounded up, but never its last row."""
-    rows = splits["train"][permutation(len(splits["train"]), "held out").numpy()]
-    own, places = np.unique(strata[rows], return_inverse=True)
-    groups = np.split(rows[np.argsort(places, kind="stable")], np.bincount(places).cumsum()[:-1])
-    sizes = list(map(len, groups))
+    """Each file's rows. A split with no file is held out of train, stratified by class."""
+    files = table.index.get_level_values(0)
+    splits = {name: np.flatnonzero(files == name) for name in files.unique()}
     # Test first, so that it does not depend on the size of val.
-    for name, fraction in (("test", fractions[1]), ("val", fractions[0])):
-        if name in splits or not fraction:
-            continue
-        share = Fraction(str(fraction))
-        cuts = [min(math.ceil(share * n), len(g) - 1) for n, g in zip(sizes, groups, strict=True)]
-        if not any(cuts):
+    wanted = {"test": fractions[1], "val": fractions[0]}
+    wanted = {name: share for name, share in wanted.items() if share and name not in splits}
+    order = permutation(len(splits["train"]), "held out").numpy()
+    splits |= hold_out(order, wanted, classes)
+    for name in wanted:
+        if not len(splits[name]):
+            count = 1 if classes is None else len(set(classes[order]))
             raise ConfigError(
-                f"With {len(own):,} classes in {len(rows):,} rows, none is left for {name}.",
-                "To predict numbers, use task=regression.",
+                f"With {count:,} classes in {len(order):,} rows, none is left for {name}.",
+                USE_REGRESSION,
             )
-        splits[name] = np.sort(np.concatenate([g[:n] for g, n in zip(groups, cuts, strict=True)]))
-        groups = [group[cut:] for group, cut in zip(groups, cuts, strict=True)]
-    return splits | {"train": np.sort(np.concatenate(groups))}
+    return splits
 
 
 def _numbers(column: Column) -> NDArray[np.float64]:
-    truths = dict.fromkeys(AFFIRMING, 1.0) | dict.fromkeys(("no", "n", "false", "f"), 0.0)
+    truths = dict.fromkeys(POSITIVE_WORDS, 1.0) | dict.fromkeys(("no", "n", "false", "f"), 0.0)
     numbers = np.array(column.numbers, np.float64)
     for row in np.flatnonzero(np.isnan(numbers)):
-        if (text := column.texts[column.kinds[row]]) not in truths:
+        if (text := column.texts[row]) not in truths:
             raise ConfigError(
                 f"data.target={column.name} holds {text}, which is no number.",
                 "Correct it or, for classes, use task=classification.",
@@ -168,20 +159,14 @@ def _numbers(column: Column) -> NDArray[np.float64]:
 
 
 def _classes(column: Column, splits: dict[str, Rows], ignored: int) -> NDArray[np.int64]:
-    fix, numbers = "To predict numbers, use task=regression.", column.numbers
+    numbers = column.numbers
     if len(fractions := numbers[numbers % 1 > 0]):
         raise ConfigError(
-            f"data.target={column.name} holds {fractions[0]:g}, which is no class.", fix
+            f"data.target={column.name} holds {fractions[0]:g}, which is no class.", USE_REGRESSION
         )
-    values = numbers.astype(int).tolist() if np.isfinite(numbers).all() else None
-    labels: list[Any] = values or [column.texts[kind] for kind in column.kinds]
-    void = {IGNORED_TARGET, ignored} if values else set()
-    order = class_order(
-        {split: [labels[row] for row in rows] for split, rows in splits.items()}, void
-    )
-    if len(order) > max(10, len(labels) // 5):
-        console.warn(f"{column.name} has {len(order):,} classes in {len(labels):,} rows.\n{fix}")
-    # No class gets the number that is ignored.
-    free = (number for number in count() if number != ignored)
-    numbered = dict(zip(order, free, strict=False))
-    return np.array([numbered.get(label, label) for label in labels], np.int64)
+    labels = numbers.astype(int) if np.isfinite(numbers).all() else column.texts
+    by_split = {split: labels[rows].tolist() for split, rows in splits.items()}
+    order = class_order(by_split, {IGNORED_TARGET, ignored})
+    warn_of_many_classes(column.name, len(order), len(labels))
+    numbered = dict(zip(order, class_numbers(len(order), ignored), strict=True))
+    return np.array([numbered.get(label, label) for label in labels.tolist()], np.int64)

@@ -8,20 +8,20 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from charset_normalizer.utils import identify_sig_or_bom
 from numpy.typing import NDArray
 
 from runner.base.errors import ConfigError
 from runner.base.files import writing_to
-from runner.base.text import recognised
-from runner.data.array_datasets import BatchedDataset
-from runner.data.builtin.npy_files import in_chunks, read_npy
+from runner.data.array_datasets import BatchedDataset, in_chunks
+from runner.data.builtin.npy_files import read_npy
 from runner.data.files import (
-    existing,
+    existing_path,
     files_under,
-    splits_among,
-    unique,
-    visible,
+    splits_by_name,
+    visible_children,
     warn_left_out,
+    without_duplicates,
 )
 from runner.tasks import IGNORED_TARGET
 
@@ -31,7 +31,7 @@ _HEADERS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHUNK = 2**17
 
 
-class Windows(BatchedDataset):
+class TokenWindows(BatchedDataset):
     """Each item is `context` tokens and the ones that follow them. No token is in two items."""
 
     def __init__(self, parts: Sequence[NDArray[Any]], context: int, vocabulary: int) -> None:
@@ -54,7 +54,10 @@ class Windows(BatchedDataset):
 
 
 def load(given: str, context: int, dtype: str) -> dict[str, Any]:
-    sources = {split: unique(files) for split, files in files_by_split(existing(given)).items()}
+    sources = {
+        split: without_duplicates(files)
+        for split, files in files_by_split(existing_path(given)).items()
+    }
     ids = [f for files in sources.values() for f in files if f.suffix.lower() in _TOKEN_SUFFIXES]
     parts, vocabulary = {}, 0 if ids else 256
     for split, files in sources.items():
@@ -69,12 +72,12 @@ def load(given: str, context: int, dtype: str) -> dict[str, Any]:
         for file, array in zip(usable, found, strict=False) if ids else ():
             vocabulary = max(vocabulary, _vocabulary(array, file))
         parts[split] = [np.asarray(array) for array in found]
-    return {split: Windows(found, context, vocabulary) for split, found in parts.items()}
+    return {split: TokenWindows(found, context, vocabulary) for split, found in parts.items()}
 
 
 def files_by_split(path: Path) -> dict[str, list[Path]]:
     """train.txt beside val.txt, or train/ beside val/, are splits. Anything else is one text."""
-    names = splits_among(visible(path) if path.is_dir() else [])
+    names = splits_by_name(visible_children(path) if path.is_dir() else [])
     if "train" not in names.values():
         return {"train": list(files_under(path))}
     warn_left_out([child for child, name in names.items() if not name], "of no split")
@@ -93,21 +96,19 @@ def _chunks(path: Path) -> Iterator[bytes]:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def _marked_as(path: Path) -> str | None:
+def _bom_encoding(path: Path) -> str | None:
     """The encoding that its byte-order mark names. Any other text is taken byte for byte."""
-    start = next(_chunks(path), b"")
-    # Whole characters, or it would not decode: 4 bytes, or 3 and 2 for the shorter marks.
-    matches = (recognised(start[:size]) for size in (4, 3, 2))
-    return next((match.encoding for match in matches if match.bom), None)
+    encoding = identify_sig_or_bom(next(_chunks(path), b""))[0]
+    return encoding if encoding in ("utf_8", "utf_16", "utf_32") else None
 
 
 def is_text(path: Path) -> bool:
-    return bool(_marked_as(path)) or b"\0" not in next(_chunks(path), b"")
+    return bool(_bom_encoding(path)) or b"\0" not in next(_chunks(path), b"")
 
 
 def open_text(path: Path) -> IO[str]:
-    """Encoded as UTF-8 with `surrogateescape`, what is not text comes out as it went in."""
-    wide = {"utf_16", "utf_32"} & {_marked_as(path)}
+    """Bytes that are not UTF-8 survive: encoding with `surrogateescape` gives them back."""
+    wide = {"utf_16", "utf_32"} & {_bom_encoding(path)}
     errors = "replace" if wide else "surrogateescape"
     return path.open(encoding=next(iter(wide), "utf-8-sig"), errors=errors)
 
@@ -116,7 +117,7 @@ def _text(files: Sequence[Path]) -> NDArray[np.uint8]:
     """As UTF-8 with plain line ends. One file that is so already is mapped where it lies."""
     if not any(file.stat().st_size for file in files):
         return np.empty(0, np.uint8)
-    marked = _marked_as(files[0])
+    marked = _bom_encoding(files[0])
     if len(files) == 1 and not marked and not any(b"\r" in chunk for chunk in _chunks(files[0])):
         return np.memmap(files[0], np.uint8, "r")
     with writing_to(Path(tempfile.gettempdir())), tempfile.TemporaryFile() as joined:
@@ -150,7 +151,7 @@ def _token_ids(path: Path, dtype: str) -> NDArray[Any]:
         )
     ids = np.memmap(path, dtype, "r")
     for wider in ("int64", "uint32", "uint16"):
-        if _are_parts_of(ids, wider):
+        if _looks_like_wider_ids(ids, wider):
             raise ConfigError(
                 f"{path} read as {dtype} is padded with zeros, as {wider} ids would be.",
                 f"Add data.dtype={wider}. If they really are {dtype}, save them as .npy.",
@@ -158,14 +159,14 @@ def _token_ids(path: Path, dtype: str) -> NDArray[Any]:
     return ids
 
 
-def _are_parts_of(ids: NDArray[Any], wider: str) -> bool:
-    """Whether the upper parts of wider ids would be all but empty, and the lowest varied."""
+def _looks_like_wider_ids(ids: NDArray[Any], wider: str) -> bool:
+    """Whether, read as the `wider` type, the ids would be small and varied."""
     parts = np.dtype(wider).itemsize // ids.itemsize
     if parts < 2 or len(ids) % parts:
         return False
     start = np.asarray(ids[:_CHUNK])
     whole, lowest = start.view(wider), start[::parts]
-    # A vocabulary may pass the narrower type several times over.
+    # A vocabulary may be several times the narrower type's range.
     reach = 8 * 256**ids.itemsize if lowest.max() >= 1024 else 256**ids.itemsize
     return bool(whole.min() >= 0 and whole.max() < reach and len(np.unique(lowest)) > 2)
 

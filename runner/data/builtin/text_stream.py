@@ -12,12 +12,12 @@ from torch.utils.data import IterableDataset
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
 from runner.data.builtin.text import files_by_split, is_text, open_text
-from runner.data.files import existing, unique, warn_left_out
+from runner.data.files import existing_path, warn_left_out, without_duplicates
 
 # In characters. Windows are shuffled within a block.
 _BLOCK = 2**20
-# With no files for them, val and test each get so many of the first block's windows.
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
+# With no files for them, val and test each get this share of the first block, up to a limit.
+_HELD_OUT_SHARE, _MAX_HELD_OUT = 0.05, 500
 
 
 class TextStream(IterableDataset[Any]):
@@ -65,8 +65,8 @@ def _pair(window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def load(given: str, context: int) -> dict[str, Any]:
     files = {}
-    for split, found in files_by_split(existing(given)).items():
-        files[split] = list(filter(is_text, found := unique(found)))
+    for split, found in files_by_split(existing_path(given)).items():
+        files[split] = list(filter(is_text, found := without_duplicates(found)))
         warn_left_out([file for file in found if file not in files[split]], "not text")
     parts: dict[str, Any] = {split: TextStream(own, context) for split, own in files.items()}
     first = parts["train"].block(0, 0)[0] if files["train"] else []
@@ -75,7 +75,7 @@ def load(given: str, context: int) -> dict[str, Any]:
             f"data.path={given} does not begin with three windows of {context + 1} bytes.",
             "Give longer text files, or lower data.context.",
         )
-    each = max(1, min(_MOST_HELD_OUT, int(_HELD_OUT_SHARE * len(first))))
+    each = max(1, min(_MAX_HELD_OUT, int(_HELD_OUT_SHARE * len(first))))
     windows, missing = map(_pair, first), [name for name in ("val", "test") if name not in parts]
     parts |= {name: list(islice(windows, each)) for name in missing}
     return parts | {"train": TextStream(files["train"], context, each * len(missing))}
