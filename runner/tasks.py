@@ -8,8 +8,10 @@ from itertools import accumulate
 from operator import mul
 from typing import TYPE_CHECKING, Annotated, Any
 
+from pydantic import PlainValidator
+
 from runner.base.errors import ConfigError
-from runner.schema.keys import Invalid, UpToOne, integer, list_of, optional, positive
+from runner.schema.keys import Integer, Invalid, ListOf, Positive, UpToOne, validate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -42,12 +44,12 @@ Task = Callable[["nn.Module", Any], BatchResult]
 def _class_weights(value: Any) -> Any:
     if isinstance(value, str) and value != "balanced":
         raise Invalid("is not an option", "Use balanced, or a weight for each class: [1,10].")
-    return value if value == "balanced" else list_of(positive)(value)
+    return value if value == "balanced" else validate(ListOf[Positive], value)
 
 
 def classification(
-    ignore_index: Annotated[int, integer(-(2**63))] = IGNORED_TARGET,
-    class_weights: Annotated[Any, optional(_class_weights)] = None,
+    ignore_index: Integer = IGNORED_TARGET,
+    class_weights: Annotated[Any, PlainValidator(_class_weights)] | None = None,
     label_smoothing: UpToOne = 0,
 ) -> Task:
     """Cross-entropy over the logits' last dimension, ignoring that target and -100."""

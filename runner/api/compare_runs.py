@@ -11,7 +11,7 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute, display_path, read_record
 from runner.config.job import read_section
-from runner.config.sections import CompareKeys, tuning_metric
+from runner.config.sections import CompareKeys, TuningMetric
 from runner.importers.column_names import matching_names
 from runner.importers.external_runs import add_external_runs
 from runner.importers.guess_columns import ImportOptions
@@ -59,7 +59,7 @@ def compare_folders(
             "Name the folders of runs, sweeps or other trainers' logs, or a table of runs.",
         )
     if own and not theirs:
-        read_value(tuning_metric, metric or stored.metric, "compare.metric")
+        read_value(TuningMetric, metric or stored.metric, "compare.metric")
     metric = theirs or metric or stored.metric
     changed = {key: getattr(asked, key) for key in given}
     keys = replace(stored, metric=metric, mode=stored.mode if metric == stored.metric else None)

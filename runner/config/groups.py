@@ -5,23 +5,16 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Annotated, Any
 
+from annotated_types import Gt
+
 from runner.base.errors import ConfigError, show
 from runner.schedules.scheduling import Scheduling, read_scheduling
-from runner.schedules.units import Rate, rate
-from runner.schema.keys import (
-    integer,
-    list_of,
-    non_negative,
-    number_where,
-    optional,
-    read_keys,
-    text,
-)
+from runner.schedules.units import RateKey
+from runner.schema.keys import ListOf, Natural, NonNegative, Text, UpToOne, read_keys
 from runner.schema.options import by_name
 from runner.schema.parts import Part, read_part
 
 LAYER_DECAY = "layer_decay"
-_factor = number_where(lambda x: 0 < x <= 1, "is out of range", "more than 0, and at most 1")
 
 
 @dataclass(frozen=True)
@@ -53,15 +46,15 @@ def traits(optimizer: Part) -> Traits:
 
 @dataclass(frozen=True)
 class GroupKeys:
-    match: Annotated[tuple[str, ...], list_of(text)]
-    max_ndim: Annotated[int | None, optional(integer(0))] = None
-    lr: Annotated[Rate | None, optional(rate)] = None
-    weight_decay: Annotated[float | None, optional(non_negative)] = None
+    match: ListOf[Text]
+    max_ndim: Natural | None = None
+    lr: RateKey | None = None
+    weight_decay: NonNegative | None = None
 
 
 @dataclass(frozen=True)
 class LayerDecayKeys:
-    factor: Annotated[float, _factor]
+    factor: Annotated[UpToOne, Gt(0)]
 
 
 @dataclass(frozen=True)

@@ -2,53 +2,41 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from runner.schedules.units import Duration, OptionalDurationKey, Rate, positive_duration, rate
+from pydantic import AfterValidator, PlainValidator
+
+from runner.schedules.units import PositiveDurationKey, Rate, rate
 from runner.schema.keys import (
     BelowOne,
     Count,
     Flag,
     Invalid,
+    ListOf,
     Natural,
     NonNegative,
     OptionalText,
-    Parser,
-    below_one,
-    choice,
-    flag,
-    integer,
-    list_of,
-    optional,
-    positive,
-    text,
+    OrAuto,
+    Pair,
+    Positive,
+    Text,
 )
 
 
-def _device(value: Any) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := text(value)):
+def _device(name: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
         raise Invalid("is not a device", "Use auto, cpu, cuda, or cuda:1 for the second GPU.")
     return name
 
 
-def _or_auto(parser: Parser) -> Parser:
-    def parse(value: Any) -> Any:
-        try:
-            return None if value in ("auto", None) else parser(value)
-        except Invalid as error:
-            raise Invalid(error.problem, f"{error.fix} Or use auto.") from None
-
-    return parse
-
-
-def _tag(value: Any) -> str:
-    if not 0 < len(tag := text(value)) <= 64:
+def _tag(tag: str) -> str:
+    if not 0 < len(tag) <= 64:
         raise Invalid("is not 1 to 64 characters long", "wandb takes no other tags.")
     return tag
 
 
-def tuning_metric(value: Any) -> str:
-    split, _, name = text(value).partition("/")
+def _tuning_metric(metric: str) -> str:
+    split, _, name = metric.partition("/")
     if split == "test":
         raise Invalid(
             "would choose rates on the test split",
@@ -56,11 +44,11 @@ def tuning_metric(value: Any) -> str:
         )
     if split not in ("val", "train") or not name:
         raise Invalid("is not a val/ or train/ metric", "Use one like val/loss or val/acc.")
-    return str(value)
+    return metric
 
 
-def _monitor(value: Any) -> str:
-    if (name := text(value)).startswith("test/"):
+def _monitor(name: str) -> str:
+    if name.startswith("test/"):
         raise Invalid("is measured only at the end", f"Use val/{name[5:]}.")
     return name
 
@@ -76,11 +64,13 @@ def _margin(value: Any) -> Rate:
     return margin
 
 
-def _range(value: Any) -> tuple[float, float]:
-    low, high = list_of(positive, length=2)(value)
-    if low >= high:
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] >= pair[1]:
         raise Invalid("does not rise", "Write [low,high], like [1e-4,0.1].")
-    return low, high
+    return pair
+
+
+TuningMetric = Annotated[Text, AfterValidator(_tuning_metric)]
 
 
 @dataclass(frozen=True)
@@ -93,28 +83,28 @@ class TopKeys:
 @dataclass(frozen=True)
 class TrainerKeys:
     max_epochs: Count = 10
-    max_steps: Annotated[int | None, optional(integer(1))] = None
+    max_steps: Count | None = None
     batch_size: Count = 32
     gradient_accumulation_steps: Count = 1
-    clip_grad_norm: Annotated[float | None, optional(positive)] = None
+    clip_grad_norm: Positive | None = None
     shuffle: Flag = True
     drop_last: Flag = False
-    sampler: Annotated[str | None, optional(choice("balanced", "weights"))] = None
-    ema: Annotated[float | None, optional(below_one)] = None
-    monitor: Annotated[str, _monitor] = "val/loss"
-    monitor_mode: Annotated[str | None, optional(choice("min", "max"))] = None
-    select: Annotated[str, choice("last", "best")] = "last"
-    early_stopping: Annotated[int | None, optional(integer(1))] = None
+    sampler: Literal["balanced", "weights"] | None = None
+    ema: BelowOne | None = None
+    monitor: Annotated[Text, AfterValidator(_monitor)] = "val/loss"
+    monitor_mode: Literal["min", "max"] | None = None
+    select: Literal["last", "best"] = "last"
+    early_stopping: Count | None = None
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
-    eval_every: OptionalDurationKey = None
-    max_eval_batches: Annotated[int | None, optional(integer(1))] = None
-    checkpoint_every: OptionalDurationKey = None
-    keep_checkpoints: Annotated[tuple[Duration, ...], list_of(positive_duration)] = ()
-    save: Annotated[str, choice("all", "trainable")] = "all"
-    device: Annotated[str, _device] = "auto"
-    precision: Annotated[str, choice("fp32", "bf16", "fp16", "fp64")] = "fp32"
-    parallel: Annotated[str, choice("ddp", "fsdp")] = "ddp"
+    eval_every: PositiveDurationKey | None = None
+    max_eval_batches: Count | None = None
+    checkpoint_every: PositiveDurationKey | None = None
+    keep_checkpoints: ListOf[PositiveDurationKey] = ()
+    save: Literal["all", "trainable"] = "all"
+    device: Annotated[Text, AfterValidator(_device)] = "auto"
+    precision: Literal["fp32", "bf16", "fp16", "fp64"] = "fp32"
+    parallel: Literal["ddp", "fsdp"] = "ddp"
     compile: Flag = False
     tf32: Flag = False
     deterministic: Flag = False
@@ -127,43 +117,41 @@ class TrainerKeys:
 
 @dataclass(frozen=True)
 class LoggerKeys:
-    mode: Annotated[str, choice("auto", "online", "offline", "disabled")] = "auto"
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     every: Count = 10
     project: OptionalText = None
     entity: OptionalText = None
     name: OptionalText = None
     group: OptionalText = None
-    tags: Annotated[tuple[str, ...], list_of(_tag)] = ()
+    tags: ListOf[Annotated[Text, AfterValidator(_tag)]] = ()
 
 
 @dataclass(frozen=True)
 class SweepKeys:
     fail_fast: Flag = False
-    # None is `auto`.
-    stack: Annotated[bool | None, _or_auto(flag)] = None
-    compile: Annotated[bool | None, _or_auto(flag)] = None
+    stack: OrAuto[Flag] = None
+    compile: OrAuto[Flag] = None
     share_prefix: Flag = True
-    workers: Annotated[int | None, _or_auto(integer(1))] = None
+    workers: OrAuto[Count] = None
     report: Flag = True
 
 
 @dataclass(frozen=True)
 class CompareKeys:
-    metric: Annotated[str, tuning_metric] = "val/loss"
-    mode: Annotated[str | None, optional(choice("min", "max"))] = None
-    tune: Annotated[tuple[str, ...], list_of(text)] = ("optimizer.lr", "lr_scale")
-    by: Annotated[tuple[str, ...] | None, optional(list_of(text))] = None
+    metric: TuningMetric = "val/loss"
+    mode: Literal["min", "max"] | None = None
+    tune: ListOf[Text] = ("optimizer.lr", "lr_scale")
+    by: ListOf[Text] | None = None
 
 
 @dataclass(frozen=True)
 class StudyKeys:
-    # None is `auto`.
-    margin: Annotated[Rate | None, _or_auto(_margin)] = None
-    max_runs: Annotated[int | None, optional(integer(1))] = None
-    lr_range: Annotated[tuple[float, float] | None, optional(_range)] = None
-    reuse: Annotated[tuple[str, ...], list_of(text)] = ()
+    margin: OrAuto[Annotated[Rate, PlainValidator(_margin)]] = None
+    max_runs: Count | None = None
+    lr_range: Annotated[Pair[Positive], AfterValidator(_rising)] | None = None
+    reuse: ListOf[Text] = ()
     report: Flag = True
-    timeout: Annotated[float | None, optional(positive)] = None
+    timeout: Positive | None = None
 
 
 @dataclass(frozen=True)

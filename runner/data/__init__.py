@@ -7,20 +7,9 @@ Some parameters are no config keys, and are passed by the runner:
     fractions    the shares to hold out for val and test
 """
 
-from typing import Annotated, Any
+from typing import Any, Literal
 
-from runner.schema.keys import (
-    Count,
-    Flag,
-    Natural,
-    OptionalText,
-    Text,
-    choice,
-    flag,
-    list_of,
-    optional,
-)
-from runner.schema.keys import text as word
+from runner.schema.keys import Count, Flag, ListOf, Natural, OptionalText, Text
 
 __all__ = [
     "arrays",
@@ -33,9 +22,6 @@ __all__ = [
     "text",
     "text_stream",
 ]
-
-_OptionalFlag = Annotated[bool | None, optional(flag)]
-_Columns = Annotated[tuple[str, ...], list_of(word)]
 
 
 def mnist1d() -> dict[str, Any]:
@@ -64,9 +50,9 @@ def mnist(path: OptionalText = None, url: OptionalText = None) -> dict[str, Any]
 
 def arrays(
     path: Text,
-    tokens: _OptionalFlag = None,
+    tokens: Flag | None = None,
     classify: bool = True,
-    pixels: _OptionalFlag = None,
+    pixels: Flag | None = None,
     ignored: int = -100,
 ) -> dict[str, Any]:
     from runner.data.builtin.arrays import load
@@ -85,7 +71,7 @@ def image_folder(
 def text(
     path: Text,
     context: Count = 64,
-    dtype: Annotated[str, choice("uint8", "uint16", "uint32", "int32", "int64")] = "uint16",
+    dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16",
 ) -> dict[str, Any]:
     from runner.data.builtin.text import load
 
@@ -100,9 +86,9 @@ def text_stream(path: Text, context: Count = 64) -> dict[str, Any]:
 
 def table(
     path: Text,
-    target: _Columns,
-    drop: _Columns = (),
-    decimal: Annotated[str | None, optional(choice(".", ","))] = None,
+    target: ListOf[Text],
+    drop: ListOf[Text] = (),
+    decimal: Literal[".", ","] | None = None,
     classify: bool = True,
     fractions: tuple[float, float] = (0.1, 0.1),
     ignored: int = -100,
@@ -115,7 +101,7 @@ def table(
 def dataset_dict(
     path: Text,
     tokenizer: Text,
-    columns: _Columns = ("text",),
+    columns: ListOf[Text] = ("text",),
     target: Text = "label",
     max_length: Count = 128,
 ) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from runner.hydra_app.compose import as_hydra_job, folder_at, make_job, resolve,
 from runner.hydra_app.external_launcher import train_elsewhere
 from runner.hydra_app.grammar import check_sweeps, expand, parse, single_value, tidy
 from runner.hydra_app.source import ConfigFolder
-from runner.schema.keys import integer, read_value
+from runner.schema.keys import Count, read_value
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Request:
         ConfigFolder.most_values = LimitKeys.config_values
         for word in flags.overrides:
             if key_of(word) == "limits.config_values" and (pair := single_value(word)):
-                ConfigFolder.most_values = read_value(integer(1), pair[1], pair[0])
+                ConfigFolder.most_values = read_value(Count, pair[1], pair[0])
         self._name, self.keys = flags.config_name or "config", set(map(key_of, flags.overrides))
 
     @cached_property

@@ -1,17 +1,17 @@
 """The built-in models. Their keys can be checked without importing torch."""
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Literal
 
 from runner.base import extras
-from runner.schema.keys import BelowOne, Count, Text, choice, optional
+from runner.schema.keys import BelowOne, Count, Text
 
 if TYPE_CHECKING:
     from torch import nn
 
 __all__ = ["cnn", "gpt", "gru", "linear", "mlp", "pretrained", "resnet"]
 
-Axis = Annotated[str | None, optional(choice("first", "last"))]
+Axis = Literal["first", "last"] | None
 
 
 def linear(input_shape: tuple[int, ...], num_classes: int) -> "nn.Module":

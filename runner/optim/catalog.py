@@ -6,11 +6,20 @@ Some come from their makers' packages, which are extras. Each is imported when i
 import math
 import pkgutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from runner.config.groups import Traits
-from runner.schema import keys
-from runner.schema.keys import BelowOne, Betas, Count, Flag, Natural, NonNegative, Positive
+from runner.schema.keys import (
+    BelowOne,
+    Betas,
+    Count,
+    Flag,
+    Natural,
+    NonNegative,
+    Number,
+    Pair,
+    Positive,
+)
 
 if TYPE_CHECKING:
     from torch import nn
@@ -33,8 +42,6 @@ TRAITS = {
     "prodigy": Traits(package="prodigyopt", one_rate=True, needs_whole=True),
     "schedule_free": Traits(package="schedulefree", has_momentum=False),
 }
-
-Limit = Annotated[float | None, keys.optional(keys.positive)]
 
 
 def torch_adamw(
@@ -88,7 +95,7 @@ def muon(
     momentum: BelowOne = 0.95,
     nesterov: Flag = True,
     ns_steps: Count = 5,
-    adjust_lr_fn: Annotated[str, keys.choice("match_rms_adamw", "original")] = "match_rms_adamw",
+    adjust_lr_fn: Literal["match_rms_adamw", "original"] = "match_rms_adamw",
     betas: Betas = (0.9, 0.999),
     eps: NonNegative = 1e-8,
 ) -> "Optimizer":
@@ -108,13 +115,13 @@ def muon(
 def adafactor(
     params: Any,
     lr: NonNegative = 0.05,
-    relative_step: Annotated[bool | None, keys.optional(keys.flag)] = None,
+    relative_step: Flag | None = None,
     scale_parameter: Flag = True,
     warmup_init: Flag = False,
-    beta1: Annotated[float | None, keys.optional(keys.below_one)] = None,
-    eps: Annotated[tuple[float, float], keys.list_of(keys.non_negative, length=2)] = (1e-30, 1e-3),
+    beta1: BelowOne | None = None,
+    eps: Pair[NonNegative] = (1e-30, 1e-3),
     clip_threshold: Positive = 1,
-    decay_rate: Annotated[float, keys.number] = -0.8,
+    decay_rate: Number = -0.8,
     weight_decay: NonNegative = 0,
 ) -> "Optimizer":
     given = dict(locals(), lr=None if relative_step else lr, relative_step=bool(relative_step))
@@ -130,7 +137,7 @@ def dadapt_adam(
     decouple: Flag = True,
     use_bias_correction: Flag = True,
     d0: Positive = 1e-6,
-    growth_rate: Limit = None,
+    growth_rate: Positive | None = None,
 ) -> "Optimizer":
     given = dict(locals(), growth_rate=growth_rate or math.inf)
     return _from_package("dadaptation:DAdaptAdam", given)
@@ -147,7 +154,7 @@ def prodigy(
     safeguard_warmup: Flag = True,
     d0: Positive = 1e-6,
     d_coef: Positive = 1,
-    growth_rate: Limit = None,
+    growth_rate: Positive | None = None,
 ) -> "Optimizer":
     return _from_package("prodigyopt:Prodigy", dict(locals(), growth_rate=growth_rate or math.inf))
 

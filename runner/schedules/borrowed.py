@@ -7,12 +7,12 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Any
 
 from runner.base.errors import ConfigError, UnknownKeyError, suggest
 from runner.base.metrics import direction
 from runner.schedules.span import Shape, Span
-from runner.schema.keys import Text, mapping
+from runner.schema.keys import Text
 
 _LENGTHS = ("total_steps", "T_max", "T_0", "num_training_steps")
 # A value that no scheduler would choose, to tell whether it has set the momentum.
@@ -36,7 +36,7 @@ class Torch(Shape):
         self,
         span: Span,
         name: Text,
-        args: Annotated[Mapping[str, Any] | None, mapping] = None,
+        args: dict[Text, Any] | None = None,
         monitor: Text = "val/loss",
     ) -> None:
         from torch.optim.lr_scheduler import ReduceLROnPlateau

@@ -4,13 +4,12 @@ P is the peak, m the floor (`min_lr`), W the warmup, T the length and p = (t −
 """
 
 import math
-from collections.abc import Sequence
-from typing import Annotated
+from typing import Literal
 
 from runner.base.errors import ConfigError
 from runner.schedules.span import Curve, RateAt, Shape, Span
-from runner.schedules.units import Duration, DurationKey, OptionalDurationKey, duration
-from runner.schema.keys import BelowOne, Flag, Positive, UpToOne, choice, integer, list_of, optional
+from runner.schedules.units import DurationKey, PositiveDurationKey, duration
+from runner.schema.keys import BelowOne, Count, Flag, ListOf, Positive, UpToOne
 
 # Each is a `_target_` in conf/scheduler/, as `runner.schedules.NAME`.
 __all__ = ["constant", "cosine", "cosine_with_restarts", "exponential", "inverse_sqrt", "linear"]
@@ -21,7 +20,7 @@ FALLS: dict[str, Curve] = {
     "cos": lambda p: (1 + math.cos(math.pi * p)) / 2,
     "1-sqrt": lambda p: 1 - math.sqrt(p),
 }
-Fall = Annotated[str, choice(*FALLS)]
+Fall = Literal["linear", "cos", "1-sqrt"]
 
 _LAST_FIFTH = duration("20%")
 _HALF_AND_THREE_QUARTERS = (duration("50%"), duration("75%"))
@@ -58,7 +57,7 @@ def exponential(span: Span) -> RateAt:
     return lambda t: span.peak * math.pow(ratio, span.progress(t))
 
 
-def inverse_sqrt(span: Span, timescale: OptionalDurationKey = None) -> RateAt:
+def inverse_sqrt(span: Span, timescale: PositiveDurationKey | None = None) -> RateAt:
     """P·√(s / (t − W + s)), stopping at m. s is `timescale`, or else W, or else 10,000."""
     s = span.steps(timescale) if timescale else span.warmup or 10_000
     return lambda t: max(span.floor, span.peak * math.sqrt(s / (t - span.warmup + s)))
@@ -66,7 +65,7 @@ def inverse_sqrt(span: Span, timescale: OptionalDurationKey = None) -> RateAt:
 
 def cosine_with_restarts(
     span: Span,
-    cycles: Annotated[int | None, optional(integer(1))] = None,
+    cycles: Count | None = None,
     peak_decay: UpToOne = 1,
 ) -> RateAt:
     """A cosine of frac(cycles·p). Cycle k, from 0, starts at P·peak_decay^k."""
@@ -140,7 +139,7 @@ class Multistep(Shape):
     def __init__(
         self,
         span: Span,
-        milestones: Annotated[Sequence[Duration], list_of(duration)] = _HALF_AND_THREE_QUARTERS,
+        milestones: ListOf[DurationKey] = _HALF_AND_THREE_QUARTERS,
         gamma: UpToOne = 0.1,
     ) -> None:
         self._span, self._gamma = span, gamma

@@ -8,7 +8,7 @@ from runner.base.errors import ConfigError
 from runner.schedules.schedule import Schedule
 from runner.schedules.scheduling import counts_epochs, read_scheduling
 from runner.schedules.timeline import Timeline
-from runner.schema.keys import integer, non_negative, read_value
+from runner.schema.keys import Count, NonNegative, read_value
 from runner.schema.options import option_values
 
 
@@ -60,13 +60,13 @@ def _bound(
         raise ConfigError(
             "adafactor has no curve.", "Adafactor's relative step needs no scheduler."
         )
-    total = read_value(integer(1), total_steps, "total_steps")
-    peak = read_value(non_negative, peak, "peak")
+    total = read_value(Count, total_steps, "total_steps")
+    peak = read_value(NonNegative, peak, "peak")
     if steps_per_epoch is None and counts_epochs(scheduling.keys):
         raise ConfigError(f"These {name} settings count epochs.", "Pass steps_per_epoch.")
     per_epoch = total if steps_per_epoch is None else steps_per_epoch
     schedule = scheduling.bind(
-        peak, 1, Timeline(read_value(integer(1), per_epoch, "steps_per_epoch"), 1, 1, total)
+        peak, 1, Timeline(read_value(Count, per_epoch, "steps_per_epoch"), 1, 1, total)
     )
     for warning in schedule.span.warnings:
         warnings.warn(warning, stacklevel=4)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any
 
+from pydantic import PlainValidator
+
 from runner.base.errors import ConfigError
 from runner.schedules.schedule import Schedule
 from runner.schedules.span import LengthError, Shape, Span
@@ -41,7 +43,9 @@ def _listed(value: Any) -> list[Any]:
 class Phases(Shape):
     """Each phase is a whole schedule of its own length. After the last, the rate holds."""
 
-    def __init__(self, span: Span, phases: Annotated[Sequence[Phase], _listed]) -> None:
+    def __init__(
+        self, span: Span, phases: Annotated[Sequence[Phase], PlainValidator(_listed)]
+    ) -> None:
         self.starts: list[int] = []
         self.schedules: list[Schedule] = []
         sizes = {"step": 1, "epoch": span.steps_per_epoch, "share": span.length}

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
+from pydantic import PlainValidator
+
 from runner.base.errors import show
 from runner.schedules.span import LengthError, Shape, Span
 from runner.schedules.units import Duration, positive_duration
-from runner.schema.keys import Invalid, non_negative
+from runner.schema.keys import Invalid, NonNegative, validate
 
 _FORMAT = "Write rate:until entries with rising bounds, like 0.001:100, 1e-5:1000, 1e-6."
 
@@ -55,7 +57,7 @@ def _parse_entry(entry: str) -> Piece:
         raise Invalid(f"has the entry '{entry}', with more than one colon", _FORMAT)
     part = "rate"
     try:
-        value = non_negative(rate)
+        value = validate(NonNegative, rate)
         part = "bound"
         open_ended = ":" not in entry or bound == "-1"
         return Piece(value, None if open_ended else positive_duration(bound), entry)
@@ -68,7 +70,9 @@ class Piecewise(Shape):
 
     staircase = announced = True
 
-    def __init__(self, span: Span, spec: Annotated[Sequence[Piece], parse_spec]) -> None:
+    def __init__(
+        self, span: Span, spec: Annotated[Sequence[Piece], PlainValidator(parse_spec)]
+    ) -> None:
         self._rates = [max(span.floor, piece.rate) for piece in spec]
         self._bounds = [span.steps(piece.until) if piece.until else math.inf for piece in spec]
         for index in range(1, len(spec)):

@@ -4,14 +4,14 @@ import math
 from bisect import bisect_right
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
+
+from annotated_types import Lt
 
 from runner.base.errors import ConfigError
 from runner.base.metrics import direction
 from runner.schedules.span import Shape, Span
-from runner.schema.keys import Natural, NonNegative, Text, choice, number_where, optional
-
-_factor = number_where(lambda x: 0 < x < 1, "is out of range", "more than 0 and less than 1")
+from runner.schema.keys import Natural, NonNegative, Positive, Text
 
 
 @dataclass
@@ -31,11 +31,11 @@ class Plateau(Shape):
         self,
         span: Span,
         monitor: Text = "val/loss",
-        mode: Annotated[str | None, optional(choice("min", "max"))] = None,
-        factor: Annotated[float, _factor] = 0.1,
+        mode: Literal["min", "max"] | None = None,
+        factor: Annotated[Positive, Lt(1)] = 0.1,
         patience: Natural = 10,
         threshold: NonNegative = 1e-4,
-        threshold_mode: Annotated[str, choice("rel", "abs")] = "rel",
+        threshold_mode: Literal["rel", "abs"] = "rel",
         cooldown: Natural = 0,
     ) -> None:
         mode = mode or direction(monitor)

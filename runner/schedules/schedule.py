@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Literal
 
 from runner.base.errors import ConfigError
 from runner.schedules.span import Curve, RateAt, Shape, Span
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
-from runner.schema.keys import choice
 
 Draw = Callable[[Span], RateAt]
 
@@ -20,7 +19,7 @@ class SharedKeys:
     start_lr: RateKey = _ZERO
     min_lr: RateKey = _ZERO
     length: PositiveDurationKey = _WHOLE_RUN
-    interval: Annotated[str, choice("step", "epoch")] = "step"
+    interval: Literal["step", "epoch"] = "step"
 
 
 class Schedule:

@@ -13,7 +13,7 @@ from runner.schedules.pieces import Piece
 from runner.schedules.schedule import Draw, Schedule, SharedKeys, user_shape
 from runner.schedules.span import LengthError
 from runner.schedules.timeline import Timeline
-from runner.schedules.units import Duration, positive_duration, rate
+from runner.schedules.units import Duration, PositiveDurationKey, RateKey
 from runner.schema import targets
 from runner.schema.keys import keys_of, read_keys, read_value
 from runner.schema.options import by_name
@@ -126,8 +126,10 @@ def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
     length = values.get("length")
 
     return Phase(
-        length=None if length is None else read_value(positive_duration, length, f"{path}.length"),
-        peak=read_value(rate, values.get("peak", "100%"), f"{path}.peak"),
+        length=None
+        if length is None
+        else read_value(PositiveDurationKey, length, f"{path}.length"),
+        peak=read_value(RateKey, values.get("peak", "100%"), f"{path}.peak"),
         bind=scheduling.bind_phase,
         keys={"_target_": scheduling.part.target, **scheduling.keys},
         text=show(values),

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
+from pydantic import PlainValidator
+
 from runner.base.errors import show
-from runner.schema.keys import Invalid, optional
+from runner.schema.keys import Invalid
 
 _QUANTITY = re.compile(r"([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,3})?)\s*(.*)")
 _LONGEST = 100
@@ -105,7 +107,6 @@ def _quantity(text: str, kind: str, fix: str) -> tuple[Fraction, str]:
     return amount, match[2]
 
 
-DurationKey = Annotated[Duration, duration]
-PositiveDurationKey = Annotated[Duration, positive_duration]
-OptionalDurationKey = Annotated[Duration | None, optional(positive_duration)]
-RateKey = Annotated[Rate, rate]
+DurationKey = Annotated[Duration, PlainValidator(duration)]
+PositiveDurationKey = Annotated[Duration, PlainValidator(positive_duration)]
+RateKey = Annotated[Rate, PlainValidator(rate)]

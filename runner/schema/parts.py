@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from runner.base.errors import ConfigError, show
-from runner.schema.keys import Parser, integer, list_of, non_negative, read_keys, read_value
+from runner.schema.keys import Count, ListOf, NonNegative, read_keys, read_value
 
 # The module whose `__all__` lists each group's built-in targets. They are found by name, as a
 # user's are, and import no torch until they are called.
@@ -18,9 +18,9 @@ _MODULES = {
     "scheduler": "runner.schedules",
 }
 # Keys that mean the same to us whoever wrote the target.
-_COMMON: dict[str, dict[str, Parser]] = {
-    "model": {"input_shape": list_of(integer(1)), "num_classes": integer(1)},
-    "optimizer": {"lr": non_negative},
+_COMMON: dict[str, dict[str, Any]] = {
+    "model": {"input_shape": ListOf[Count], "num_classes": Count},
+    "optimizer": {"lr": NonNegative},
 }
 
 

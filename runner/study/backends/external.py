@@ -12,10 +12,10 @@ from runner.base.errors import ConfigError, FailFast, show
 from runner.base.files import absolute
 from runner.base.metrics import direction
 from runner.config.job import read_section
-from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, tuning_metric
+from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, TuningMetric
 from runner.hydra_app.grammar import expand, single_value, swept_keys, tidy
 from runner.importers.column_names import standard_name
-from runner.schema.keys import integer, positive, read_value, text
+from runner.schema.keys import Natural, Positive, Text, read_value
 from runner.store.run_folder import STUDY_PLAN, locked
 from runner.study.backends.base import Ending, Trainer, refuse_swept
 from runner.study.journal import JOURNAL, Journal, Line
@@ -43,22 +43,22 @@ class FreeKeys(Trainer):
 
         # Its metrics need no val/ in their names.
         metric = read_value(
-            text, sections.get("compare", {}).pop("metric", "val/loss"), "compare.metric"
+            Text, sections.get("compare", {}).pop("metric", "val/loss"), "compare.metric"
         )
         if metric.startswith("test/"):
-            read_value(tuning_metric, metric, "compare.metric")
+            read_value(TuningMetric, metric, "compare.metric")
         mode = read_section(CompareKeys, sections, "compare").mode
         self.compare = CompareKeys(metric, mode or direction(standard_name(metric)))
         self.keys = read_section(StudyKeys, sections, "study")
         self._sweep = read_section(SweepKeys, sections, "sweep")
         default = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_study"
         self.folder = absolute(str(first.get("hydra.sweep.dir", default)))
-        self.seed = read_value(integer(0), first.get("seed", 0), "seed")
+        self.seed = read_value(Natural, first.get("seed", 0), "seed")
         self.subject = {}
 
         self._params = list({_identity(params): params for params in map(_free, given)}.values())
         self.fixed = {key: value for key, value in self._params[0].items() if key not in swept}
-        start = read_value(positive, first.get("lr", 0.001), "lr")
+        start = read_value(Positive, first.get("lr", 0.001), "lr")
         own = [{key: params[key] for key in swept} for params in self._params]
         alone = show(self.fixed.get("scheduler", "train"))
         labels = [_label(params, bare=True) or alone for params in own]
