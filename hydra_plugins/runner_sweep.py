@@ -20,7 +20,7 @@ class RunnerSweeper(Sweeper):
         self._setup = hydra_context, task_function, config
 
     def sweep(self, arguments: list[str]) -> Any:
-        from runner.hydra_app.launching import sweep
+        from runner.hydra_app.plugins import sweep
 
         return sweep(*self._setup, self._params, arguments)
 
@@ -34,6 +34,6 @@ class RunnerLauncher(Launcher):
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> Sequence[JobReturn]:
-        from runner.hydra_app.launching import launch
+        from runner.hydra_app.plugins import launch
 
         return launch(*self._setup, job_overrides)

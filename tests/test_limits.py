@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.schedules.bundle import Schedules
+from runner.schedules.group_schedules import Schedules
 
 from support import launch, toy
 

@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn import metrics as sk
 
 from runner.base.metrics import direction
-from runner.config.measures import read_measures
+from runner.config.metrics import read_measures
 
 from cooking import sample
 from support import at, torchrun, toy

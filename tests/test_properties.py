@@ -20,7 +20,7 @@ from runner.config.job import read_job
 from runner.config.sections import CompareKeys
 from runner.data.builtin.mnist import read_idx
 from runner.report.tables import as_json
-from runner.schedules.pieces import parse_spec
+from runner.schedules.piecewise_constant import parse_spec
 from runner.schedules.units import duration, rate
 from runner.schema.keys import Invalid
 from runner.store.results import collect

@@ -36,7 +36,7 @@ PRIVATE = {
 
 @pytest.mark.parametrize(("name", "parameters"), PRIVATE.items(), ids=list(PRIVATE))
 def test_hydras_private_parts_are_where_we_expect_them(name, parameters):
-    fix = f"This Hydra has changed hydra._internal.{name}. Adapt runner/hydra_app/internals.py."
+    fix = f"This Hydra has changed hydra._internal.{name}. Adapt runner/hydra_app/config_loader.py."
     try:
         found = pkgutil.resolve_name(f"hydra._internal.{name}")
     except (ImportError, AttributeError):
@@ -48,13 +48,13 @@ def test_hydras_private_parts_are_where_we_expect_them(name, parameters):
 def test_one_file_uses_hydras_private_modules_and_all_its_uses_are_watched():
     sources = [*SOURCES, *(PROJECT / "hydra_plugins").glob("*.py")]
     (user,) = (path for path in sources if "_internal" in re.findall(r"\w+", path.read_text()))
-    assert user.name == "internals.py"
+    assert user.name == "config_loader.py"
     for module, names in re.findall(r"from hydra._internal.(\w+) import (.*)", user.read_text()):
         assert {f"{module}:{name}" for name in names.split(", ")} <= PRIVATE.keys()
 
 
 @given(st.text("a \\'\",\n"))
 def test_hydra_reads_back_what_we_quote(text):
-    from runner.hydra_app.grammar import parse
+    from runner.hydra_app.parse_overrides import parse
 
     assert parse(f"key={quote(text)}").value() == text

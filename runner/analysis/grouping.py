@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeVar
 
-from runner.config.comparing import BUDGET
+from runner.config.compare_checks import BUDGET
 from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.roles import Role, keys_with
 from runner.config.sections import CompareKeys

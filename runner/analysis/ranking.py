@@ -8,7 +8,7 @@ from typing import Any
 from runner.analysis import grouping, statistics
 from runner.analysis.statistics import Gap, Interval
 from runner.base.metrics import direction
-from runner.config.comparing import require_known_keys, require_metric_among, sign_of
+from runner.config.compare_checks import require_known_keys, require_metric_among, sign_of
 from runner.config.experiment import flatten, within
 from runner.config.sections import CompareKeys
 from runner.store.results import FinishedRun, Found, Result, ours

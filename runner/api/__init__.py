@@ -15,10 +15,10 @@ def run(*overrides: str) -> dict[str, Any]:
     from runner.api.launch import launch_run
     from runner.api.preserve_global_state import preserve_global_state
     from runner.base.errors import ConfigError
-    from runner.hydra_app.request import Request
+    from runner.hydra_app.command_line import CommandLine
     from runner.store.summary import read_run_result
 
-    request = Request(list(overrides))
+    request = CommandLine(list(overrides))
     if request.sweeps:
         raise ConfigError("runner.run trains one run.", "Sweep with runner.run_sweep.")
     with preserve_global_state():
@@ -31,9 +31,9 @@ def run_sweep(*overrides: str) -> dict[str, Any]:
     """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
     from runner.api.launch import launch_sweep
     from runner.api.preserve_global_state import preserve_global_state
-    from runner.hydra_app.request import Request
+    from runner.hydra_app.command_line import CommandLine
 
-    request = Request(list(overrides))
+    request = CommandLine(list(overrides))
     with preserve_global_state():
         launch_sweep(request)
     return _read(request.folder("hydra.sweep.dir") / "comparison.json")
@@ -60,11 +60,11 @@ def run_study(
             trainer = CommandTrainer(overrides)
         elif train is None:
             from runner.api.preserve_global_state import preserve_global_state
-            from runner.hydra_app.request import Request
+            from runner.hydra_app.command_line import CommandLine
             from runner.study.backends.builtin import StudyTrainer
 
             held.enter_context(preserve_global_state())
-            trainer = StudyTrainer(Request(list(overrides)))
+            trainer = StudyTrainer(CommandLine(list(overrides)))
         else:
             trainer = FunctionTrainer(overrides, train)
         conduct(trainer)

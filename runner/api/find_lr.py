@@ -8,7 +8,7 @@ from runner.base.files import display_path
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, without
-from runner.hydra_app.request import Request
+from runner.hydra_app.command_line import CommandLine
 
 
 def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
@@ -17,7 +17,7 @@ def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
             f"--start {start:g} --end {end:g} --steps {steps} is no range.",
             "Use 0 < start < end, and at least 20 steps.",
         )
-    request = Request(words)
+    request = CommandLine(words)
     job = request.job("" if "hydra.run.dir" in request.keys else "_find-lr")
     if job.scheduler.kind == "adafactor":
         raise ConfigError("scheduler=adafactor has no rate to find.", "Leave that key out.")

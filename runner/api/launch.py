@@ -12,7 +12,7 @@ from runner.base.metrics import describe
 from runner.config.job import Job
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, SweepKeys
-from runner.hydra_app.request import Request
+from runner.hydra_app.command_line import CommandLine
 from runner.store.results import collect
 from runner.store.run_folder import (
     CURVES,
@@ -29,7 +29,7 @@ from runner.tracking.wandb_logger import wandb_location
 
 def launch(words: list[str]) -> int:
     """`python -m runner [-m] key=value ...`, and Hydra's flags that only show something."""
-    request = Request(words)
+    request = CommandLine(words)
     if request.show():
         return 0
     for key in sorted(key for key in request.keys if key.startswith("study.")):
@@ -47,7 +47,7 @@ def launch_study(words: list[str]) -> int:
         from runner.study.backends.command import CommandTrainer
 
         trainer = CommandTrainer(words)
-    elif (request := Request(words)).show():
+    elif (request := CommandLine(words)).show():
         return 0
     else:
         from runner.study.backends.builtin import StudyTrainer
@@ -65,7 +65,7 @@ def launch_study(words: list[str]) -> int:
     return 0 if "completed" in statuses and "failed" not in statuses else 1
 
 
-def launch_run(request: Request) -> int:
+def launch_run(request: CommandLine) -> int:
     job = request.job()
     if ranks.world_size() == 1:
         previous_run(job)
@@ -73,7 +73,7 @@ def launch_run(request: Request) -> int:
         return int(request.run(job, run_alone))
 
 
-def launch_sweep(request: Request) -> int:
+def launch_sweep(request: CommandLine) -> int:
     folder, keys = request.sweep_folder(), request.section(CompareKeys, "compare")
     report = request.section(SweepKeys, "sweep").report
     if (folder / STUDY_PLAN).exists():

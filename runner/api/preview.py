@@ -7,20 +7,20 @@ from runner.base import console
 from runner.base.files import display_path
 from runner.config.experiment import experiment_of, within
 from runner.config.job import Job
-from runner.hydra_app.composer import Composer
-from runner.hydra_app.internals import hydra_context
-from runner.hydra_app.request import Request
+from runner.hydra_app.command_line import CommandLine
+from runner.hydra_app.config_loader import hydra_context
+from runner.hydra_app.sweep_composer import SweepComposer
 from runner.sweep.job_checks import distinct, named, overview, warn_once
 
 _RUNS_LISTED = 40
 
 
 def preview(words: list[str]) -> int:
-    request = Request(words)
+    request = CommandLine(words)
     if request.flags.help:
         console.say(f"{__doc__}\nIt takes the overrides that a run or a sweep does.")
         return 0
-    composer = Composer(hydra_context(request.loader, None), request.config)
+    composer = SweepComposer(hydra_context(request.loader, None), request.config)
     read = composer.read(request.expanded())
 
     from runner.report.sketches import Sketch, draw, in_terminal

@@ -16,8 +16,8 @@ from runner.base.ranks import world_size
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Origin, read_job
 from runner.config.overrides import key_of, literal, without
-from runner.hydra_app.compose import overridden
-from runner.hydra_app.grammar import single_value, tidy
+from runner.hydra_app.config_to_job import overridden
+from runner.hydra_app.parse_overrides import normalize_override, single_value
 from runner.store import summary
 from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run, read_config
 from runner.store.sweep_manifest import Manifest, read_manifest
@@ -28,7 +28,7 @@ _HERE = "hydra/launcher=runner"
 
 
 def resume(name: str, words: list[str]) -> int:
-    folder, overrides = absolute(name), list(map(tidy, words))
+    folder, overrides = absolute(name), list(map(normalize_override, words))
     if (folder / STUDY_PLAN).is_file():
         return _study(folder, overrides)
     if (folder / MANIFEST).is_file():

@@ -32,7 +32,7 @@ def warn(text: str) -> None:
 
 
 @contextmanager
-def hushed() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """For work that is done again, and has said what it had to."""
     global muted
     before, muted = muted, True
@@ -50,7 +50,7 @@ def report(error: BaseException) -> None:
         _write(_labelled("error", str(error)), sys.stderr)
 
 
-def outlast_readers() -> None:
+def ignore_closed_pipes() -> None:
     """From now on, output that nobody reads is dropped: `| head` must not end a run."""
     for name in ("stdout", "stderr"):
         stream = getattr(sys, name)

@@ -16,7 +16,7 @@ def program() -> None:
     if sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
         # Under LC_ALL=C, Python could neither read an accent in a key nor open a path with one.
         os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
-    console.outlast_readers()
+    console.ignore_closed_pipes()
     if ranks.world_size() > 1:
         # Or each rank advises against find_unused_parameters, which is not the user's choice.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")

@@ -26,7 +26,7 @@ def preview(words: list[str]) -> int:
 
 def compare(words: list[str]) -> int:
     from runner.api.compare_runs import compare_folders
-    from runner.hydra_app.grammar import single_value
+    from runner.hydra_app.parse_overrides import single_value
     from runner.importers.guess_columns import ImportOptions
 
     parser = argparse.ArgumentParser(

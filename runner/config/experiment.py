@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.base.errors import show
-from runner.config.groups import LAYER_DECAY
 from runner.config.job import Job
+from runner.config.param_groups import LAYER_DECAY
 from runner.config.roles import EXAMPLES, Role, keys_with
 from runner.config.sections import TrainerKeys
-from runner.schedules.phases import Phase
-from runner.schedules.pieces import Piece
-from runner.schedules.units import Counted, Duration, Rate
+from runner.schedules.piecewise_constant import Piece
+from runner.schedules.sequential import Phase
+from runner.schedules.units import Duration, Rate, StepsFromTokens
 
 _LEFT_OUT = {*keys_with(Role.FREE | Role.ROUNDING)} - {*keys_with(Role.UPDATE_SIZE)}
 
@@ -131,7 +131,7 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _spell(value: Any) -> str:
-    if isinstance(value, Counted):
+    if isinstance(value, StepsFromTokens):
         return value.text
     if isinstance(value, tuple) and value and isinstance(value[0], Piece):
         return ", ".join(piece.text for piece in value)

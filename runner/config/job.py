@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from runner.base.errors import ConfigError, UnknownKeyError, show
 from runner.base.metrics import direction
-from runner.config.groups import ParamGroup, paired, read_group, read_layer_decay, traits
-from runner.config.measures import Measures, read_measures
+from runner.config.metrics import Metrics, read_metrics
+from runner.config.param_groups import ParamGroup, paired, read_group, read_layer_decay, traits
 from runner.config.sections import (
     CompareKeys,
     LimitKeys,
@@ -19,9 +19,9 @@ from runner.config.sections import (
     TopKeys,
     TrainerKeys,
 )
-from runner.config.token_counts import counts_tokens, in_updates
-from runner.schedules.bundle import Schedules
-from runner.schedules.scheduling import Scheduling, read_scheduling
+from runner.config.token_durations import counts_tokens, in_updates
+from runner.schedules.config import SchedulerConfig, read_scheduler
+from runner.schedules.group_schedules import Schedules
 from runner.schedules.timeline import Timeline
 from runner.schema.keys import keys_of, read_keys
 from runner.schema.parts import Part, read_part
@@ -79,11 +79,11 @@ class Job:
     model: Part
     task: Part
     optimizer: Part
-    scheduler: Scheduling
+    scheduler: SchedulerConfig
     param_groups: dict[str, ParamGroup]
     layer_decay: float | None
     callbacks: dict[str, Part]
-    metrics: Measures
+    metrics: Metrics
     trainer: TrainerKeys
     logger: LoggerKeys
     sweep: SweepKeys
@@ -152,7 +152,7 @@ class Job:
         return [self.optimizer, *(g.optimizer for g in self.param_groups.values() if g.optimizer)]
 
     @property
-    def schedulers(self) -> list[Scheduling]:
+    def schedulers(self) -> list[SchedulerConfig]:
         return [self.scheduler, *(g.scheduler for g in self.param_groups.values() if g.scheduler)]
 
     @property
@@ -175,12 +175,12 @@ class Job:
         main = self.scheduler.bind(self.lr, self.lr_scale, timeline)
         groups = {}
         for name, group in self.param_groups.items():
-            peak = group.peak(main.span.peak)
-            if group.scheduler or not main.span.peak:
-                scheduling = group.scheduler or self.scheduler
-                groups[name] = scheduling.bind(peak, self.lr_scale, timeline), 1.0
+            peak = group.peak(main.params.peak)
+            if group.scheduler or not main.params.peak:
+                scheduler = group.scheduler or self.scheduler
+                groups[name] = scheduler.bind(peak, self.lr_scale, timeline), 1.0
             else:
-                groups[name] = main, peak / main.span.peak
+                groups[name] = main, peak / main.params.peak
         return Schedules(main, groups)
 
 
@@ -197,7 +197,7 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     groups = dict(_mapping(config, "param_groups"))
     layer_decay = read_layer_decay(groups)
     top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
-    scheduler = read_scheduling("scheduler", config.get("scheduler"))
+    scheduler = read_scheduler("scheduler", config.get("scheduler"))
     optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
     read_section(StudyKeys, config, "study")
     read_section(LimitKeys, config, "limits")
@@ -217,7 +217,7 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
             if values is not None
         },
         layer_decay=layer_decay,
-        metrics=read_measures(config.get("metrics")),
+        metrics=read_metrics(config.get("metrics")),
         callbacks={
             str(name): read_part(f"callbacks.{name}", values)
             for name, values in _mapping(config, "callbacks").items()

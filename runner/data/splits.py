@@ -190,7 +190,7 @@ def _choose_rows(parts: Mapping[str, Any], fractions: dict[str, float]) -> dict[
 
 
 def _new_stream(call: Callable[[], Any], source: str) -> Any:
-    with console.hushed():
+    with console.silenced():
         return check_datasets(call(), source)["train"]
 
 

@@ -11,7 +11,7 @@ from runner.base import console
 from runner.base.errors import FailFast
 from runner.base.signals import PREEMPTION, Stop
 from runner.config.job import Job
-from runner.hydra_app.compose import folder_at, make_job
+from runner.hydra_app.config_to_job import folder_at, make_job
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.store.run_folder import MANIFEST
 from runner.store.summary import Summary

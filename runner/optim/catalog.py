@@ -8,7 +8,7 @@ import pkgutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from runner.config.groups import Traits
+from runner.config.param_groups import Traits
 from runner.schema.keys import (
     BelowOne,
     Betas,

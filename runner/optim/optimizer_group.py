@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.optim.fused_adamw import DirectAdamW
-from runner.schedules.bundle import MAIN, GroupRate, Rates
+from runner.schedules.group_schedules import MAIN, GroupRate, Rates
 
 # The key that ties one of torch's parameter groups to one of `param_groups`.
 TAG = "param_group"

@@ -9,11 +9,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
-from runner.config.groups import ParamGroup, traits
 from runner.config.job import Job
+from runner.config.param_groups import ParamGroup, traits
 from runner.optim.layer_decay import by_layer
 from runner.optim.optimizer_group import TAG, OptimizerGroup, ScheduledOptimizer
-from runner.schedules.bundle import MAIN
+from runner.schedules.group_schedules import MAIN
 from runner.schema import targets
 from runner.schema.parts import Part
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from runner.analysis.ranking import Comparison, Entry, Ranking
 from runner.base.metrics import is_accuracy
-from runner.config.comparing import BUDGET
+from runner.config.compare_checks import BUDGET
 from runner.report import style
 from runner.report.traces import Trace, read_traces
 from runner.report.wording import MOST_ENTRIES, fate, title

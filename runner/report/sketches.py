@@ -25,7 +25,7 @@ class Sketch:
     @classmethod
     def of(cls, label: str, schedule: Schedule) -> "Sketch":
         stride = -(-schedule.end // _SAMPLES)
-        peak = min(schedule.span.warmup, schedule.end - 1)
+        peak = min(schedule.params.warmup, schedule.end - 1)
         times = sorted({*range(0, schedule.end, stride), peak, schedule.end - 1})
         rates = [schedule(t) for t in times]
         return cls(label, [t + 1 for t in times], rates, bool(schedule.shape.monitors))

@@ -7,7 +7,7 @@ from runner.analysis.ranking import OTHER_METRIC, Comparison, Entry, Ranking
 from runner.base import console
 from runner.base.errors import show
 from runner.base.metrics import format_value, is_accuracy
-from runner.config.comparing import BUDGET
+from runner.config.compare_checks import BUDGET
 from runner.config.sections import CompareKeys
 from runner.store.results import Excluded, ours
 

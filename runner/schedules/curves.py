@@ -7,7 +7,7 @@ import math
 from typing import Literal
 
 from runner.base.errors import ConfigError
-from runner.schedules.span import Curve, RateAt, Shape, Span
+from runner.schedules.shape import Curve, RateAt, ScheduleParams, Shape
 from runner.schedules.units import DurationKey, PositiveDurationKey, duration
 from runner.schema.keys import BelowOne, Count, Flag, ListOf, Positive, UpToOne
 
@@ -26,73 +26,75 @@ _LAST_FIFTH = duration("20%")
 _HALF_AND_THREE_QUARTERS = (duration("50%"), duration("75%"))
 
 
-def constant(span: Span) -> RateAt:
+def constant(params: ScheduleParams) -> RateAt:
     """P."""
-    return lambda t: span.peak
+    return lambda t: params.peak
 
 
-def linear(span: Span) -> RateAt:
+def linear(params: ScheduleParams) -> RateAt:
     """m + (P − m)(1 − p)."""
-    return span.along(FALLS["linear"])
+    return params.along(FALLS["linear"])
 
 
-def cosine(span: Span) -> RateAt:
+def cosine(params: ScheduleParams) -> RateAt:
     """m + (P − m)(1 + cos πp) / 2."""
-    return span.along(FALLS["cos"])
+    return params.along(FALLS["cos"])
 
 
-def polynomial(span: Span, power: Positive = 2) -> RateAt:
+def polynomial(params: ScheduleParams, power: Positive = 2) -> RateAt:
     """m + (P − m)(1 − p)^power."""
-    return span.along(lambda p: math.pow(1 - p, power))
+    return params.along(lambda p: math.pow(1 - p, power))
 
 
-def exponential(span: Span) -> RateAt:
+def exponential(params: ScheduleParams) -> RateAt:
     """P·(m / P)^p."""
-    if span.peak and not span.floor:
+    if params.peak and not params.floor:
         raise ConfigError(
             "scheduler.min_lr=0 is never reached by an exponential decay.",
             "Give the rate to end at (scheduler.min_lr=1%).",
         )
-    ratio = span.floor / span.peak if span.peak else 0.0
-    return lambda t: span.peak * math.pow(ratio, span.progress(t))
+    ratio = params.floor / params.peak if params.peak else 0.0
+    return lambda t: params.peak * math.pow(ratio, params.progress(t))
 
 
-def inverse_sqrt(span: Span, timescale: PositiveDurationKey | None = None) -> RateAt:
+def inverse_sqrt(params: ScheduleParams, timescale: PositiveDurationKey | None = None) -> RateAt:
     """P·√(s / (t − W + s)), stopping at m. s is `timescale`, or else W, or else 10,000."""
-    s = span.steps(timescale) if timescale else span.warmup or 10_000
-    return lambda t: max(span.floor, span.peak * math.sqrt(s / (t - span.warmup + s)))
+    s = params.steps(timescale) if timescale else params.warmup or 10_000
+    return lambda t: max(params.floor, params.peak * math.sqrt(s / (t - params.warmup + s)))
 
 
 def cosine_with_restarts(
-    span: Span,
+    params: ScheduleParams,
     cycles: Count | None = None,
     peak_decay: UpToOne = 1,
 ) -> RateAt:
     """A cosine of frac(cycles·p). Cycle k, from 0, starts at P·peak_decay^k."""
-    updates = span.length - span.warmup
-    number = cycles or math.ceil(math.sqrt(updates / span.steps_per_epoch))
+    updates = params.length - params.warmup
+    number = cycles or math.ceil(math.sqrt(updates / params.steps_per_epoch))
 
     def rate_at(t: int) -> float:
-        if t >= span.length:
-            return span.floor
+        if t >= params.length:
+            return params.floor
         # In integers, or rounding could put a restart one update late.
-        cycle, part = divmod(number * (t - span.warmup), updates)
-        top = max(span.floor, span.peak * peak_decay**cycle)
-        return min(top, span.floor + (top - span.floor) * FALLS["cos"](part / updates))
+        cycle, part = divmod(number * (t - params.warmup), updates)
+        top = max(params.floor, params.peak * peak_decay**cycle)
+        return min(top, params.floor + (top - params.floor) * FALLS["cos"](part / updates))
 
     return rate_at
 
 
-def wsd(span: Span, decay: DurationKey = _LAST_FIFTH, annealing_func: Fall = "1-sqrt") -> RateAt:
+def wsd(
+    params: ScheduleParams, decay: DurationKey = _LAST_FIFTH, annealing_func: Fall = "1-sqrt"
+) -> RateAt:
     """Warmup, stable, decay: P, then a fall to m over the last `decay`."""
-    span.require_room(decay=decay)
-    updates, fall = span.steps(decay), FALLS[annealing_func]
-    start = span.length - updates
+    params.require_room(decay=decay)
+    updates, fall = params.steps(decay), FALLS[annealing_func]
+    start = params.length - updates
 
     def rate_at(t: int) -> float:
-        if t >= span.length:
-            return span.floor
-        return span.peak if t < start else span.rescale(fall((t - start) / updates))
+        if t >= params.length:
+            return params.floor
+        return params.peak if t < start else params.rescale(fall((t - start) / updates))
 
     return rate_at
 
@@ -102,7 +104,7 @@ class OneCycle(Shape):
 
     def __init__(
         self,
-        span: Span,
+        params: ScheduleParams,
         warmup_func: Fall = "cos",
         annealing_func: Fall = "cos",
         warmup_exp: Positive = 1,
@@ -111,13 +113,13 @@ class OneCycle(Shape):
         base_momentum: BelowOne = 0.85,
         max_momentum: BelowOne = 0.95,
     ) -> None:
-        self._span = span
+        self._params = params
         self._rise: Curve = lambda x: math.pow(FALLS[warmup_func](1 - x), warmup_exp)
         self._fall: Curve = lambda p: math.pow(FALLS[annealing_func](p), annealing_exp)
         self._momenta = (max_momentum, base_momentum) if cycle_momentum else None
 
     def __call__(self, t: int) -> float:
-        return self._span.rescale(self._fall(self._span.progress(t)))
+        return self._params.rescale(self._fall(self._params.progress(t)))
 
     def rise(self, share: float) -> float:
         return self._rise(share)
@@ -126,8 +128,10 @@ class OneCycle(Shape):
         """From max_momentum down to base_momentum at the peak, and back."""
         if not self._momenta:
             return None
-        span, (high, low) = self._span, self._momenta
-        height = self._rise(t / span.warmup) if t < span.warmup else self._fall(span.progress(t))
+        params, (high, low) = self._params, self._momenta
+        height = (
+            self._rise(t / params.warmup) if t < params.warmup else self._fall(params.progress(t))
+        )
         return high + (low - high) * height
 
 
@@ -138,22 +142,22 @@ class Multistep(Shape):
 
     def __init__(
         self,
-        span: Span,
+        params: ScheduleParams,
         milestones: ListOf[DurationKey] = _HALF_AND_THREE_QUARTERS,
         gamma: UpToOne = 0.1,
     ) -> None:
-        self._span, self._gamma = span, gamma
-        self._milestones = [span.steps(milestone) for milestone in milestones]
+        self._params, self._gamma = params, gamma
+        self._milestones = [params.steps(milestone) for milestone in milestones]
         for given, steps in zip(milestones, self._milestones, strict=True):
-            if steps > span.length or steps >= span.run_length:
-                span.warnings.append(
+            if steps > params.length or steps >= params.run_length:
+                params.warnings.append(
                     f"scheduler.milestones holds {given}, which has no effect: "
-                    f"the schedule ends after update {min(span.length, span.run_length):,}."
+                    f"the schedule ends after update {min(params.length, params.run_length):,}."
                 )
 
     def __call__(self, t: int) -> float:
         cuts = sum(milestone <= t for milestone in self._milestones)
-        return max(self._span.floor, self._span.peak * self._gamma**cuts)
+        return max(self._params.floor, self._params.peak * self._gamma**cuts)
 
 
 multistep, one_cycle = Multistep, OneCycle

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 from runner.base.errors import ConfigError
+from runner.schedules.config import counts_epochs, read_scheduler
 from runner.schedules.schedule import Schedule
-from runner.schedules.scheduling import counts_epochs, read_scheduling
 from runner.schedules.timeline import Timeline
+from runner.schema.builtin_options import option_values
 from runner.schema.keys import Count, NonNegative, read_value
-from runner.schema.options import option_values
 
 
 def build(
@@ -55,19 +55,19 @@ class Built:
 def _bound(
     name: str, total_steps: int, peak: float, steps_per_epoch: int | None, keys: dict[str, Any]
 ) -> Schedule:
-    scheduling = read_scheduling("scheduler", option_values("scheduler", name, "name") | keys)
-    if scheduling.kind == "adafactor":
+    scheduler = read_scheduler("scheduler", option_values("scheduler", name, "name") | keys)
+    if scheduler.kind == "adafactor":
         raise ConfigError(
             "adafactor has no curve.", "Adafactor's relative step needs no scheduler."
         )
     total = read_value(Count, total_steps, "total_steps")
     peak = read_value(NonNegative, peak, "peak")
-    if steps_per_epoch is None and counts_epochs(scheduling.keys):
+    if steps_per_epoch is None and counts_epochs(scheduler.keys):
         raise ConfigError(f"These {name} settings count epochs.", "Pass steps_per_epoch.")
     per_epoch = total if steps_per_epoch is None else steps_per_epoch
-    schedule = scheduling.bind(
+    schedule = scheduler.bind(
         peak, 1, Timeline(read_value(Count, per_epoch, "steps_per_epoch"), 1, 1, total)
     )
-    for warning in schedule.span.warnings:
+    for warning in schedule.params.warnings:
         warnings.warn(warning, stacklevel=4)
     return schedule

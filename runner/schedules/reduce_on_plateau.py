@@ -10,7 +10,7 @@ from annotated_types import Lt
 
 from runner.base.errors import ConfigError
 from runner.base.metrics import direction
-from runner.schedules.span import Shape, Span
+from runner.schedules.shape import ScheduleParams, Shape
 from runner.schema.keys import Natural, NonNegative, Positive, Text
 
 
@@ -29,7 +29,7 @@ class Plateau(Shape):
 
     def __init__(
         self,
-        span: Span,
+        params: ScheduleParams,
         monitor: Text = "val/loss",
         mode: Literal["min", "max"] | None = None,
         factor: Annotated[Positive, Lt(1)] = 0.1,
@@ -45,20 +45,20 @@ class Plateau(Shape):
                 "Add scheduler.mode=min or scheduler.mode=max.",
             )
         self.monitors, self.patience = (monitor,), patience
-        self._span, self._factor, self._cooldown = span, factor, cooldown
+        self._params, self._factor, self._cooldown = params, factor, cooldown
         self._sign = 1 if mode == "min" else -1
         self._threshold, self._relative = threshold, threshold_mode == "rel"
         self._memory = _Memory()
 
     def __call__(self, t: int) -> float:
         cuts = bisect_right(self._memory.cuts, t)
-        return max(self._span.floor, self._span.peak * self._factor**cuts)
+        return max(self._params.floor, self._params.peak * self._factor**cuts)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
         memory, value = self._memory, metrics[self.monitors[0]]
         if self._improves(value):
             memory.best, memory.bad_evaluations = value, 0
-        elif self._span.warmup < step < self._span.length:
+        elif self._params.warmup < step < self._params.length:
             memory.bad_evaluations += 1
         if memory.cooldown_left:
             memory.cooldown_left -= 1

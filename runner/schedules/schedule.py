@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from runner.base.errors import ConfigError
-from runner.schedules.span import Curve, RateAt, Shape, Span
+from runner.schedules.shape import Curve, RateAt, ScheduleParams, Shape
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
 
-Draw = Callable[[Span], RateAt]
+Draw = Callable[[ScheduleParams], RateAt]
 
 _NO_STEPS, _WHOLE_RUN, _ZERO = duration(0), duration("100%"), rate(0)
 
@@ -43,7 +43,7 @@ class Schedule:
                     f"scheduler.{name}={given} is above the peak rate, {peak:g}.",
                     f"Lower it, or give it as a share of the peak (scheduler.{name}=1%).",
                 )
-        self.span = Span(
+        self.params = ScheduleParams(
             peak=peak,
             floor=keys.min_lr.value(peak),
             warmup_as_given=keys.warmup,
@@ -52,8 +52,8 @@ class Schedule:
             steps_per_epoch=steps_per_epoch,
             by_epoch=keys.interval == "epoch",
         )
-        self.span.require_room()
-        drawn = draw(self.span)
+        self.params.require_room()
+        drawn = draw(self.params)
         self.shape = drawn if isinstance(drawn, Shape) else Shape(drawn)
         self._start, self._scale, self._offset = keys.start_lr.value(peak), scale, offset
         self.peak = peak * scale
@@ -61,28 +61,30 @@ class Schedule:
         self.end = self.shape.end or total_steps
 
     def __call__(self, t: int) -> float:
-        span = self.span
-        if t >= span.warmup:
+        params = self.params
+        if t >= params.warmup:
             return self._scale * self.shape(self._held(t))
         # start + (r − start)·t/W, where r is the peak, or a staircase's own rate at t.
-        goal = self.shape(t) if self.shape.staircase else span.peak
-        return self._scale * (self._start + (goal - self._start) * self.shape.rise(t / span.warmup))
+        goal = self.shape(t) if self.shape.staircase else params.peak
+        return self._scale * (
+            self._start + (goal - self._start) * self.shape.rise(t / params.warmup)
+        )
 
     def momentum(self, t: int) -> float | None:
         """None leaves the optimizer's own."""
-        return self.shape.momentum(t if t < self.span.warmup else self._held(t))
+        return self.shape.momentum(t if t < self.params.warmup else self._held(t))
 
     def _held(self, t: int) -> int:
-        span = self.span
-        if t >= span.length:
-            return span.length
-        if span.by_epoch:
-            return max(span.warmup, t - (t + self._offset) % span.steps_per_epoch)
+        params = self.params
+        if t >= params.length:
+            return params.length
+        if params.by_epoch:
+            return max(params.warmup, t - (t + self._offset) % params.steps_per_epoch)
         return t
 
     def announces(self, t: int) -> bool:
         """Whether the rate changes at t in a way that is worth a line in the terminal."""
-        return self.shape.announced and t > self.span.warmup and self(t) != self(t - 1)
+        return self.shape.announced and t > self.params.warmup and self(t) != self(t - 1)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
         """Take in the evaluation that followed update `step`. A cut applies from the next one."""
@@ -108,4 +110,4 @@ def user_shape(curve: Curve, target: str) -> Draw:
     # Find a bad curve now rather than hours into the run.
     for index in range(101):
         checked(index / 100)
-    return lambda span: span.along(checked)
+    return lambda params: params.along(checked)

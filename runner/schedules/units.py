@@ -45,20 +45,20 @@ class Rate:
         return self.text
 
 
-class Counted(int):
+class StepsFromTokens(int):
     """A number of updates that was given in tokens."""
 
     text: str
 
     @classmethod
-    def of(cls, updates: int, text: str) -> "Counted":
+    def of(cls, updates: int, text: str) -> "StepsFromTokens":
         counted = cls(updates)
         counted.text = text
         return counted
 
 
 def duration(value: Any) -> Duration:
-    if isinstance(value, Counted):
+    if isinstance(value, StepsFromTokens):
         return Duration(Fraction(value), "step", value.text)
     if isinstance(value, Duration):
         return value

@@ -98,6 +98,8 @@ def validate(annotation: Any, value: Any) -> Any:
         options = context["expected"].replace(" or ", ", ").strip("'").split("', '")
         problem = "is not an option"
         fix = f"{suggest(given, options)}Use one of: {', '.join(options)}."
+    elif context == {"ge": 0}:
+        problem, fix = "is negative", "Use 0 or more."
     elif error["type"] in _MESSAGES:
         problem, fix = _MESSAGES[error["type"]]
         fix = fix.format(**context)

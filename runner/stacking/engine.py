@@ -14,7 +14,7 @@ from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader, MultiSeedBatchLoader
 from runner.data.splits import Data
-from runner.schedules.bundle import MAIN
+from runner.schedules.group_schedules import MAIN
 from runner.stacking.model import StackedModel
 from runner.stacking.optimizer import StackedOptimizer, columns
 from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable, unchanged

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from runner.config.job import Job
-from runner.schedules.bundle import GroupRate
+from runner.schedules.group_schedules import GroupRate
 
 
 def columns(matrix: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:

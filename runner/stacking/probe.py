@@ -14,7 +14,7 @@ from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
-from runner.schedules.bundle import MAIN, GroupRate
+from runner.schedules.group_schedules import MAIN, GroupRate
 from runner.stacking.engine import build_stack
 from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit

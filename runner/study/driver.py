@@ -13,7 +13,7 @@ from runner.analysis.findings import Findings, Point
 from runner.base import console, ranks
 from runner.base.errors import ConfigError, FailFast, RunnerError
 from runner.base.files import absolute, display_path, write_json
-from runner.config.comparing import sign_of
+from runner.config.compare_checks import sign_of
 from runner.report.study_publish import publish_study
 from runner.store.run_folder import STUDY, removed_if_empty
 from runner.study.backends.base import Ending, Trainer

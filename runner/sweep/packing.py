@@ -17,8 +17,8 @@ import torch
 
 from runner.base import console
 from runner.config.experiment import experiment_of, within
-from runner.config.groups import traits
 from runner.config.job import Job
+from runner.config.param_groups import traits
 from runner.config.roles import Role, keys_with
 from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
@@ -258,7 +258,7 @@ class Packer:
         free = (*keys_with(Role.LENGTH), "trainer.eval_every", *_SPANS)
         for family in self._families(numbers, lambda _: free):
             scheduler = self._jobs[family[0]].scheduler
-            warmups = {self._schedules(number).main.span.warmup for number in family}
+            warmups = {self._schedules(number).main.params.warmup for number in family}
             spelled = {self._jobs[number].scheduler.shared.warmup for number in family}
             flat = scheduler.kind in ("wsd", "constant", "multistep", "inverse_sqrt")
             if flat and len(warmups) > 1 and len(spelled) == 1:

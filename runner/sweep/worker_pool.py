@@ -104,7 +104,7 @@ def _death(code: int) -> RunnerError:
 def _work(pipe: Connection, index: int, threads: int, inherited: Services | None) -> None:
     # Ctrl-C reaches every process. The parent counts the presses, and passes on a SIGTERM.
     serve_parent(signal.SIGINT, *HANGUP, *PREEMPTION)
-    console.outlast_readers()
+    console.ignore_closed_pipes()
     torch.set_num_threads(threads)
     stop = Stop([signal.SIGTERM], worker=True)
     services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpu_count()))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import nn
 
 from runner.base.metrics import Totals
-from runner.schedules.bundle import Rates
+from runner.schedules.group_schedules import Rates
 from runner.store.history import Row
 from runner.tasks import Task
 from runner.training.distributed.strategy import Strategy

@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.base.errors import ConfigError, first_line
 from runner.base.metrics import Totals
 from runner.config.job import Job
-from runner.config.measures import OF_NUMBERS, TOP
+from runner.config.metrics import OF_NUMBERS, TOP
 from runner.schema import targets as parts
 from runner.schema.parts import Part
 from runner.tasks import IGNORED_TARGET, regression

@@ -8,9 +8,9 @@ from runner.base.errors import refusing_exit
 from runner.base.metrics import Smoother
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
-from runner.schedules.bundle import Schedules
+from runner.schedules.config import read_scheduler
+from runner.schedules.group_schedules import Schedules
 from runner.schedules.schedule import Schedule, SharedKeys
-from runner.schedules.scheduling import read_scheduling
 from runner.store.history import Row
 from runner.tracking.progress import Progress
 from runner.tracking.recorder import Recorder
@@ -27,7 +27,7 @@ from runner.training.shared_services import Services
 @refusing_exit()
 def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[float], list[float]]:
     """Each update's rate and loss, until the loss blows up."""
-    constant = read_scheduling("scheduler", {"_target_": "runner.schedules.constant"})
+    constant = read_scheduler("scheduler", {"_target_": "runner.schedules.constant"})
     services = Services()
     job = sized(job, services)
     job = replace(
@@ -40,7 +40,7 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
     placement, processes = place(job.trainer, services.gpu), services.processes
     job = check_job(job, services)
     rising = Schedule(
-        lambda span: lambda t: start * math.pow(end / start, t / (steps - 1)),
+        lambda params: lambda t: start * math.pow(end / start, t / (steps - 1)),
         SharedKeys(),
         peak=end,
         total_steps=steps,

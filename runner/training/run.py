@@ -9,7 +9,7 @@ from runner.base import console
 from runner.base.metrics import Totals
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
-from runner.schedules.bundle import Rates, Schedules
+from runner.schedules.group_schedules import Rates, Schedules
 from runner.store.history import Row
 from runner.tracking.recorder import Recorder
 from runner.training.callbacks import name_clash

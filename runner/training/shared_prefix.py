@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from runner.schedules.bundle import Schedules
+from runner.schedules.group_schedules import Schedules
 
 T = TypeVar("T")
 

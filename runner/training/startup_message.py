@@ -3,9 +3,9 @@
 from runner.base import console
 from runner.config.job import Job
 from runner.data.splits import Data
-from runner.schedules.bundle import Schedules
-from runner.schedules.phases import Phases
+from runner.schedules.group_schedules import Schedules
 from runner.schedules.schedule import Schedule
+from runner.schedules.sequential import Phases
 from runner.schedules.units import Duration
 from runner.training.devices import Placement
 
@@ -40,19 +40,19 @@ def startup_message(job: Job, schedules: Schedules, data: Data, placement: Place
 
 def durations(job: Job, schedule: Schedule, data: Data) -> str:
     """Each duration in steps."""
-    span, timeline = schedule.span, job.timeline
+    params, timeline = schedule.params, job.timeline
     found = []
     for key, value in job.scheduler.keys.items():
         for item in value if isinstance(value, tuple) else [value]:
             duration = getattr(item, "until", item)
             if isinstance(duration, Duration):
-                steps = span.length if key == "length" else span.steps(duration)
+                steps = params.length if key == "length" else params.steps(duration)
                 if key != "length" or steps != timeline.total_steps:
                     found.append(_in_steps(key, duration, steps))
     if isinstance(shape := schedule.shape, Phases):
         for start, phase in zip(shape.starts, shape.schedules, strict=True):
-            warmup = f" (warmup {phase.span.warmup:,})" if phase.span.warmup else ""
-            found.append(f"phase {start + 1:,}-{start + phase.span.length:,}{warmup}")
+            warmup = f" (warmup {phase.params.warmup:,})" if phase.params.warmup else ""
+            found.append(f"phase {start + 1:,}-{start + phase.params.length:,}{warmup}")
     every = timeline.between_evaluations(job.trainer.eval_every)
     if data.val:
         found.append(_in_steps("eval_every", job.trainer.eval_every, every))

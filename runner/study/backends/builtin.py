@@ -20,10 +20,10 @@ from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.config.roles import FINGERPRINT
 from runner.config.sections import CompareKeys, StudyKeys
-from runner.hydra_app.composer import Composer
-from runner.hydra_app.grammar import expand, single_value, swept_keys
-from runner.hydra_app.launching import hand_to_launcher, is_ours
-from runner.hydra_app.request import Request
+from runner.hydra_app.command_line import CommandLine
+from runner.hydra_app.parse_overrides import expand, single_value, swept_keys
+from runner.hydra_app.plugins import hand_to_launcher, is_ours
+from runner.hydra_app.sweep_composer import SweepComposer
 from runner.store.migrate.configs import stable_keys
 from runner.store.results import Result, collect, ours
 from runner.store.run_folder import require_same_data
@@ -40,7 +40,7 @@ _CHOSEN = CompareKeys(tune=("optimizer.lr", "lr_scale"))
 
 
 class StudyTrainer(Trainer):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: CommandLine) -> None:
         super().__init__()
         self._request, self.words, self.folder = request, request.words, request.sweep_folder()
         expanded = request.expanded()
@@ -168,7 +168,7 @@ class StudyTrainer(Trainer):
             )
 
 
-class _Composer(Composer):
+class _Composer(SweepComposer):
     def wrapper(self, job: Job) -> Wrapper:
         return partial(_without_denormals, super().wrapper(job))
 

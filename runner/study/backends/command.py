@@ -13,7 +13,7 @@ from runner.base import console
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path
 from runner.config.overrides import filled
-from runner.hydra_app.grammar import as_typed
+from runner.hydra_app.parse_overrides import as_typed
 from runner.importers.column_names import matching_names
 from runner.importers.find_logs import find_logs
 from runner.importers.printed_score import last_printed, tail

@@ -13,7 +13,7 @@ from runner.base.files import absolute
 from runner.base.metrics import direction
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, TuningMetric
-from runner.hydra_app.grammar import expand, single_value, swept_keys, tidy
+from runner.hydra_app.parse_overrides import expand, normalize_override, single_value, swept_keys
 from runner.importers.column_names import standard_name
 from runner.schema.keys import Natural, Positive, Text, read_value
 from runner.store.run_folder import STUDY_PLAN, locked
@@ -27,7 +27,7 @@ _OURS = ("study", "compare", "sweep")
 class FreeKeys(Trainer):
     def __init__(self, overrides: Sequence[str]) -> None:
         super().__init__()
-        jobs = expand({}, list(map(tidy, overrides)), None)
+        jobs = expand({}, list(map(normalize_override, overrides)), None)
         self._swept = swept = swept_keys(jobs)
         refuse_swept(swept, "lr")
         given = [dict(filter(None, map(single_value, words))) for words in jobs]

@@ -9,10 +9,10 @@ import torch
 from runner.base.errors import ConfigError
 from runner.base.seeding import reseed
 from runner.config.job import Job
-from runner.config.measures import OF_CLASSES, OF_LABELS, OF_NUMBERS, TOP
+from runner.config.metrics import OF_CLASSES, OF_LABELS, OF_NUMBERS, TOP
 from runner.data.labels import targets_in
 from runner.data.splits import Data, Split
-from runner.schedules.scheduling import counts_epochs
+from runner.schedules.config import counts_epochs
 from runner.tasks import classification, multilabel, regression
 from runner.training.build_parts import class_counts
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from runner.base.errors import ConfigError
-from runner.config.groups import traits
 from runner.config.job import Job, Notice
-from runner.config.notices import notices
-from runner.config.token_counts import counts_tokens
+from runner.config.no_effect_warnings import notices
+from runner.config.param_groups import traits
+from runner.config.token_durations import counts_tokens
 from runner.data.splits import Data
-from runner.schedules.bundle import Schedules
+from runner.schedules.group_schedules import Schedules
 from runner.schema import targets
 from runner.tasks import classification, logged_by, text_labels, void_label
 from runner.training.build_parts import FROM_DATA

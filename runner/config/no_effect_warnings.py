@@ -4,18 +4,18 @@ from collections.abc import Collection
 
 from runner.config.job import Job, Notice
 from runner.config.overrides import key_of
-from runner.schedules.bundle import Schedules
+from runner.schedules.group_schedules import Schedules
 from runner.schedules.reduce_on_plateau import Plateau
 
 
 def notices(job: Job, schedules: Schedules, given_splits: Collection[str]) -> list[Notice]:
     schedule, timeline = schedules.main, job.timeline
-    trainer, span = job.trainer, schedule.span
+    trainer, params = job.trainer, schedule.params
     every = timeline.between_evaluations(trainer.eval_every)
     kind = job.scheduler.kind
     # Said only of keys that were typed: a default or a preset may well carry an idle one.
     idle = {
-        "scheduler.start_lr": not span.warmup and "there is no warmup",
+        "scheduler.start_lr": not params.warmup and "there is no warmup",
         "scheduler.min_lr": kind == "constant" and "the rate never decays",
         "optimizer.lr": job.scheduler.has_own_rates and "the schedule brings its own rates",
         "lr_scale": kind == "adafactor" and "Adafactor chooses the rate",
@@ -31,7 +31,7 @@ def notices(job: Job, schedules: Schedules, given_splits: Collection[str]) -> li
     for split in {"val", "test"} - {*given_splits} if job.streams else ():
         idle[f"trainer.{split}_fraction"] = "nothing is held out of a stream"
     typed = {key_of(override): override.lstrip("+") for override in job.origin.overrides}
-    found = [Notice(warning) for each in schedules.all for warning in each.span.warnings]
+    found = [Notice(warning) for each in schedules.all for warning in each.params.warnings]
     for key, why in idle.items():
         if why and key in typed:
             found.append(Notice(f"{typed[key]} has no effect: {why}.", idle=typed[key]))

@@ -12,20 +12,20 @@ OF_NUMBERS = ("r2", "rmse", "mae", "pearson", "spearman")
 TOP = re.compile(r"top([1-9]\d*)")
 
 # By name: a user's target, or None for one of ours.
-Measures = dict[str, Part | None]
+Metrics = dict[str, Part | None]
 
 
-def read_measures(values: Any) -> Measures:
-    found: Measures = {}
+def read_metrics(values: Any) -> Metrics:
+    found: Metrics = {}
     for index, value in enumerate(values if isinstance(values, list) else [values] * bool(values)):
-        name, part = _measure(f"metrics.{index}", value)
+        name, part = _read_metric(f"metrics.{index}", value)
         if name in found or name == "loss":
             raise ConfigError(f"metrics has a second {name}.", "Remove it, or give it a name.")
         found[name] = part
     return found
 
 
-def _measure(path: str, value: Any) -> tuple[str, Part | None]:
+def _read_metric(path: str, value: Any) -> tuple[str, Part | None]:
     keys = dict(value) if isinstance(value, dict) else {"_target_": show(value)}
     target = str(keys.pop("_target_", ""))
     if "." in target:

@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.base.errors import ConfigError, UnknownKeyError, suggest
 from runner.base.metrics import direction
-from runner.schedules.span import Shape, Span
+from runner.schedules.shape import ScheduleParams, Shape
 from runner.schema.keys import Text
 
 _LENGTHS = ("total_steps", "T_max", "T_0", "num_training_steps")
@@ -25,7 +25,7 @@ class Adafactor(Shape):
 
     left_to_optimizer = True
 
-    def __init__(self, span: Span) -> None:
+    def __init__(self, params: ScheduleParams) -> None:
         super().__init__(lambda t: math.nan)
 
 
@@ -34,16 +34,16 @@ class Torch(Shape):
 
     def __init__(
         self,
-        span: Span,
+        params: ScheduleParams,
         name: Text,
         args: dict[Text, Any] | None = None,
         monitor: Text = "val/loss",
     ) -> None:
         from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-        self._span, self._name, self._kind = span, name, _find(name)
-        self._unit = span.steps_per_epoch if span.by_epoch else 1
-        self._length = -(-span.length // self._unit)
+        self._params, self._name, self._kind = params, name, _find(name)
+        self._unit = params.steps_per_epoch if params.by_epoch else 1
+        self._length = -(-params.length // self._unit)
         self._arguments = self._filled(dict(args or {}))
         if inspect.isclass(self._kind) and issubclass(self._kind, ReduceLROnPlateau):
             self.monitors = (monitor,)
@@ -52,12 +52,13 @@ class Torch(Shape):
         # Find a bad argument now rather than hours into the run.
         rates = {self(n * self._unit) for n in range(min(self._length, _STEPS_TRIED))}
         if len(rates) == 1 and 1 < self._length <= _STEPS_TRIED and not self.monitors:
-            span.warnings.append(
+            unit = "epochs" if params.by_epoch else "updates"
+            params.warnings.append(
                 f"scheduler.name={name} never changes the rate in this run. Its arguments count "
-                f"{'epochs' if span.by_epoch else 'updates'}, of which there are {self._length:,}."
+                f"{unit}, of which there are {self._length:,}."
             )
         if "max_lr" in (args or {}):
-            span.warnings.append("scheduler.args.max_lr takes the place of optimizer.lr.")
+            params.warnings.append("scheduler.args.max_lr takes the place of optimizer.lr.")
 
     def __call__(self, t: int) -> float:
         return float(self._group_at(t)["lr"])
@@ -67,7 +68,7 @@ class Torch(Shape):
         return None if momentum == _UNSET else float(momentum)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self.monitors and step < self._span.length:
+        if self.monitors and step < self._params.length:
             self._scheduler.step(metrics[self.monitors[0]])
 
     def _group_at(self, t: int) -> dict[str, Any]:
@@ -89,7 +90,7 @@ class Torch(Shape):
     def _rewind(self) -> None:
         import torch
 
-        optimizer = torch.optim.SGD([torch.zeros(1)], self._span.peak, momentum=_UNSET)
+        optimizer = torch.optim.SGD([torch.zeros(1)], self._params.peak, momentum=_UNSET)
         with self._blaming_arguments():
             self._scheduler = self._kind(optimizer, **self._arguments)
         self._group, self._position = optimizer.param_groups[0], 0
@@ -120,7 +121,7 @@ class Torch(Shape):
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             for key in given.keys() - names:
                 raise UnknownKeyError(f"scheduler.args.{key}", given[key], names, self._name)
-        ours = {"max_lr": self._span.peak, **dict.fromkeys(_LENGTHS, self._length)}
+        ours = {"max_lr": self._params.peak, **dict.fromkeys(_LENGTHS, self._length)}
         if "epochs" in given:
             del ours["total_steps"]
         return {name: ours[name] for name in names if name in ours} | given

@@ -11,7 +11,7 @@ from pydantic import PlainValidator
 
 from runner.base.errors import ConfigError
 from runner.schedules.schedule import Schedule
-from runner.schedules.span import LengthError, Shape, Span
+from runner.schedules.shape import LengthError, ScheduleParams, Shape
 from runner.schedules.units import Duration, Rate
 from runner.schema.keys import Invalid
 
@@ -44,11 +44,11 @@ class Phases(Shape):
     """Each phase is a whole schedule of its own length. After the last, the rate holds."""
 
     def __init__(
-        self, span: Span, phases: Annotated[Sequence[Phase], PlainValidator(_listed)]
+        self, params: ScheduleParams, phases: Annotated[Sequence[Phase], PlainValidator(_listed)]
     ) -> None:
         self.starts: list[int] = []
         self.schedules: list[Schedule] = []
-        sizes = {"step": 1, "epoch": span.steps_per_epoch, "share": span.length}
+        sizes = {"step": 1, "epoch": params.steps_per_epoch, "share": params.length}
         shares = sum(p.length.amount for p in phases if p.length and p.length.unit == "share")
         if shares > 1:
             raise ConfigError("scheduler.phases add up to more than 100%.", "Shorten one.")
@@ -56,20 +56,20 @@ class Phases(Shape):
         for index, phase in enumerate(phases):
             # Round the boundaries, not the lengths: two halves of 5 updates must fit in 5.
             exact += phase.length.amount * sizes[phase.length.unit] if phase.length else 0
-            stop = math.ceil(exact) if phase.length else span.length
-            if stop > span.length or stop <= start:
+            stop = math.ceil(exact) if phase.length else params.length
+            if stop > params.length or stop <= start:
                 raise LengthError(
                     f"scheduler.phases.{index} would run from update {start + 1:,} to {stop:,}, "
-                    f"in a schedule of {span.length:,}.",
+                    f"in a schedule of {params.length:,}.",
                     "Change the phases' lengths, or the run's.",
                 )
-            peak = phase.peak.value(span.peak)
-            schedule = phase.bind(peak, stop - start, span.steps_per_epoch, start)
-            span.warnings += schedule.span.warnings
-            if index and schedule.span.warmup and not phase.warmup_given:
-                span.warnings.append(
+            peak = phase.peak.value(params.peak)
+            schedule = phase.bind(peak, stop - start, params.steps_per_epoch, start)
+            params.warnings += schedule.params.warnings
+            if index and schedule.params.warmup and not phase.warmup_given:
+                params.warnings.append(
                     f"scheduler.phases.{index} begins with its schedule's usual warmup, "
-                    f"{schedule.span.warmup_as_given}. Give it warmup: 0 if that is not meant."
+                    f"{schedule.params.warmup_as_given}. Give it warmup: 0 if that is not meant."
                 )
             self.starts.append(start)
             self.schedules.append(schedule)

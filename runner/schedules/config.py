@@ -8,15 +8,15 @@ from typing import Any
 
 from runner.base.errors import ConfigError, show
 from runner.schedules.curves import linear
-from runner.schedules.phases import Phase
-from runner.schedules.pieces import Piece
+from runner.schedules.piecewise_constant import Piece
 from runner.schedules.schedule import Draw, Schedule, SharedKeys, user_shape
-from runner.schedules.span import LengthError
+from runner.schedules.sequential import Phase
+from runner.schedules.shape import LengthError
 from runner.schedules.timeline import Timeline
 from runner.schedules.units import Duration, PositiveDurationKey, RateKey
 from runner.schema import targets
+from runner.schema.builtin_options import by_name
 from runner.schema.keys import keys_of, read_keys, read_value
-from runner.schema.options import by_name
 from runner.schema.parts import Part, read_part
 
 # The shared keys that these shapes can honour. The others honour all five.
@@ -24,7 +24,7 @@ _HONOURED = {"adafactor": (), "sequence": ("length",), "torch": ("length", "inte
 
 
 @dataclass(frozen=True)
-class Scheduling:
+class SchedulerConfig:
     part: Part
     shared: SharedKeys
 
@@ -65,15 +65,15 @@ class Scheduling:
 
     def check_without_data(self, lr: float, max_steps: int | None) -> None:
         """Find the mistakes that depend neither on the number of examples nor on others' code."""
-        scheduling = self
+        scheduler = self
         if self.kind in (None, "torch"):
             # Any shape serves to check the shared keys.
-            scheduling = replace(self, part=Part(self.part.path, "", {}, linear))
+            scheduler = replace(self, part=Part(self.part.path, "", {}, linear))
         timeline = Timeline(examples=1, examples_per_update=1, max_epochs=10**15, max_steps=None)
         with suppress(LengthError):
-            scheduling.bind(lr, 1, timeline)
+            scheduler.bind(lr, 1, timeline)
         if max_steps and not counts_epochs(self.keys):
-            scheduling.bind(lr, 1, replace(timeline, max_steps=max_steps))
+            scheduler.bind(lr, 1, replace(timeline, max_steps=max_steps))
 
     def _draw(self) -> Draw:
         if self.part.built_in:
@@ -91,7 +91,7 @@ class Scheduling:
             raise
 
 
-def read_scheduling(path: str, values: Any) -> Scheduling:
+def read_scheduler(path: str, values: Any) -> SchedulerConfig:
     names = keys_of(SharedKeys)
     part = read_part(path, values, shared=names, group="scheduler")
     given = {name: values[name] for name in names if name in values}
@@ -110,7 +110,7 @@ def read_scheduling(path: str, values: Any) -> Scheduling:
             _read_phase(f"{path}.phases.{index}", phase, last=phase is listed[-1])
             for index, phase in enumerate(listed)
         )
-    return Scheduling(part, shared)
+    return SchedulerConfig(part, shared)
 
 
 def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
@@ -122,7 +122,7 @@ def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
         raise ConfigError(
             f"{path}={show(values)} cannot be a phase.", "Name a built-in curve, such as cosine."
         )
-    scheduling = read_scheduling(path, by_name("scheduler", path, own))
+    scheduler = read_scheduler(path, by_name("scheduler", path, own))
     length = values.get("length")
 
     return Phase(
@@ -130,8 +130,8 @@ def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
         if length is None
         else read_value(PositiveDurationKey, length, f"{path}.length"),
         peak=read_value(RateKey, values.get("peak", "100%"), f"{path}.peak"),
-        bind=scheduling.bind_phase,
-        keys={"_target_": scheduling.part.target, **scheduling.keys},
+        bind=scheduler.bind_phase,
+        keys={"_target_": scheduler.part.target, **scheduler.keys},
         text=show(values),
         warmup_given="warmup" in values,
     )

@@ -20,9 +20,9 @@ from runner.base.ranks import world_size
 from runner.config.experiment import flatten
 from runner.config.job import PARTS, Job, Origin, read_job
 from runner.config.overrides import key_of
-from runner.hydra_app.grammar import single_value
-from runner.hydra_app.internals import Loader
-from runner.hydra_app.references import helpers, require_bounded
+from runner.hydra_app.config_loader import ConfigLoader
+from runner.hydra_app.interpolations import helpers, require_bounded
+from runner.hydra_app.parse_overrides import single_value
 
 KEEPS_LOGGING = ContextVar("keeps_logging", default=False)
 
@@ -54,7 +54,7 @@ def resolving(config: DictConfig) -> Iterator[None]:
 
 
 def flags_of(context: HydraContext) -> list[str]:
-    assert isinstance(context.config_loader, Loader)
+    assert isinstance(context.config_loader, ConfigLoader)
     return context.config_loader.flags
 
 

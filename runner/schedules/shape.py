@@ -49,7 +49,7 @@ class Shape:
 
 
 @dataclass
-class Span:
+class ScheduleParams:
     peak: float
     floor: float
     warmup_as_given: Duration

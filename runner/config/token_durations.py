@@ -5,7 +5,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-from runner.schedules.units import Counted
+from runner.schedules.units import StepsFromTokens
 
 _TOKENS = re.compile(
     r"(?<![\w.+-])(\d{1,20}\.?\d{0,20}(?:e\+?\d{1,2})?) ?([kmbgt]?) ?tok(?:ens?)?\b", re.IGNORECASE
@@ -40,7 +40,7 @@ def in_updates(config: dict[str, Any], per_update: int) -> dict[str, Any]:
         if not isinstance(value, str) or key in _NO_DURATIONS:
             return value
         if match := _TOKENS.fullmatch(value.strip()):
-            return Counted.of(updates(match), value.strip())
+            return StepsFromTokens.of(updates(match), value.strip())
         return _TOKENS.sub(lambda match: str(updates(match)), value) if key == "spec" else value
 
     return config | {name: convert(config[name], name) for name in _SECTIONS if name in config}

@@ -14,7 +14,7 @@ from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
-from runner.hydra_app.compose import (
+from runner.hydra_app.config_to_job import (
     as_hydra_job,
     flags_of,
     folder_at,
@@ -35,7 +35,7 @@ SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmL
 _CHECKED_IN_SILENCE = 200
 
 
-class Composer(LaunchContext):
+class SweepComposer(LaunchContext):
     def __init__(self, context: HydraContext, master: DictConfig) -> None:
         folder = folder_at(master, "hydra.sweep.dir")
         super().__init__(folder, _slurm_keys(master, folder))

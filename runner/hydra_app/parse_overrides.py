@@ -25,7 +25,7 @@ _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
 _NONE = re.compile(_QUOTED.pattern + r"|(?:^|(?<=[,\[:])|(?<=[,:] ))None(?=$|[,\]}])")
 
 
-def tidy(word: str) -> str:
+def normalize_override(word: str) -> str:
     """Add the quotes and the `+` that Hydra needs, where the meaning is plain without them."""
     key, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
@@ -108,7 +108,10 @@ def expand(
     """Every combination. An override replaces the same key of a preset's `params`."""
     parser = OverridesParser.create(config_loader=loader)
     axes: dict[str, list[str]] = {}
-    for word in [*(tidy(f"{key}={value}") for key, value in params.items()), *overrides]:
+    for word in [
+        *(normalize_override(f"{key}={value}") for key, value in params.items()),
+        *overrides,
+    ]:
         (override,) = parser.parse_overrides([word])
         key = override.get_key_element()
         if not override.is_sweep_override():
@@ -167,6 +170,6 @@ def as_typed(overrides: Sequence[str]) -> dict[str, str]:
     typed = {}
     for key, _, values in (word.partition("=") for word in overrides):
         for text in values.split(",") if re.fullmatch(r"[\w.,+-]+", values) else ():
-            if pair := single_value(tidy(f"{key}={text}")):
+            if pair := single_value(normalize_override(f"{key}={text}")):
                 typed[f"{pair[0]}={show(pair[1])}"] = text
     return typed

@@ -15,28 +15,34 @@ from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.job import Job, read_job, read_section
 from runner.config.overrides import key_of
 from runner.config.sections import LimitKeys
-from runner.hydra_app import internals
-from runner.hydra_app.compose import as_hydra_job, folder_at, make_job, resolve, result_of
+from runner.hydra_app import config_loader
+from runner.hydra_app.config_to_job import as_hydra_job, folder_at, make_job, resolve, result_of
 from runner.hydra_app.external_launcher import train_elsewhere
-from runner.hydra_app.grammar import check_sweeps, expand, parse, single_value, tidy
-from runner.hydra_app.source import ConfigFolder
+from runner.hydra_app.parse_overrides import (
+    check_sweeps,
+    expand,
+    normalize_override,
+    parse,
+    single_value,
+)
+from runner.hydra_app.yaml_source import ConfigFolder
 from runner.schema.keys import Count, read_value
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 
 T = TypeVar("T")
 
 
-class Request:
+class CommandLine:
     def __init__(self, words: list[str]) -> None:
         self.words = list(words)
-        self.flags = flags = internals.argument_parser().parse_intermixed_args(words)
+        self.flags = flags = config_loader.argument_parser().parse_intermixed_args(words)
         if flags.config_path:
             raise ConfigError("--config-path would replace our configs.", "Add yours with -cd DIR.")
         if flags.experimental_rerun:
             raise ConfigError("--experimental-rerun is not offered.", "Use `resume DIR`.")
-        self.loader = internals.start_loader(flags.config_dir, flags.config_name)
+        self.loader = config_loader.start_loader(flags.config_dir, flags.config_name)
         if not flags.shell_completion:
-            flags.overrides = list(map(tidy, flags.overrides))
+            flags.overrides = list(map(normalize_override, flags.overrides))
         # The files cannot say how large they may be.
         ConfigFolder.most_values = LimitKeys.config_values
         for word in flags.overrides:
@@ -51,7 +57,7 @@ class Request:
 
     @cached_property
     def context(self) -> HydraContext:
-        return internals.hydra_context(self.loader, self.config)
+        return config_loader.hydra_context(self.loader, self.config)
 
     @property
     def overrides(self) -> list[str]:
@@ -79,7 +85,7 @@ class Request:
                 raise
             except ConfigError:
                 pass  # An unfinished config may be shown; a misspelt key would look accepted.
-        return internals.show(self.loader, self._name, self.flags)
+        return config_loader.show(self.loader, self._name, self.flags)
 
     def job(self, suffix: str = "") -> Job:
         """The one run that it asks for. `suffix` is added to its folder's name."""

@@ -25,10 +25,10 @@ from runner.base.errors import ConfigError, suggest
 from runner.config.experiment import flatten
 from runner.config.job import PARTS, TOP_LEVEL
 from runner.config.overrides import key_of
-from runner.hydra_app.grammar import check_sweeps, parse
-from runner.hydra_app.references import helpers
-from runner.hydra_app.source import ConfigFolder
-from runner.schema.options import BUILT_IN, formula_of
+from runner.hydra_app.interpolations import helpers
+from runner.hydra_app.parse_overrides import check_sweeps, parse
+from runner.hydra_app.yaml_source import ConfigFolder
+from runner.schema.builtin_options import BUILT_IN, formula_of
 
 # Composing takes a quarter of a second, and unpickling is the quickest way to copy its result.
 # What is composed from our own files alone cannot change, so it serves the whole process.
@@ -36,7 +36,7 @@ _COMPOSED_FROM_BUILT_IN: dict[tuple[Any, ...], bytes] = {}
 _READ_WHILE_COMPOSING = ("hydra.searchpath", "hydra.job.env_copy")
 
 
-class Loader(ConfigLoaderImpl):
+class ConfigLoader(ConfigLoaderImpl):
     """Differs from Hydra's in three ways.
 
     A new key needs no `+`: our schema refuses unknown keys, and can suggest the right one.
@@ -202,7 +202,7 @@ def _missing(error: MissingConfigException) -> ConfigError:
     )
 
 
-def start_loader(config_dir: str | None, config_name: str | None) -> Loader:
+def start_loader(config_dir: str | None, config_name: str | None) -> ConfigLoader:
     version.setbase("1.3")
     Plugins.instance().register(ConfigFolder)
     search_path = create_config_search_path(f"runner://{BUILT_IN}")
@@ -219,10 +219,10 @@ def start_loader(config_dir: str | None, config_name: str | None) -> Loader:
     flags += ["-cd", config_dir] if config_dir else []
     JobRuntime().set("name", "runner")
     setup_globals()
-    return Loader(search_path, flags)
+    return ConfigLoader(search_path, flags)
 
 
-def hydra_context(loader: Loader, config: DictConfig | None) -> HydraContext:
+def hydra_context(loader: ConfigLoader, config: DictConfig | None) -> HydraContext:
     """With the config's callbacks."""
     return HydraContext(loader, Callbacks(config))
 
@@ -235,7 +235,7 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def show(loader: Loader, name: str, flags: argparse.Namespace) -> bool:
+def show(loader: ConfigLoader, name: str, flags: argparse.Namespace) -> bool:
     """Carry out a flag that only shows something, if there is one."""
     hydra = Hydra("runner", loader)
     if flags.help:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from annotated_types import Gt
 
 from runner.base.errors import ConfigError, show
-from runner.schedules.scheduling import Scheduling, read_scheduling
+from runner.schedules.config import SchedulerConfig, read_scheduler
 from runner.schedules.units import RateKey
+from runner.schema.builtin_options import by_name
 from runner.schema.keys import ListOf, Natural, NonNegative, Text, UpToOne, read_keys
-from runner.schema.options import by_name
 from runner.schema.parts import Part, read_part
 
 LAYER_DECAY = "layer_decay"
@@ -62,7 +62,7 @@ class ParamGroup:
     path: str
     keys: GroupKeys
     optimizer: Part | None
-    scheduler: Scheduling | None
+    scheduler: SchedulerConfig | None
 
     def peak(self, main: float) -> float:
         """Before `lr_scale`."""
@@ -80,7 +80,7 @@ def read_layer_decay(groups: dict[str, Any]) -> float | None:
     return float(read_keys(LayerDecayKeys, values, f"param_groups.{LAYER_DECAY}.")["factor"])
 
 
-def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -> ParamGroup:
+def read_group(path: str, values: Any, optimizer: Part, scheduler: SchedulerConfig) -> ParamGroup:
     """`optimizer` and `scheduler` are the run's own, which serve a group that brings none."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{path}={show(values)} is not a group.", f"Add {path}.match=[head.*].")
@@ -89,7 +89,7 @@ def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -
     given = {name: by_name(name, f"{path}.{name}", values.get(name)) for name in own}
     its_scheduler = its_optimizer = None
     if given["scheduler"]:
-        its_scheduler = read_scheduling(f"{path}.scheduler", given["scheduler"])
+        its_scheduler = read_scheduler(f"{path}.scheduler", given["scheduler"])
     if given["optimizer"]:
         its_optimizer = read_part(f"{path}.optimizer", given["optimizer"], group="optimizer")
         its_optimizer = paired(its_optimizer, its_scheduler or scheduler)
@@ -111,7 +111,7 @@ def read_group(path: str, values: Any, optimizer: Part, scheduler: Scheduling) -
     return ParamGroup(path, keys, its_optimizer, its_scheduler)
 
 
-def paired(optimizer: Part, scheduler: Scheduling) -> Part:
+def paired(optimizer: Part, scheduler: SchedulerConfig) -> Part:
     """The optimizer as it runs under this schedule. Refuses a pairing that makes no sense."""
     its, path = traits(optimizer), optimizer.path
     relative = scheduler.kind == "adafactor"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from runner.base.errors import show
-from runner.schedules.span import LengthError, Shape, Span
+from runner.schedules.shape import LengthError, ScheduleParams, Shape
 from runner.schedules.units import Duration, positive_duration
 from runner.schema.keys import Invalid, NonNegative, validate
 
@@ -71,10 +71,10 @@ class Piecewise(Shape):
     staircase = announced = True
 
     def __init__(
-        self, span: Span, spec: Annotated[Sequence[Piece], PlainValidator(parse_spec)]
+        self, params: ScheduleParams, spec: Annotated[Sequence[Piece], PlainValidator(parse_spec)]
     ) -> None:
-        self._rates = [max(span.floor, piece.rate) for piece in spec]
-        self._bounds = [span.steps(piece.until) if piece.until else math.inf for piece in spec]
+        self._rates = [max(params.floor, piece.rate) for piece in spec]
+        self._bounds = [params.steps(piece.until) if piece.until else math.inf for piece in spec]
         for index in range(1, len(spec)):
             before, until = spec[index - 1].until, spec[index].until
             # Bounds in one unit are known to rise, though a short run may round two together.
@@ -87,12 +87,12 @@ class Piecewise(Shape):
                     _FORMAT,
                 )
         for piece, bound in zip(spec, self._bounds, strict=True):
-            if span.run_length < bound < math.inf:
-                span.warnings.append(
+            if params.run_length < bound < math.inf:
+                params.warnings.append(
                     f"scheduler.spec has the entry '{piece.text}', whose bound is past the "
-                    f"run's end; it is cut to update {span.run_length:,}."
+                    f"run's end; it is cut to update {params.run_length:,}."
                 )
-        self.end = int(min(self._bounds[-1], span.run_length))
+        self.end = int(min(self._bounds[-1], params.run_length))
 
     def __call__(self, t: int) -> float:
         return self._rates[min(bisect_right(self._bounds, t), len(self._rates) - 1)]

@@ -14,10 +14,10 @@ from runner.base.files import display_path
 from runner.config.job import Job, read_section
 from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
-from runner.hydra_app.compose import flags_of, resolve, result_of, typed
-from runner.hydra_app.composer import SLURM_LAUNCHER, Composer
+from runner.hydra_app.config_to_job import flags_of, resolve, result_of, typed
 from runner.hydra_app.external_launcher import score
-from runner.hydra_app.grammar import expand
+from runner.hydra_app.parse_overrides import expand
+from runner.hydra_app.sweep_composer import SLURM_LAUNCHER, SweepComposer
 from runner.store.results import Result
 from runner.sweep.job_checks import overview, warn_once
 
@@ -32,7 +32,7 @@ def sweep(
     overrides: Sequence[str],
 ) -> None:
     ours = is_ours(master)
-    composer = Composer(context, master)
+    composer = SweepComposer(context, master)
     most = read_section(LimitKeys, resolve(master, ["limits"]), "limits").jobs
     jobs = composer.read(expand(params, overrides, context.config_loader, most))
 
@@ -76,7 +76,7 @@ def launch(
     context: HydraContext, master: DictConfig, overrides: Sequence[Sequence[str]]
 ) -> list[JobReturn]:
     """Our launcher under another sweeper, which may call it many times, with a few jobs each."""
-    composer = Composer(context, master)
+    composer = SweepComposer(context, master)
     jobs = composer.read(overrides)
 
     from runner.sweep.driver import Sweep
