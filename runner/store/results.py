@@ -35,6 +35,8 @@ class FinishedRun:
     options: Mapping[str, str]
     # For another trainer's run: the values that separate its ranking from others.
     setting: Mapping[str, str] | None
+    # (the step of its score, its last step), if it trained on after it was last evaluated.
+    scored_at: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def option(self, part: str) -> str:
         return self.options.get(part, "")
