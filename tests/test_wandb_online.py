@@ -22,7 +22,7 @@ WAITING = Path("waiting")
 # So that a test need not wait a minute for a server that is gone.
 IMPATIENT = (
     "-c",
-    "import runner.tracking.wandb_logger as m, runner.cli, sys; m._CLOSING = 3\n"
+    "import runner.tracking.wandb_logger as m, runner.cli, sys; m._SECONDS_TO_CLOSE = 3\n"
     "del sys.argv[1:3]; runner.cli.program()",
 )
 

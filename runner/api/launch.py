@@ -56,12 +56,12 @@ def launch_study(words: list[str]) -> int:
     try:
         statuses = {point.status for point in conduct(trainer).points if point.stage != "reused"}
     except (Stopped, FailFast, WriteError) as ending:
-        console.say(f"The study is not finished. {_resume(trainer.folder)}")
+        console.say(f"The study is not finished. {_resume_hint(trainer.folder)}")
         if isinstance(ending, FailFast):
             return 1
         raise
     if "failed" in statuses:
-        console.say(f"Not every run finished. {_resume(trainer.folder)}")
+        console.say(f"Not every run finished. {_resume_hint(trainer.folder)}")
     return 0 if "completed" in statuses and "failed" not in statuses else 1
 
 
@@ -98,10 +98,11 @@ def run_alone(job: Job) -> int:
         try:
             (summary,) = train([job], services)
         except WriteError as error:
-            raise WriteError(str(error), _resume(job.folder) * is_run(job.folder)) from None
+            fix = _resume_hint(job.folder) if is_run(job.folder) else ""
+            raise WriteError(str(error), fix) from None
         if not (summary and summary.finished):
             if summary:
-                console.say(f"Interrupted after step {summary.steps:,}. {_resume(job.folder)}")
+                console.say(f"Interrupted after step {summary.steps:,}. {_resume_hint(job.folder)}")
             raise Stopped(services.stop.signal or signal.SIGINT)
     if ranks.rank():
         return 0
@@ -171,13 +172,13 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
         ending = ending or error
     unfinished = statuses - {"completed", "diverged", "duplicate", "skipped"}
     if unfinished:
-        console.say(f"Not every run finished. {_resume(folder)}")
+        console.say(f"Not every run finished. {_resume_hint(folder)}")
     if ending:
         raise ending
     return 0 if "completed" in statuses and not unfinished else 1
 
 
-def _resume(folder: Path) -> str:
+def _resume_hint(folder: Path) -> str:
     if ranks.world_size() > 1:
         words = shlex.join(["-m", "runner", "resume", display_path(folder)])
         return f"To go on, give torchrun the same options and:\n  {words}"

@@ -107,7 +107,8 @@ def require_known_format(path: Path, found: int, newest: int) -> None:
 
 @contextmanager
 def displaying_paths_from_cwd() -> Iterator[None]:
-    """`resume` and `hydra.job.chdir` change the working folder; the user's shell stays put."""
+    """Keep `display_path` relative to the user's shell, though `resume` or `hydra.job.chdir`
+    changes the working folder."""
     token = _USERS_FOLDER.set(Path.cwd())
     try:
         yield

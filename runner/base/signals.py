@@ -18,22 +18,22 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, *HANGUP)
 PREEMPTION = (signal.SIGUSR2,) if hasattr(signal, "SIGUSR2") else ()
 
 # One stop often arrives twice: sent to a whole group, and passed on by a wrapper.
-_SECONDS_OF_ECHO = 0.2
+_SECONDS_OF_DUPLICATES = 0.2
 _STOPPING = b"\nStopping after this update. Press Ctrl-C again to quit at once.\n"
 
-# Whether this process is our command, rather than the program of someone who called us.
-_ours = False
+# True under `python -m runner`, and False where someone's program calls us as a library.
+_is_command = False
 
 
 class Stop:
     """Holds the first signal until the work can act on it. A second one quits at once."""
 
     def __init__(self, numbers: Sequence[int] = SIGNALS, worker: bool = False) -> None:
-        """A `worker` says nothing, and leaves it to its parent to quit."""
+        """A `worker` prints nothing and ignores a second SIGTERM: its parent does the quitting."""
         self.signal: int | None = None
         self._numbers, self._worker = numbers, worker
         self._process, self._first_at = os.getpid(), 0.0
-        self._warned: int | None = None
+        self._preemption: int | None = None
 
     @classmethod
     def under_launcher(cls) -> "Stop":
@@ -43,8 +43,9 @@ class Stop:
         return cls([*SIGNALS, *warnings], worker=True) if warnings else cls()
 
     def pass_on_warning(self) -> None:
-        if self._warned:
-            signal.raise_signal(self._warned)
+        """Give SLURM's warning, if one came, to submitit, which then requeues the job."""
+        if self._preemption:
+            signal.raise_signal(self._preemption)
 
     @property
     def requested(self) -> bool:
@@ -56,6 +57,7 @@ class Stop:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
+        """Around training: a signal only sets `requested`."""
         with _handling(self._numbers, self._note):
             yield
 
@@ -64,7 +66,7 @@ class Stop:
         """Around long work that leaves nothing to save: a signal ends it where it is."""
 
         def stop(number: int, frame: Any) -> None:
-            self.signal, self._warned = number, number if number in PREEMPTION else None
+            self.signal, self._preemption = number, number if number in PREEMPTION else None
             raise Stopped(number)
 
         with _handling(self._numbers, stop):
@@ -75,40 +77,40 @@ class Stop:
         if os.getpid() != self._process:
             return  # A loader worker, just forked.
         if number in PREEMPTION:
-            self._warned = number
+            self._preemption = number
         if self.signal is None:
             self.signal, self._first_at = number, time.monotonic()
             if not (self._worker or console.muted):
                 # Not print: the signal may have arrived in the middle of one.
                 with suppress(OSError):
                     os.write(2, _STOPPING)
-        elif number == signal.SIGINT or (number == signal.SIGTERM and self._insists()):
-            for child in multiprocessing.active_children() if _ours else ():
-                child.kill()
-            if _ours:
+        elif number == signal.SIGINT or (number == signal.SIGTERM and self._is_second_sigterm()):
+            if _is_command:
+                for child in multiprocessing.active_children():
+                    child.kill()
                 os._exit(128 + number)
             raise Stopped(number)
 
-    def _insists(self) -> bool:
-        # torchrun passes on what its ranks have had already, and kills them itself in time.
+    def _is_second_sigterm(self) -> bool:
+        # torchrun repeats a SIGTERM that its ranks have had, and kills them itself if they hang.
         passed_on = self._worker or ranks.world_size() > 1
-        return not passed_on and time.monotonic() - self._first_at > _SECONDS_OF_ECHO
+        return not passed_on and time.monotonic() - self._first_at > _SECONDS_OF_DUPLICATES
 
 
 @contextmanager
 def raising() -> Iterator[None]:
     """Around our command. While nothing is being trained, a signal ends the work where it is."""
-    global _ours
+    global _is_command
 
     def stop(number: int, frame: Any) -> None:
         raise Stopped(number)
 
-    before, _ours = _ours, True
+    before, _is_command = _is_command, True
     try:
         with _handling(SIGNALS, stop):
             yield
     finally:
-        _ours = before
+        _is_command = before
 
 
 def serve_parent(*ignored: int) -> None:

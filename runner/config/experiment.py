@@ -64,7 +64,7 @@ def experiment_of(job: Job) -> Experiment:
         values |= {"trainer.monitor": TrainerKeys.monitor, "trainer.monitor_mode": None}
     if job.layer_decay:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
-    for key in _idle_rates(job):
+    for key in _unused_rate_keys(job):
         del values[key]
     values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
     values["processes"] = job.processes
@@ -89,7 +89,7 @@ def experiment_of(job: Job) -> Experiment:
     return Experiment(spelled, {k: json.dumps(value, default=str) for k, value in values.items()})
 
 
-def _idle_rates(job: Job) -> Iterator[str]:
+def _unused_rate_keys(job: Job) -> Iterator[str]:
     """The keys that set a rate which no parameter of this job uses."""
     scheduler, groups = job.scheduler, job.param_groups.values()
     drawn = [group for group in groups if group.scheduler and not group.scheduler.has_own_rates]
@@ -109,7 +109,7 @@ def _without_folder(value: Any, folder: str) -> Any:
         return [_without_folder(item, folder) for item in value]
     if isinstance(value, dict):
         return {key: _without_folder(item, folder) for key, item in value.items()}
-    # Only as a whole name: /runs/a is no part of /runs/a.npz.
+    # Only as a whole path: /runs/a must not match in /runs/a.npz.
     return re.sub(re.escape(folder) + "(?![^/])", "RUN", value) if isinstance(value, str) else value
 
 

@@ -1,4 +1,4 @@
-"""The one table of what each key is to an experiment.
+"""Which keys define an experiment, and which may differ between runs that belong together.
 
 Keys are of three kinds. Free ones (logging, checkpoints, loader workers) change no result.
 Rounding ones (the device, how an update's examples are split) change only its last digits.
@@ -11,8 +11,9 @@ from enum import Flag, auto
 class Role(Flag):
     FREE = auto()
     ROUNDING = auto()
-    # Only what these come to together counts: the examples in an update, and the updates.
+    # Keys that count only through their product, the examples in an update.
     UPDATE_SIZE = auto()
+    # Keys that count only through the number of updates that they give.
     LENGTH = auto()
     # Runs that differ in it are not ranked together.
     PROBLEM = auto()
@@ -23,12 +24,12 @@ class Role(Flag):
     BRANCH = auto()
 
 
-# Not a key, and neither is `processes`, but both belong to the experiment.
+# This and `processes` are no config keys, but belong to the experiment.
 EXAMPLES = "training examples"
-# Nor is this, which joins the data's keys where they gave different data.
+# Added to the experiment of runs whose equal keys gave different data.
 FINGERPRINT = "data.fingerprint"
 
-# A section's row holds for all its keys. A key with no row is of the experiment, and no more.
+# A section's row holds for all its keys. A key with no row belongs to the experiment.
 _TABLE = {
     Role.FREE: (
         *("logger", "sweep", "compare", "study", "limits", "trainer.checkpoint_every"),

@@ -71,7 +71,7 @@ class History:
         self._file.truncate(size)
 
     def append(self, row: Row) -> None:
-        """The file has it after the next `flush`."""
+        """The row is written by the next `flush`."""
         self._held.append(row)
 
     def flush(self) -> None:

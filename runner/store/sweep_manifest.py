@@ -21,7 +21,7 @@ Form = Literal["called", "recorded", "compiled"]
 class StoredJob:
     """A job as the file has it."""
 
-    # From the sweep's folder.
+    # Relative to the sweep's folder.
     folder: str
     name: str
     origin: Origin
@@ -37,7 +37,7 @@ class Unit:
     runs: list[int]
     stacked: bool = False
     form: Form = "called"
-    # Whether the stack's layers may lay their outputs out in memory in a faster way than torch's.
+    # Whether the stack uses our faster layers, whose outputs have another memory layout.
     fast_layers: bool = False
 
 
@@ -53,12 +53,13 @@ class Manifest:
     workers: int = 1
     # For each worker, if there are several.
     threads: int | None = None
-    # Whether Hydra's settings need every run to have this process to itself.
+    # Whether Hydra's settings need each run to train alone, in the command's own process.
     in_process: bool = False
     # The launcher's keys, if its runs train on SLURM.
     slurm: dict[str, Any] | None = None
 
     def unpacked(self, numbers: Iterable[int]) -> list[int]:
+        """Those of these runs that are in no unit yet."""
         packed = {number for unit in self.units for number in unit.runs}
         return [number for number in numbers if number not in packed]
 
@@ -66,16 +67,16 @@ class Manifest:
         return [self.job(number, folder, processes) for number in range(len(self.runs))]
 
     def job(self, number: int, folder: Path, processes: int) -> Job:
-        listed = self.runs[number]
-        known = {"origin": listed.origin, "name": listed.name, "wandb_group": self.group}
-        config = parse_config(listed.config, folder / MANIFEST)
-        return read_job(config, processes, folder=absolute(folder / listed.folder), **known)
+        stored = self.runs[number]
+        known = {"origin": stored.origin, "name": stored.name, "wandb_group": self.group}
+        config = parse_config(stored.config, folder / MANIFEST)
+        return read_job(config, processes, folder=absolute(folder / stored.folder), **known)
 
     def write(self, folder: Path) -> None:
         write_record(folder / MANIFEST, self)
 
 
-def list_job(job: Job, sweep_folder: Path) -> StoredJob:
+def to_stored(job: Job, sweep_folder: Path) -> StoredJob:
     folder = os.path.relpath(job.folder, sweep_folder)
     return StoredJob(folder, job.name or "", job.origin, dump_config(job.config), job.updates)
 

@@ -1,4 +1,4 @@
-"""A sweep: add jobs, run them, read their results, add more."""
+"""Driving a sweep: add jobs, train them, read their results, and add more."""
 
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -17,28 +17,28 @@ from runner.store.sweep_manifest import Manifest, Unit
 from runner.sweep.job_checks import check_with_data, distinct, named
 from runner.sweep.launch_context import LaunchContext
 from runner.sweep.planning import plan
-from runner.sweep.progress import announce
+from runner.sweep.progress import show_progress
 from runner.sweep.run_folders import assign_folders, earlier_manifest
-from runner.sweep.slurm import Cluster, require_no_jobs
+from runner.sweep.slurm import SlurmQueue, require_no_jobs
 from runner.sweep.work_item import Outcomes, WorkItem
-from runner.sweep.worker_pool import Workers
+from runner.sweep.worker_pool import WorkerPool
 from runner.training.data_cache import grouped_by_data
 from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
 
 
 class Sweep(ExitStack):
-    """Use it in a `with`. Its folder's lock, its workers and its data last from round to round."""
+    """A context manager that keeps the folder's lock, the workers and the data between rounds."""
 
-    def __init__(self, host: LaunchContext, command: Sequence[str] = ()) -> None:
+    def __init__(self, context: LaunchContext, command: Sequence[str] = ()) -> None:
         """`command` is the words after `python -m runner`, for the record."""
         super().__init__()
         self.services = Services()
         # Those that were added since the last round, by number.
         self.jobs: dict[int, Job] = {}
-        self._host, self._command = host, list(command)
+        self._context, self._command = context, list(command)
         self._manifest, self._locked = Manifest(), False
-        self._workers: Workers | None = None
+        self._workers: WorkerPool | None = None
 
     @property
     def wandb_group(self) -> str:
@@ -49,7 +49,7 @@ class Sweep(ExitStack):
 
         `whole` refuses a folder that holds any others.
         """
-        processes, folder = self.services.processes, self._host.folder
+        processes, folder = self.services.processes, self._context.folder
         with processes.sharing_errors():
             jobs = [
                 check_with_data(job, self.services) if job.steps is None else job for job in jobs
@@ -59,13 +59,13 @@ class Sweep(ExitStack):
                 # Once to refuse a wrong folder before touching it, and again under its lock.
                 assign_folders(
                     new,
-                    self._host,
+                    self._context,
                     processes.on_rank_zero(partial(earlier_manifest, folder)),
                     whole,
                 )
                 self.lock()
                 self._manifest = processes.on_rank_zero(partial(earlier_manifest, folder))
-            placed = assign_folders(new, self._host, self._manifest, whole)
+            placed = assign_folders(new, self._context, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
         return [numbers[experiment_of(job).identity] for job in jobs]
@@ -74,56 +74,57 @@ class Sweep(ExitStack):
         """Pack and train the jobs, saying how each one ends."""
         for line in self.pack():
             console.say(f"  {line}")
-        self._announce()
+        self._train_with_progress()
 
     def resume(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         """Train all of a manifest's jobs, packed as they were."""
         with self.services.processes.sharing_errors():
             self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
-        if manifest.slurm != self._host.slurm:
-            manifest.slurm = self._host.slurm
-            self.services.processes.on_rank_zero(lambda: manifest.write(self._host.folder))
+        if manifest.slurm != self._context.slurm:
+            manifest.slurm = self._context.slurm
+            self.services.processes.on_rank_zero(lambda: manifest.write(self._context.folder))
         if self.updates_left():
             with self.services.processes.sharing_errors():
                 for job in grouped_by_data(jobs, lambda job: job):
                     self._require_same_data(job)
-        self._announce()
+        self._train_with_progress()
 
     def lock(self) -> None:
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
         if not self._locked:
             self.services.processes.on_rank_zero(
-                lambda: self.enter_context(locked(self._host.folder))
+                lambda: self.enter_context(locked(self._context.folder))
             )
-            if not self._host.slurm:
-                self.services.processes.on_rank_zero(partial(require_no_jobs, self._host.folder))
+            if not self._context.slurm:
+                self.services.processes.on_rank_zero(partial(require_no_jobs, self._context.folder))
         self._locked = True
 
     def result(self, number: int) -> Result | Excluded:
-        folder = self._host.folder / self._manifest.runs[number].folder
+        folder = self._context.folder / self._manifest.runs[number].folder
         return self.services.processes.on_rank_zero(partial(read_result, folder))
 
     def pack(self, spread: bool = False) -> list[str]:
-        """Settle which runs train together, and save that. Returns it in a few lines.
+        """Decide which runs train together, and save that. Returns lines that describe it.
 
-        Stacks are split so that no worker is idle: always if `spread`, as for a round that others
-        wait on.
+        `spread` always splits stacks so that no worker is idle, which suits a study's rounds.
         """
         manifest = self._manifest
         with self.services.processes.sharing_errors():
             # Runs that an earlier round or command packed stay as they were.
-            numbers, launcher = manifest.unpacked(self.jobs), self._host.slurm
+            numbers, launcher = manifest.unpacked(self.jobs), self._context.slurm
             units, workers, lines, notes = plan(
-                self.jobs, numbers, self.services, self._host.in_process, launcher, spread
+                self.jobs, numbers, self.services, self._context.in_process, launcher, spread
             )
             if not manifest.units:
                 manifest.workers = workers
                 if workers > 1:
                     manifest.threads = max(1, torch.get_num_threads() // workers)
-            manifest.in_process, manifest.slurm = bool(self._host.in_process), launcher
+            manifest.in_process, manifest.slurm = bool(self._context.in_process), launcher
             self._save(units)
-        return [*lines, *[f"{manifest.workers} workers."] * (manifest.workers > 1), *notes]
+        if manifest.workers > 1:
+            lines.append(f"{manifest.workers} workers.")
+        return [*lines, *notes]
 
     def hand_over(self) -> dict[int, Job]:
         """The jobs, for another launcher to train one by one."""
@@ -132,7 +133,7 @@ class Sweep(ExitStack):
         return jobs
 
     def updates_left(self) -> dict[int, int]:
-        """For each job that has not finished."""
+        """The updates that each unfinished job has yet to make, by its number."""
 
         def look() -> dict[int, int]:
             left = {}
@@ -147,7 +148,7 @@ class Sweep(ExitStack):
             return self.services.processes.on_rank_zero(look)
 
     def train(self, left: Mapping[int, int]) -> Generator[Outcomes]:
-        """Continue broken runs, retry failed ones and start the rest. Yields as each unit ends."""
+        """Continue stopped runs, retry failed ones and start the rest. Yields as each unit ends."""
         jobs, self.jobs = self.jobs, {}
         first, waiting = next(iter(jobs.values())), []
         for unit in self._manifest.units:
@@ -158,25 +159,25 @@ class Sweep(ExitStack):
             for runs in [unit.runs] if together else [[number] for number in unit.runs]:
                 if left.keys() & runs:
                     stack = unit if unit.stacked and together else None
-                    wrapper = self._host.wrapper(jobs[runs[0]])
+                    wrapper = self._context.wrapper(jobs[runs[0]])
                     waiting.append(WorkItem({n: jobs[n] for n in runs}, stack, wrapper))
         waiting, failed = (
             grouped_by_data(waiting, lambda unit: next(iter(unit.jobs.values()))),
             False,
         )
-        with closing(self._perform(waiting, first.sweep.workers)) as units:
-            for endings in units:
-                yield endings
-                if None in endings.values() and first.sweep.fail_fast:
+        with closing(self._dispatch(waiting, first.sweep.workers)) as units:
+            for outcomes in units:
+                yield outcomes
+                if None in outcomes.values() and first.sweep.fail_fast:
                     failed = True
                     waiting.clear()
         self.services.stop.raise_if_requested()
         if failed:
             raise FailFast
 
-    def _perform(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
-        if self._host.slurm:
-            yield from Cluster(self._host.slurm, self._host.folder).perform(waiting)
+    def _dispatch(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
+        if self._context.slurm:
+            yield from SlurmQueue(self._context.slurm, self._context.folder).train(waiting)
             return
         manifest, services, available = self._manifest, self.services, torch.get_num_threads()
         # The threads that the plan gave each run, since their number decides the rounding.
@@ -187,29 +188,29 @@ class Sweep(ExitStack):
         if busy > 1 and not (self._workers or manifest.in_process or services.processes.size > 1):
             each = min(threads, max(1, available // busy))
             services.wandb.load(next(iter(waiting[0].jobs.values())).logger)
-            self._workers = self.enter_context(closing(Workers(count, each, services)))
+            self._workers = self.enter_context(closing(WorkerPool(count, each, services)))
         if here := not self._workers and threads != available:
             torch.set_num_threads(threads)
         try:
             while waiting and not (self._workers or services.stopping()):
-                endings, rest = waiting.pop(0).perform(services)
-                if rest is not None:
-                    waiting[:0] = rest
-                    self._workers = self.enter_context(closing(Workers(1, threads, services)))
-                yield endings
+                outcomes, leftover = waiting.pop(0).train(services)
+                if leftover is not None:
+                    waiting[:0] = leftover
+                    self._workers = self.enter_context(closing(WorkerPool(1, threads, services)))
+                yield outcomes
         finally:
             if here:
                 torch.set_num_threads(available)
         if self._workers:
-            yield from self._workers.perform(waiting)
+            yield from self._workers.train(waiting)
 
-    def _announce(self) -> None:
+    def _train_with_progress(self) -> None:
         jobs, left = self.jobs, self.updates_left()
         with closing(self.train(left)) as units:
-            announce(jobs, left, units)
+            show_progress(jobs, left, units)
 
     def _require_same_data(self, job: Job) -> None:
-        """Or the runs that are left would train on other data than the rest did."""
+        """The runs that are left must train on the data that the finished ones had."""
         earlier = self.services.processes.on_rank_zero(partial(previous_run, job))
         if earlier and earlier.data_fingerprint:
             now = replace(job, data_fingerprint=self.services.data(job).fingerprint)
@@ -218,4 +219,4 @@ class Sweep(ExitStack):
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units
         self._manifest.command = self._command
-        self.services.processes.on_rank_zero(lambda: self._manifest.write(self._host.folder))
+        self.services.processes.on_rank_zero(lambda: self._manifest.write(self._context.folder))

@@ -89,7 +89,8 @@ def overview(jobs: Sequence[Job], asked: int) -> str:
 
 
 def warn_once(jobs: Sequence[Job]) -> None:
-    """Leave out a warning that a swept key has no effect, unless it has none in any job."""
+    """Print each of the jobs' warnings once. That a key has no effect is said only if it has
+    none in any job that sets it."""
     for notice in dict.fromkeys(notice for job in jobs for notice in job.notices):
         having = [j for j in jobs if notice.idle in [o.lstrip("+") for o in j.origin.overrides]]
         if all(notice in job.notices for job in having):

@@ -1,4 +1,4 @@
-"""The say that whatever composed a sweep's jobs may have in where and how they run."""
+"""Where and how a sweep's runs are launched. `hydra_app` has a subclass for Hydra's settings."""
 
 import operator
 from collections.abc import Callable
@@ -13,7 +13,7 @@ Wrapper = Callable[[Callable[[], Any]], Any]
 
 
 class LaunchContext:
-    """This one has no wishes: runs get numbered folders, and train as they are."""
+    """By default, runs get numbered folders and train with nothing wrapped around them."""
 
     # Why every run must train alone and in this process, if it must.
     in_process: str | None = None
@@ -27,7 +27,7 @@ class LaunchContext:
         return moved(job, self.folder / str(number))
 
     def wrapper(self, job: Job) -> Wrapper:
-        """What surrounds the training of the runs that this job is the first of."""
+        """What is called to train the work item whose first job this is."""
         return operator.call
 
 

@@ -13,7 +13,7 @@ from runner.store.summary import Summary
 from runner.tracking.progress import bar
 
 
-def announce(
+def show_progress(
     jobs: Mapping[int, Job], left: Mapping[int, int], units: Iterable[Mapping[int, Summary | None]]
 ) -> None:
     """`left` has the updates that each unfinished job has yet to make."""
@@ -21,16 +21,17 @@ def announce(
     if done:
         console.say(f"{done:,} of {console.count(len(jobs), 'run')} had finished already.")
     with closing(bar("sweep", len(jobs), done, timed=False)) as progress:
-        for endings in units:
-            numbers = [number for number in endings if number in left]
+        for outcomes in units:
+            numbers = [number for number in outcomes if number in left]
             made += sum(left[number] for number in numbers)
             seconds = (time.monotonic() - start) * (sum(left.values()) / max(1, made) - 1)
             time_left = f"about {tqdm.format_interval(seconds)} left"
             for number in numbers:
                 done += 1
-                timed = bool(progress.disable) and number == numbers[-1] and done < len(jobs)
-                line = f"{jobs[number].name}: {result_line(jobs[number], endings[number])}"
-                console.say(f"[{done}/{len(jobs)}] {line}" + f"  ({time_left})" * timed)
+                line = f"{jobs[number].name}: {result_line(jobs[number], outcomes[number])}"
+                if progress.disable and number == numbers[-1] and done < len(jobs):
+                    line += f"  ({time_left})"
+                console.say(f"[{done}/{len(jobs)}] {line}")
             progress.set_postfix_str(time_left, refresh=False)
             progress.update(len(numbers))
 

@@ -11,20 +11,20 @@ from runner.base.files import display_path
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job
 from runner.store.run_folder import MANIFEST, is_run, previous_run
-from runner.store.sweep_manifest import Manifest, list_job, read_manifest
+from runner.store.sweep_manifest import Manifest, read_manifest, to_stored
 from runner.sweep.launch_context import LaunchContext
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."
 
 
 def assign_folders(
-    jobs: Sequence[Job], host: LaunchContext, manifest: Manifest, whole: bool
+    jobs: Sequence[Job], context: LaunchContext, manifest: Manifest, whole: bool
 ) -> dict[int, Job]:
     """Add the jobs to the manifest. Earlier jobs keep their numbers, and new ones follow.
 
     If they are the `whole` sweep, they must include every earlier job.
     """
-    earlier = manifest.jobs(host.folder, manifest.processes)
+    earlier = manifest.jobs(context.folder, manifest.processes)
     # The earlier jobs are measured against today's data. Each run's own folder checks that too.
     numbers = {
         experiment_of(job.sized(*sizes)).identity: number
@@ -36,22 +36,22 @@ def assign_folders(
     for job in jobs:
         number = numbers.get(experiment_of(job).identity, count)
         count = max(count, number + 1)
-        placed[number] = replace(host.place(job, number), wandb_group=manifest.group)
+        placed[number] = replace(context.place(job, number), wandb_group=manifest.group)
     for number, lost in enumerate(earlier if whole else []):
         if number not in placed:
             new = [job for n, job in placed.items() if n >= len(earlier)] or placed.values()
             pairs = [(lost.sized(job.examples, job.tokens), job) for job in new]
             changes = min((experiment_of(a).changes(experiment_of(b)) for a, b in pairs), key=len)
             raise ConfigError(
-                f"{display_path(host.folder)} holds another sweep. This one lacks its run "
+                f"{display_path(context.folder)} holds another sweep. This one lacks its run "
                 f"{manifest.runs[number].folder}, and the nearest job differs in:\n"
                 f"{list_changes(changes)}",
                 _ELSEWHERE,
             )
-    listed = dict(enumerate(manifest.runs)) | {
-        n: list_job(j, host.folder) for n, j in placed.items()
+    stored = dict(enumerate(manifest.runs)) | {
+        n: to_stored(j, context.folder) for n, j in placed.items()
     }
-    manifest.runs, manifest.processes = [listed[n] for n in sorted(listed)], ranks.world_size()
+    manifest.runs, manifest.processes = [stored[n] for n in sorted(stored)], ranks.world_size()
     _require_own_folders(manifest)
     for job in placed.values() if ranks.rank() == 0 else ():
         previous_run(job)
@@ -71,10 +71,10 @@ def earlier_manifest(folder: Path) -> Manifest:
 
 def _require_own_folders(manifest: Manifest) -> None:
     taken = {"."}
-    for listed in manifest.runs:
-        if listed.folder in taken:
+    for stored in manifest.runs:
+        if stored.folder in taken:
             raise ConfigError(
-                f"hydra.sweep.subdir does not give each run a folder of its own: {listed.folder}.",
+                f"hydra.sweep.subdir does not give each run a folder of its own: {stored.folder}.",
                 "Put ${hydra.job.num} in it, or leave that key out.",
             )
-        taken.add(listed.folder)
+        taken.add(stored.folder)

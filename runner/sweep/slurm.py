@@ -23,7 +23,7 @@ from runner.store.records import read_record, write_record
 from runner.store.run_folder import is_run, previous_run, write_config
 from runner.store.summary import Summary, read_summary
 from runner.sweep.work_item import Outcomes, WorkItem
-from runner.sweep.worker_pool import Workers
+from runner.sweep.worker_pool import WorkerPool
 from runner.tracking.recorder import Recorder
 from runner.training.shared_services import Services
 
@@ -34,10 +34,10 @@ _GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "
 _GENERAL |= {"name", "stderr_to_stdout"}
 # SLURM's default MaxArraySize allows no more.
 _LONGEST_ARRAY = 1000
-_MOST_SECONDS_BETWEEN_LOOKS = 30
+_MOST_SECONDS_BETWEEN_POLLS = 30
 
-# A job: the tag that ends its array's name, and its index there.
-Ticket = tuple[str, int]
+# A SLURM job: the tag that ends its array's name, and its index there.
+ArrayTask = tuple[str, int]
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _Submitted:
     arrays: dict[str, list[list[int]]]
 
 
-class Cluster:
+class SlurmQueue:
     def __init__(self, keys: Mapping[str, Any], folder: Path) -> None:
         """`keys` are those of Hydra's submitit_slurm launcher. `folder` is the sweep's."""
         if keys["nodes"] * keys["tasks_per_node"] > 1:
@@ -59,17 +59,17 @@ class Cluster:
         self._logs = folder / keys["submitit_folder"]
         # By tag: the runs of each job of that array.
         self._arrays: dict[str, list[list[int]]] = {}
-        self._ids: dict[Ticket, str] = {}
+        self._ids: dict[ArrayTask, str] = {}
 
-    def perform(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
-        """Submit those that no earlier command's job is training, and wait for them all."""
+    def train(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
+        """Submit the work that is not in the queue from an earlier command, and wait for it all."""
         self._arrays = _submitted(self._folder)
         jobs = {number: job for unit in waiting for number, job in unit.jobs.items()}
-        # The queue first: a job that ends after this has finished its runs by the next line.
+        # Read the queue before the folders: a job that has left it has finished writing.
         watched = {
-            ticket: runs
-            for ticket in self._alive()
-            if (runs := [n for n in self._arrays[ticket[0]][ticket[1]] if n in jobs])
+            task: runs
+            for task in self._alive()
+            if (runs := [n for n in self._arrays[task[0]][task[1]] if n in jobs])
         }
         if watched:
             console.say(f"Waiting for {console.count(len(watched), 'job')} in SLURM's queue.")
@@ -82,37 +82,37 @@ class Cluster:
             if all(summary and summary.finished for summary in earlier.values()):
                 yield earlier
             else:
-                new += [unit] if free == unit.jobs else unit.apart(free)
+                new += [unit] if free == unit.jobs else unit.separately(free)
         for start in range(0, len(new), _LONGEST_ARRAY):
             watched |= self._submit(new[start : start + _LONGEST_ARRAY])
         yield from self._watch(watched, jobs)
 
     def _watch(
-        self, watched: dict[Ticket, list[int]], jobs: Mapping[int, Job]
+        self, watched: dict[ArrayTask, list[int]], jobs: Mapping[int, Job]
     ) -> Iterator[Outcomes]:
         began = time.monotonic()
         try:
             while watched:
-                time.sleep(min(1 + (time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_LOOKS))
-                for ticket in sorted(watched.keys() - self._alive()):
-                    endings = {n: self._ending(jobs[n], ticket) for n in watched.pop(ticket)}
-                    yield endings
-                    if None in endings.values() and jobs[min(endings)].sweep.fail_fast:
+                time.sleep(min(1 + (time.monotonic() - began) / 20, _MOST_SECONDS_BETWEEN_POLLS))
+                for task in sorted(watched.keys() - self._alive()):
+                    outcomes = {n: self._outcome(jobs[n], task) for n in watched.pop(task)}
+                    yield outcomes
+                    if None in outcomes.values() and jobs[min(outcomes)].sweep.fail_fast:
                         if watched:
                             subprocess.run(["scancel", *map(self._ids.__getitem__, watched)])
                         watched.clear()
                         return
         finally:
             if watched:
-                line = _scancel(self._ids[ticket] for ticket in watched)
+                line = _scancel(self._ids[task] for task in watched)
                 console.say(f"SLURM's jobs go on. To stop them: {line}")
 
-    def _submit(self, units: Sequence[WorkItem]) -> dict[Ticket, list[int]]:
+    def _submit(self, units: Sequence[WorkItem]) -> dict[ArrayTask, list[int]]:
         import submitit
 
         tag, keys = secrets.token_hex(4), dict(self._keys)
         self._arrays[tag] = [list(unit.jobs) for unit in units]
-        # First, so that no kill can leave a job that the next command does not know.
+        # Written before submitting, so that after a kill the next command knows every job.
         write_record(self._folder / SUBMITTED, _Submitted(self._arrays))
         del keys["submitit_folder"]
         keys["name"] = f"{keys['name']}-{tag}"
@@ -123,7 +123,7 @@ class Cluster:
             executor.update_parameters(
                 **{key if key in _GENERAL else f"slurm_{key}": value for key, value in keys.items()}
             )
-            submitted = executor.submit_array([_Errand(unit) for unit in units])
+            submitted = executor.submit_array([_SlurmJob(unit) for unit in units])
         except (RuntimeError, ValueError) as error:
             raise ConfigError(
                 f"SLURM did not take the jobs: {str(error).strip()}",
@@ -132,11 +132,11 @@ class Cluster:
         self._ids |= {(tag, index): job.job_id for index, job in enumerate(submitted)}
         return {(tag, index): runs for index, runs in enumerate(self._arrays[tag])}
 
-    def _alive(self) -> set[Ticket]:
+    def _alive(self) -> set[ArrayTask]:
         self._ids |= (queued := _queued(self._arrays))
         return set(queued)
 
-    def _ending(self, job: Job, ticket: Ticket) -> Summary | None:
+    def _outcome(self, job: Job, task: ArrayTask) -> Summary | None:
         with writing_to(job.folder):
             job.folder.mkdir(parents=True, exist_ok=True)
             # Listing it makes NFS drop what it has cached of it.
@@ -144,7 +144,7 @@ class Cluster:
         summary = read_summary(job.folder) if is_run(job.folder) else None
         if summary and summary.finished:
             return summary
-        number = self._ids[ticket]
+        number = self._ids[task]
         if not (summary and summary.status == "failed"):
             if not summary:
                 write_config(job.folder, job.config)
@@ -159,7 +159,7 @@ class Cluster:
 
 
 def require_no_jobs(folder: Path) -> None:
-    """Before a sweep's runs train anywhere but on SLURM."""
+    """Refuse to train a sweep elsewhere while SLURM still has jobs of it."""
     if shutil.which("squeue") and (queued := _queued(_submitted(folder))):
         raise ConfigError(
             f"SLURM still has {console.count(len(queued), 'job')} of {display_path(folder)}.",
@@ -176,8 +176,8 @@ def _submitted(folder: Path) -> dict[str, list[list[int]]]:
     return read_record(path, _Submitted).arrays if path.exists() else {}
 
 
-def _queued(tags: Collection[str]) -> dict[Ticket, str]:
-    """SLURM's numbers for those that are waiting, running or being requeued."""
+def _queued(tags: Collection[str]) -> dict[ArrayTask, str]:
+    """SLURM's ids for these arrays' jobs that are waiting, running or being requeued."""
     found = {}
     for line in _queue() if tags else ():
         number, index, name = line.split("|", 2)
@@ -188,7 +188,7 @@ def _queued(tags: Collection[str]) -> dict[Ticket, str]:
 
 
 def _queue() -> list[str]:
-    """Waits out a controller that does not answer: silence is not the end of a job."""
+    """The lines of `squeue`, retried until it answers: no answer does not mean no jobs."""
     command = ["squeue", "--me", "--all", "--array", "--noheader", "--format=%i|%K|%j"]
     # These would filter the list.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
@@ -199,25 +199,25 @@ def _queue() -> list[str]:
         if not warned:
             console.warn(f"{done.stderr.strip()}\nTrying again until it answers.")
         warned = True
-        time.sleep(_MOST_SECONDS_BETWEEN_LOOKS)
+        time.sleep(_MOST_SECONDS_BETWEEN_POLLS)
     return done.stdout.splitlines()
 
 
 @dataclass(frozen=True)
-class _Errand:
-    """What a job does. If it is requeued it does the same again, and its runs continue."""
+class _SlurmJob:
+    """What submitit calls on the node. After a requeue it is called again, and its runs continue."""
 
     unit: WorkItem
 
     def __call__(self) -> None:
         services = Services(stop=Stop.under_launcher())
-        endings: Outcomes = {}
+        outcomes: Outcomes = {}
         with services.stop.deferring(), suppress(Stopped):
-            endings, rest = self.unit.perform(services)
-            with closing(Workers(1, torch.get_num_threads(), services)) as workers:
-                for more in workers.perform(rest or []):
-                    endings |= more
-        summaries = map(endings.get, self.unit.jobs)
+            outcomes, leftover = self.unit.train(services)
+            with closing(WorkerPool(1, torch.get_num_threads(), services)) as workers:
+                for more in workers.train(leftover or []):
+                    outcomes |= more
+        summaries = map(outcomes.get, self.unit.jobs)
         if not all(summary and summary.finished for summary in summaries):
             services.stop.pass_on_warning()
 

@@ -1,4 +1,4 @@
-"""Training one unit of a sweep, in whichever process it falls to."""
+"""Training the runs of a sweep that belong together, in this process or in a worker."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from runner.training.train import train
 
 # For each job that was attempted, by its number: its summary, or None if it failed.
 Outcomes = dict[int, Summary | None]
-# And, if a failure has spoiled this process's GPU, the runs that are left for another process.
-Performed = tuple[Outcomes, list["WorkItem"] | None]
+# The outcomes and, if a failure has broken CUDA in this process, the work left for another one.
+Trained = tuple[Outcomes, list["WorkItem"] | None]
 
 
 @dataclass(frozen=True)
@@ -27,21 +27,21 @@ class WorkItem:
     """A unit's jobs, as a worker gets them."""
 
     jobs: dict[int, Job]
-    # If they train as one.
+    # Set if they train as one stack.
     stack: Unit | None
     wrapper: Wrapper
 
-    def perform(self, services: Services) -> Performed:
-        performed: Performed = self.wrapper(partial(self._train, services))
-        return performed
+    def train(self, services: Services) -> Trained:
+        trained: Trained = self.wrapper(partial(self._train, services))
+        return trained
 
-    def apart(self, numbers: Iterable[int]) -> list["WorkItem"]:
+    def separately(self, numbers: Iterable[int]) -> list["WorkItem"]:
         """These of its runs, each on its own."""
         return [WorkItem({n: self.jobs[n]}, None, self.wrapper) for n in numbers]
 
-    def _train(self, services: Services) -> Performed:
+    def _train(self, services: Services) -> Trained:
         jobs = list(self.jobs.values())
-        whole = not self.stack or services.processes.on_rank_zero(partial(_still_a_stack, jobs))
+        whole = not self.stack or services.processes.on_rank_zero(partial(_stack_is_intact, jobs))
         if len(jobs) > 1 and whole:
             stacker = partial(build_stack, self.stack) if self.stack else None
             try:
@@ -53,21 +53,21 @@ class WorkItem:
                 # Alone, a run that is not at fault finishes, and one that is gets its own error.
                 reason = first_line(error) or type(error).__name__
                 console.warn(f"{len(jobs)} runs that trained together go on alone: {reason}")
-            if _spoiled(services):
-                return {}, self.apart(self.jobs)
-        endings: Outcomes = {}
+            if _cuda_is_broken(services):
+                return {}, self.separately(self.jobs)
+        outcomes: Outcomes = {}
         for number, job in self.jobs.items():
             if services.stopping():
                 break
-            endings[number] = attempt(job, services)
-            if endings[number] is None and job.sweep.fail_fast:
+            outcomes[number] = attempt(job, services)
+            if outcomes[number] is None and job.sweep.fail_fast:
                 break
-            if endings[number] is None and _spoiled(services):
-                return endings, self.apart(n for n in self.jobs if n not in endings)
-        return endings, None
+            if outcomes[number] is None and _cuda_is_broken(services):
+                return outcomes, self.separately(n for n in self.jobs if n not in outcomes)
+        return outcomes, None
 
 
-def _spoiled(services: Services) -> bool:
+def _cuda_is_broken(services: Services) -> bool:
     found = any(services.processes.all_gather(devices.cuda_is_broken()))
     if found and services.processes.size > 1:
         raise Fatal("That error has left CUDA unusable in these processes.", "Start them again.")
@@ -75,7 +75,7 @@ def _spoiled(services: Services) -> bool:
 
 
 def attempt(job: Job, services: Services) -> Summary | None:
-    """Report a failure when it happens, and carry on."""
+    """Train one job. If it fails, print the error and return None."""
     try:
         return train([job], services, quiet=True)[0]
     except Fatal:
@@ -85,7 +85,7 @@ def attempt(job: Job, services: Services) -> Summary | None:
         return None
 
 
-def _still_a_stack(jobs: Sequence[Job]) -> bool:
-    """Not once a member has gone on alone: the others no longer stand where it does."""
+def _stack_is_intact(jobs: Sequence[Job]) -> bool:
+    """False once a member has been resumed alone, since it is then ahead of the others."""
     earlier = filter(None, map(previous_run, jobs))
     return all(run.stack or run.finished or not run.steps for run in earlier)

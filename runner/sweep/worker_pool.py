@@ -1,4 +1,8 @@
-"""Worker processes that take a sweep's units as they become free."""
+"""Worker processes that train a sweep's work items as they become free.
+
+A library's pool would not do. Here a SIGTERM is passed on and its worker still saves and answers,
+a worker keeps one GPU, and one that dies or breaks CUDA is replaced while the others go on.
+"""
 
 import multiprocessing
 import signal
@@ -7,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,86 +24,87 @@ from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
 
 
-class Workers:
-    """Each is started when there is first work for it, and stays, with its data, until `close`."""
+class _Worker(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+
+
+class WorkerPool:
+    """A worker starts when there is first work for it, and stays, with its data, until `close`."""
 
     def __init__(self, count: int, threads: int, services: Services) -> None:
         self._count, self._threads, self._services = count, threads, services
         # By index, which chooses the GPU.
-        self._hired: dict[int, tuple[Any, Connection]] = {}
+        self._workers: dict[int, _Worker] = {}
 
-    def perform(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
+    def train(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
         """Takes from `waiting` until it is empty, so clearing that list starts nothing more."""
-        stop, failure = self._services.stop, None
-        busy: dict[Connection, tuple[int, WorkItem]] = {}
-
-        def assign(index: int) -> None:
-            if waiting and not (stop.requested or failure):
-                pipe = self._pipe_to(index)
-                busy[pipe] = index, waiting.pop(0)
-                with suppress(OSError):
-                    pipe.send(busy[pipe][1])
-
+        stop, error = self._services.stop, None
+        busy: dict[int, WorkItem] = {}
         try:
             with stop.deferring():
-                for index in range(self._count):
-                    assign(index)
-                while busy:
-                    for index, _ in busy.values() if stop.requested or failure else ():
-                        self._hired[index][0].terminate()
-                    ready: Any = wait(list(busy), timeout=0.1)
-                    for pipe in ready:
-                        index, assignment = busy.pop(pipe)
-                        try:
-                            message = pipe.recv()
-                        except (EOFError, OSError):
-                            process, _ = self._hired.pop(index)
-                            process.join()
-                            if stop.requested:
-                                continue
-                            console.report(_death(process.exitcode))
-                            message = dict.fromkeys(assignment.jobs), None, None
-                        if isinstance(message, Exception):
-                            failure = failure or message
-                        else:
-                            endings, rest, stopped_by = message
-                            if rest is not None:
-                                self._hired.pop(index)[0].join()
-                                waiting[:0] = rest
-                            stop.signal = stop.signal or (None if failure else stopped_by)
-                            yield endings
-                        assign(index)
+                while True:
+                    for index in range(self._count):
+                        if waiting and index not in busy and not (stop.requested or error):
+                            pipe = self._worker(index).pipe
+                            busy[index] = waiting.pop(0)
+                            with suppress(OSError):
+                                pipe.send(busy[index])
+                    if not busy:
+                        break
+                    if stop.requested or error:
+                        for index in busy:
+                            self._workers[index].process.terminate()
+                    ready = wait([self._workers[index].pipe for index in busy], timeout=0.1)
+                    for index in [i for i in busy if self._workers[i].pipe in ready]:
+                        reply = self._receive(index, busy.pop(index))
+                        if isinstance(reply, Exception):
+                            error = error or reply
+                        elif reply:
+                            outcomes, leftover, stopped_by = reply
+                            if leftover is not None:
+                                self._workers.pop(index).process.join()
+                                waiting[:0] = leftover
+                            if not error:
+                                stop.signal = stop.signal or stopped_by
+                            yield outcomes
         finally:
-            for index, _ in busy.values():
-                self._hired[index][0].kill()
-        if failure:
-            raise failure
+            for index in busy:
+                self._workers[index].process.kill()
+        if error:
+            raise error
 
     def close(self) -> None:
-        for _, pipe in self._hired.values():
+        for worker in self._workers.values():
             with suppress(OSError):
-                pipe.send(None)
-        for process, _ in self._hired.values():
-            process.join()
+                worker.pipe.send(None)
+        for worker in self._workers.values():
+            worker.process.join()
 
-    def _pipe_to(self, index: int) -> Connection:
-        if index not in self._hired:
+    def _receive(self, index: int, item: WorkItem) -> Any:
+        """What `_work` sent. If the worker died, its runs have failed, unless we stopped it."""
+        with suppress(EOFError, OSError):
+            return self._workers[index].pipe.recv()
+        process = self._workers.pop(index).process
+        process.join()
+        if self._services.stop.requested:
+            return None
+        problem = f"A worker died with exit code {process.exitcode}."
+        console.report(RunnerError(problem, "If memory ran out, lower sweep.workers."))
+        return dict.fromkeys(item.jobs), None, None
+
+    def _worker(self, index: int) -> _Worker:
+        if index not in self._workers:
             # A fork skips the imports and shares the data, but is safe only without CUDA and
             # threads.
             forks = sys.platform == "linux" and self._threads == 1 and not gpu_count()
-            start: Any = multiprocessing.get_context("fork" if forks else "spawn")
-            ours, theirs = start.Pipe()
+            context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+            ours, theirs = context.Pipe()
             arguments = theirs, index, self._threads, self._services if forks else None
-            (process := start.Process(target=_work, args=arguments)).start()
+            (process := context.Process(target=_work, args=arguments)).start()
             theirs.close()
-            self._hired[index] = process, ours
-        return self._hired[index][1]
-
-
-def _death(code: int) -> RunnerError:
-    return RunnerError(
-        f"A worker died with exit code {code}.", "If memory ran out, lower sweep.workers."
-    )
+            self._workers[index] = _Worker(process, ours)
+        return self._workers[index]
 
 
 def _work(pipe: Connection, index: int, threads: int, inherited: Services | None) -> None:
@@ -109,11 +115,11 @@ def _work(pipe: Connection, index: int, threads: int, inherited: Services | None
     stop = Stop([signal.SIGTERM], worker=True)
     services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpu_count()))
     with stop.deferring():
-        while assignment := pipe.recv():
+        while item := pipe.recv():
             try:
-                endings, rest = assignment.perform(services)
-                pipe.send((endings, rest, stop.signal))
-                if rest is not None:
+                outcomes, leftover = item.train(services)
+                pipe.send((outcomes, leftover, stop.signal))
+                if leftover is not None:
                     return
             except Stopped:
                 pipe.send(({}, None, stop.signal))

@@ -22,12 +22,12 @@ class Recorder:
     def __init__(
         self, job: Job, previous: Summary | None, writes: bool = True, **facts: Any
     ) -> None:
-        """`facts` are the summary's fields that the plan settles. Only rank 0 `writes`."""
+        """`facts` are the summary's fields that are known before training. Only rank 0 `writes`."""
         self._job, self.writes = job, writes
         self.opened = self.is_open = False
         self._examples, self._seconds = 0, 0.0
         self._history: History | None = None
-        self._mirror = WandbRun(None, previous.wandb if previous else None)
+        self._wandb_run = WandbRun(None, previous.wandb if previous else None)
         self._last: Row | None = None
         self._unsent: list[Row] = []
         self._write_at = 0.0
@@ -59,7 +59,7 @@ class Recorder:
             write_config(job.folder, job.config)
             self.save()
             self._history = History(job.folder, self.summary.steps)
-        self._mirror = wandb.open(
+        self._wandb_run = wandb.open(
             job.logger,
             job.folder,
             name=job.name or _name(job),
@@ -68,20 +68,20 @@ class Recorder:
             earlier=self.summary.wandb,
             stands_alone=not job.wandb_group,
         )
-        if self._mirror.active:
+        if self._wandb_run.active:
             self.save()
             # A parent's history, or rows that a kill took from wandb's buffer.
             for row in read_history(job.folder):
                 self._last = row
-                if self._mirrored(row):
-                    self._mirror.log(row, row["step"])
+                if self._goes_to_wandb(row):
+                    self._wandb_run.log(row, row["step"])
 
     def append(self, row: Row) -> None:
         self.last_step = row["step"]
         if self._history:
             self._history.append(row)
             self._last = row
-            if self._mirrored(row):
+            if self._goes_to_wandb(row):
                 self._unsent.append(row)
             if time.monotonic() >= self._write_at:
                 self._write()
@@ -93,7 +93,7 @@ class Recorder:
 
     def save(self) -> None:
         self.summary.timing["seconds"] = round(time.monotonic() - self._clock, 3)
-        self.summary.wandb = self._mirror.record
+        self.summary.wandb = self._wandb_run.record
         if self.writes:
             self.summary.write(self._job.folder)
 
@@ -105,7 +105,7 @@ class Recorder:
 
     def close(self, status: Status, error: str | None = None) -> None:
         try:
-            # Before the summary counts these rows.
+            # The rows must be written before a summary that counts them.
             self._write()
         except WriteError:
             # A full disk may be why it failed, and the summary should still say so.
@@ -123,23 +123,23 @@ class Recorder:
                 # A run that diverges is closed again, with its pace, when its stack ends.
                 self._history = None
             if self._last:
-                self._mirror.log(self._last, self._last["step"])
+                self._wandb_run.log(self._last, self._last["step"])
             results = {**summary.metrics, "status": status}
-            self._mirror.close(results, exit_code=0 if status == "completed" else 1)
+            self._wandb_run.close(results, exit_code=0 if status == "completed" else 1)
 
     def settle(self) -> None:
         """After `close`: wait for wandb, and note how much of the run it has."""
-        if self._mirror.settle():
+        if self._wandb_run.settle():
             self.summary.write(self._job.folder)
 
-    def _mirrored(self, row: Row) -> bool:
+    def _goes_to_wandb(self, row: Row) -> bool:
         step: int = row["step"]
         return step == 1 or step % self._job.logger.every == 0 or "val/loss" in row
 
     def _write(self) -> None:
         rows, self._unsent = self._unsent, []
         for row in rows:
-            self._mirror.log(row, row["step"])
+            self._wandb_run.log(row, row["step"])
         if self._history:
             self._history.flush()
         self._write_at = time.monotonic() + _SECONDS_BETWEEN_WRITES

@@ -1,4 +1,4 @@
-"""wandb mirrors a run's files. Whatever goes wrong with it, training goes on."""
+"""Logging a run to wandb. Whatever goes wrong with that, training goes on."""
 
 import os
 import secrets
@@ -18,7 +18,7 @@ from runner.config.sections import LoggerKeys
 from runner.store import summary
 
 # Seconds to wait for the server, when a run opens and when it closes.
-_OPENING, _CLOSING = 10, 60
+_SECONDS_TO_OPEN, _SECONDS_TO_CLOSE = 10, 60
 _MOST_PRIVATE_FIRST = ("disabled", "offline", "online")
 
 
@@ -31,9 +31,9 @@ class Wandb:
 
     def load(self, keys: LoggerKeys) -> None:
         """Import it now, so that forked workers need not. `open` reports a failure."""
-        if (mode := _mode(keys.mode, os.environ.get("WANDB_MODE"))) != "disabled":
+        if (mode := _most_private(keys.mode, os.environ.get("WANDB_MODE"))) != "disabled":
             with suppress(Exception):
-                _imported(mode)
+                _import_wandb(mode)
 
     def open(
         self,
@@ -49,22 +49,25 @@ class Wandb:
     ) -> "WandbRun":
         """`earlier` is the `WandbRun.record` of a run to continue.
 
-        The first run that `stands_alone`, for its whole command, takes the id that an agent gives.
+        WANDB_RUN_ID, which `wandb agent` sets, goes to the first run that `stands_alone`: a lone
+        run or a sweep's comparison, but no run inside a sweep.
         """
         record = {"id": secrets.token_hex(4), "sent": 0, **(earlier or {})}
         given = os.environ.get("WANDB_RUN_ID")
         if given and stands_alone and given not in self._taken and "mode" not in record:
             record["id"] = given
             self._taken.add(given)
-        wanted, problem = _mode(keys.mode, os.environ.get("WANDB_MODE")), None
+        wanted, problem = _most_private(keys.mode, os.environ.get("WANDB_MODE")), None
         for mode in (mode for mode in ("online", "offline") if mode not in self.unusable):
             asked = False
             try:
                 if wanted != "disabled":
-                    wandb = _imported(wanted)
+                    wandb = _import_wandb(wanted)
                     settings = wandb.setup(wandb.Settings(silent=True)).settings
                     # `wandb offline` and `wandb disabled` write to a settings file.
-                    wanted = _mode(wanted, settings.mode if settings.mode != "online" else None)
+                    wanted = _most_private(
+                        wanted, settings.mode if settings.mode != "online" else None
+                    )
                 if wanted == "disabled" or (wanted, mode) == ("offline", "online"):
                     continue
                 if mode == "online" and not wandb.login(prompt=False, verify=False):
@@ -93,26 +96,26 @@ class Wandb:
                         # Console capture would store every redraw of the progress bars.
                         console="off",
                         silent=True,
-                        init_timeout=_OPENING,
-                        finish_timeout=_CLOSING,
+                        init_timeout=_SECONDS_TO_OPEN,
+                        finish_timeout=_SECONDS_TO_CLOSE,
                         finish_timeout_raises=True,
                     ),
                 )
             except Exception as error:
                 self.unusable.add(mode)
-                problem = problem or _gist(error)
+                problem = problem or _first_sentence(error)
                 if mode == "online" and asked:
-                    _release(record["id"])
+                    _release_id(record["id"])
                 continue
             if problem:
                 console.warn(f"wandb could not go online ({problem}). Logging offline instead.")
-            return WandbRun(run, _continued(record, run, mode, folder), self)
+            return WandbRun(run, _new_record(record, run, mode, folder), self)
         if problem:
             console.warn(f"wandb failed ({problem}). Going on without it.")
         return WandbRun(None, dict(earlier) if earlier else None, self)
 
 
-def _release(run_id: str) -> None:
+def _release_id(run_id: str) -> None:
     """wandb still holds the id of a run that could not open, and would refuse it."""
     import wandb
 
@@ -120,7 +123,7 @@ def _release(run_id: str) -> None:
         wandb.setup().assert_service().inform_finish(run_id=run_id)
 
 
-def _continued(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dict[str, Any]:
+def _new_record(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dict[str, Any]:
     files = absolute(run.settings.sync_dir)
     files = files.relative_to(folder) if files.is_relative_to(folder) else files
     return {
@@ -134,6 +137,8 @@ def _continued(record: dict[str, Any], run: Any, mode: str, folder: Path) -> dic
 
 
 class WandbRun:
+    """One run in wandb. With no `run`, as when wandb is off or has failed, it logs nothing."""
+
     def __init__(self, run: Any, record: dict[str, Any] | None, wandb: Wandb | None = None) -> None:
         self._run, self._wandb = run, wandb
         # For the summary. `sent` is the last step that is known to have reached wandb, and `unsent`
@@ -148,7 +153,7 @@ class WandbRun:
 
     def log(self, values: Mapping[str, Any], step: int) -> None:
         if self._run is not None and step > self._logged:
-            with self._guard():
+            with self._dropped_on_error():
                 self._run.log(dict(values), step=step, commit=True)
                 self._logged = step
 
@@ -161,7 +166,7 @@ class WandbRun:
         """`tables` are column names and rows; `images` are PNGs."""
         if self._run is None:
             return
-        with self._guard():
+        with self._dropped_on_error():
             import wandb
             from PIL import Image
 
@@ -172,9 +177,9 @@ class WandbRun:
             self.log(media, step)
 
     def close(self, results: Mapping[str, Any], exit_code: int) -> None:
-        """Begin to send the rest. Runs that train beside this one do not wait: `settle` does."""
+        """Send the rest in the background, so that the other runs of a stack need not wait."""
         if self._run is not None:
-            with self._guard():
+            with self._dropped_on_error():
                 self._run.summary.update(dict(results))
                 sender = ThreadPoolExecutor(1)
                 self._closing = sender.submit(_finish, self._run, exit_code)
@@ -192,15 +197,17 @@ class WandbRun:
                 self.record["unsent"] = []
         elif self.record["mode"] not in self._wandb.unusable:
             self._wandb.unusable.add(self.record["mode"])
-            console.warn(f"wandb has not sent all of the run ({_gist(error)}). It is on the disk.")
+            console.warn(
+                f"wandb has not sent all of the run ({_first_sentence(error)}). It is on the disk."
+            )
         return True
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
+    def _dropped_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            console.warn(f"wandb failed ({_gist(error)}). Going on without it.")
+            console.warn(f"wandb failed ({_first_sentence(error)}). Going on without it.")
             run, self._run = self._run, None
             with suppress(Exception):
                 run.finish(1)
@@ -226,9 +233,10 @@ def wandb_location(folder: Path, record: Mapping[str, Any] | None) -> str | None
     for path in folder.glob(f"*/{summary.NAME}"):
         with suppress(ConfigError):
             records[path.parent] = summary.read_summary(path.parent).wandb or {}
-    patterns = ["wandb/offline-run-*"] * (records[folder].get("unsent") != [])
-    patterns = [p for p in (*patterns, "*/wandb/offline-run-*") if any(folder.glob(p))]
-    paths = [f"{shlex.quote(display_path(folder))}/{pattern}" for pattern in patterns]
+    patterns = ["wandb/offline-run-*", "*/wandb/offline-run-*"]
+    if records[folder].get("unsent") == []:
+        del patterns[0]
+    paths = [f"{shlex.quote(display_path(folder))}/{p}" for p in patterns if any(folder.glob(p))]
     paths += [
         shlex.quote(display_path(home / name))
         for home, own in sorted(records.items())
@@ -241,13 +249,12 @@ def wandb_location(folder: Path, record: Mapping[str, Any] | None) -> str | None
     return "\n        ".join(str(line) for line in lines if line) or None
 
 
-def _mode(*asked: str | None) -> str:
-    """The most private of these."""
+def _most_private(*asked: str | None) -> str:
     modes = [mode.replace("dryrun", "offline") for mode in asked if mode]
     return next((mode for mode in _MOST_PRIVATE_FIRST if mode in modes), "auto")
 
 
-def _imported(mode: str) -> Any:
+def _import_wandb(mode: str) -> Any:
     if mode == "offline":
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
@@ -255,5 +262,5 @@ def _imported(mode: str) -> Any:
     return wandb
 
 
-def _gist(error: BaseException) -> str:
+def _first_sentence(error: BaseException) -> str:
     return first_line(error).partition(". ")[0] or type(error).__name__

@@ -57,7 +57,7 @@ def test_it_imports_no_hydra():
     code = f"""
 import sys
 sys.path.insert(0, {str(TESTS)!r})
-from test_rounds import LaunchContext, Path, Sweep, job
+from test_sweep_driver import LaunchContext, Path, Sweep, job
 with Sweep(LaunchContext(Path("sweep").absolute())) as sweep:
     sweep.add([job()])
     sweep.run()
