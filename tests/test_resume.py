@@ -5,13 +5,15 @@ import resource
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from support import PROJECT, at, finish, largest_gap, launch, start, toy
+from forked_command import Forked, run_forked
+from support import PROJECT, at, finish, largest_gap, launch, toy
 
 TRIP = "callbacks.trip._target_=parts.Trip"
 # Ten examples in updates of four, four and two, for three epochs.
@@ -202,12 +204,9 @@ def test_loading_unpickles_nothing(stopped, cli):
 @pytest.mark.slow
 def test_a_full_disk_is_a_clear_error_and_the_run_resumes(train, stopped, cli, capfd, room):
     run = stopped(2, *HARD, "trainer.checkpoint_every=2")
-
-    def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room + 1500, room + 1500))
-
-    words = ["trainer.checkpoint_every=100"] * (room == 500)
-    result = launch("resume", run.folder, *words, preexec_fn=fill, python=["-B"])
+    fill = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (room + 1500, room + 1500))
+    words = ["trainer.checkpoint_every=100"] if room == 500 else []
+    result = run_forked("resume", run.folder, *words, before=fill)
     assert result.status == 1
     assert "Could not write" in result.err
     assert "Traceback" not in result.err
@@ -257,9 +256,7 @@ def wait_until(condition, process):
 
 
 def waiting(*words):
-    process = start(
-        *toy(TRIP, *words), "hydra.run.dir=run", env={"TRIP": "wait@3"}, process_group=0
-    )
+    process = Forked(*toy(TRIP, *words), "hydra.run.dir=run", env={"TRIP": "wait@3"})
     wait_until(Path("waiting").exists, process)
     return process
 
@@ -355,8 +352,10 @@ def test_only_trainable_weights_may_be_saved(train, stopped):
 def test_twenty_kills_change_nothing(kind):
     words = [*HARD, "trainer.checkpoint_every=3", "callbacks.slow._target_=parts.Slow"]
     words += ["trainer.max_epochs=100"] if kind == "run" else ["trainer.max_epochs=25"]
-    words = toy(*words) if kind == "run" else ["-m", *toy(*words, "seed=0,1,2,3")]
-    assert launch(*words, f"hydra.{kind}.dir=whole").status == 0
+    words = (
+        toy(*words) if kind == "run" else ["-m", *toy(*words, "seed=0,1,2,3", "sweep.report=false")]
+    )
+    assert run_forked(*words, f"hydra.{kind}.dir=whole").status == 0
 
     def rows():
         return sum(p.read_bytes().count(b"\n") for p in Path("killed").rglob("metrics.jsonl"))
@@ -364,12 +363,12 @@ def test_twenty_kills_change_nothing(kind):
     moments = random.Random(0)
     for number, goal in enumerate(sorted(moments.sample(range(1, 270), 20))):
         again = ["resume", "killed"] if number % 2 else [*words, f"hydra.{kind}.dir=killed"]
-        before, process = rows(), start(*again, env={"PAUSE": "0.01"})
+        before, process = rows(), Forked(*again, env={"PAUSE": "0.01"})
         wait_until(lambda: before != rows() >= goal, process)  # noqa: B023
         time.sleep(moments.uniform(0, 0.02))
         process.kill()
         assert finish(process).status == -signal.SIGKILL
-    assert launch("resume", "killed").status == 0
+    assert run_forked("resume", "killed").status == 0
     for whole in Path("whole").rglob("summary.json"):
         killed = "killed" / whole.relative_to("whole")
         assert at(killed.parent).record == at(whole.parent).record

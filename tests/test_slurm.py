@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 from slurm import PATH, PROGRAMS, running
 
-from support import PROJECT, TESTS, at, finish, largest_gap, start, toy, until
+from forked_command import Forked
+from support import PROJECT, TESTS, at, finish, largest_gap, toy, until
 
 missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
 pytestmark = [
@@ -36,7 +37,7 @@ def slurm():
 
 
 def submit(slurm, *words, command="-m", **env):
-    return start(command, *toy(*words), *LAUNCHER, env=slurm.env | env)
+    return Forked(command, *toy(*words), *LAUNCHER, env=slurm.env | env)
 
 
 def assert_as_here(result, here):
@@ -71,11 +72,11 @@ def test_a_cancelled_job_fails_its_run_alone_and_resume_submits_it_again(slurm, 
     assert f"SLURM job {job} ended before the run did" in result.err
     assert result.entries["one_cycle"]["n"] == 1
 
-    refused = finish(start("resume", "cluster", "hydra.launcher.partition=none", env=slurm.env))
+    refused = finish(Forked("resume", "cluster", "hydra.launcher.partition=none", env=slurm.env))
     assert (refused.status, "invalid partition" in refused.err.lower()) == (2, True)
-    assert finish(start("resume", "cluster", env=slurm.env)).status == 2
+    assert finish(Forked("resume", "cluster", env=slurm.env)).status == 2
     resumed = finish(
-        start("resume", "cluster", "hydra.launcher.partition=main", env=slurm.env), "cluster"
+        Forked("resume", "cluster", "hydra.launcher.partition=main", env=slurm.env), "cluster"
     )
     assert_as_here(resumed, sweep(*TRIPPING))
     assert "hydra.launcher.cpus_per_task=1" in resumed.out.partition("Next:")[2]
@@ -87,7 +88,7 @@ def test_killing_the_command_and_giving_it_again_submits_nothing_twice(slurm, sw
     until(WAITING.exists)
     first.kill()
     finish(first)
-    here = finish(start("resume", "cluster", "hydra/launcher=runner", env=slurm.env))
+    here = finish(Forked("resume", "cluster", "hydra/launcher=runner", env=slurm.env))
     assert (here.status, "SLURM still has" in here.err) == (2, True)
     second = submit(slurm, *TRIPPING)
     assert any("in SLURM's queue" in line for line in second.stdout)

@@ -11,6 +11,7 @@ import pytest
 
 import runner
 
+from forked_command import Forked
 from support import at, finish, start, toy
 
 TRIP = "callbacks.trip._target_=parts.Trip"
@@ -44,7 +45,7 @@ def test_a_terminal_that_closes_saves_the_run(nohup):
 @pytest.mark.slow
 def test_a_run_goes_on_when_nobody_reads_its_output():
     Path("hold").touch()
-    process = start(*toy("callbacks.c._target_=awkward.Prints"), "hydra.run.dir=run")
+    process = Forked(*toy("callbacks.c._target_=awkward.Prints"), "hydra.run.dir=run")
     process.stdout.readline()
     process.stdout.close()
     Path("hold").unlink()
@@ -62,7 +63,7 @@ def is_alive(number):
 @pytest.mark.parametrize("sweep", [[], ["-m", "seed=0,1", "sweep.workers=2"]], ids=["run", "sweep"])
 def test_a_second_sigterm_quits_though_a_loader_hangs(sweep):
     words = toy("data._target_=awkward.hangs", "trainer.num_workers=1")
-    process = start(*sweep, *words, process_group=0)
+    process = Forked(*sweep, *words)
     try:
         wait_for("hung", process)
         time.sleep(1)
@@ -80,7 +81,7 @@ def test_a_second_sigterm_quits_though_a_loader_hangs(sweep):
 
 @pytest.mark.slow
 def test_one_stop_that_arrives_twice_still_saves():
-    process = start(*toy(TRIP), "hydra.run.dir=run", env={"TRIP": "wait@3"})
+    process = Forked(*toy(TRIP), "hydra.run.dir=run", env={"TRIP": "wait@3"})
     wait_for("waiting", process)
     process.terminate()
     while "Stopping" not in process.stderr.readline():

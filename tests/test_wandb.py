@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 import wandb
 
+from runner.tracking import wandb_logger
+
+from forked_command import run_forked
 from support import launch, toy
 from wandb_file import read_runs
 
@@ -85,6 +88,10 @@ def test_training_goes_on_with_one_warning_when_wandb_fails(train, monkeypatch, 
     assert "out of order" in run.err
 
 
+def be_impatient():
+    wandb_logger._SECONDS_TO_OPEN = 3
+
+
 def against(server, **more):
     """The environment of a user whose wandb server is this socket of ours."""
     address = f"http://127.0.0.1:{server.getsockname()[1]}"
@@ -108,8 +115,8 @@ def test_a_sweep_goes_offline_with_one_warning_when_the_server_is_down(listening
         if listening:
             server.listen()
         environment = against(server, WANDB_API_KEY="a" * 40)
-        words = (*toy("logger=wandb", "seed=0,1"), "hydra.sweep.dir=sweep")
-        result = launch("-m", *words, folder="sweep", env=environment)
+        words = (*toy("logger=wandb", "seed=0,1"), "hydra.sweep.dir=sweep", "sweep.report=false")
+        result = run_forked("-m", *words, folder="sweep", env=environment, before=be_impatient)
     assert result.status == 0
     assert result.err.count("warning") == 1
     assert [len(read_runs(run.folder)[0].history) for run in result.runs] == [2, 2]

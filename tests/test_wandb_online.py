@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 from wandb_server import Server
 
-from support import PROJECT, TESTS, at, finish, launch, start, toy, until
+from runner.tracking import wandb_logger
+
+from forked_command import Forked, run_forked
+from support import PROJECT, TESTS, at, finish, toy, until
 
 pytestmark = pytest.mark.slow
 
@@ -19,12 +22,11 @@ WORK += ("callbacks.trip._target_=parts.Trip", "callbacks.trip.seed=${seed}")
 RUN = (*toy(*WORK), "hydra.run.dir=run")
 STEPS = list(range(1, 13))
 WAITING = Path("waiting")
-# So that a test need not wait a minute for a server that is gone.
-IMPATIENT = (
-    "-c",
-    "import runner.tracking.wandb_logger as m, runner.cli, sys; m._SECONDS_TO_CLOSE = 3\n"
-    "del sys.argv[1:3]; runner.cli.program()",
-)
+
+
+def be_impatient():
+    """So that a test need not wait a minute for a server that is gone."""
+    wandb_logger._SECONDS_TO_CLOSE = 3
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def assert_whole(server, folder="run"):
 
 
 def test_a_run_arrives_whole(server):
-    result = launch(*RUN, env=server.env)
+    result = run_forked(*RUN, env=server.env)
     assert (result.status, result.err) == (0, "")
     assert_whole(server)
     ((name, run),) = server.runs.items()
@@ -74,8 +76,8 @@ def test_a_run_arrives_whole(server):
 )
 def test_a_resumed_run_is_one_run_with_every_row(server, action, first, then):
     trip = {"TRIP": f"{action}@8", "WANDB_MODE": first}
-    assert launch(*RUN, "trainer.checkpoint_every=3", env=server.env | trip).status
-    result = launch("resume", "run", env=server.env | {"WANDB_MODE": then})
+    assert run_forked(*RUN, "trainer.checkpoint_every=3", env=server.env | trip).status
+    result = run_forked("resume", "run", env=server.env | {"WANDB_MODE": then})
     assert (result.status, result.err) == (0, "")
     assert ("wandb sync" in result.out) == bool(then)
     if then:
@@ -85,7 +87,7 @@ def test_a_resumed_run_is_one_run_with_every_row(server, action, first, then):
 
 
 def test_training_goes_on_while_the_server_is_away_and_no_row_is_lost(server):
-    command = start(*RUN, env=server.env | {"TRIP": "wait@4"})
+    command = Forked(*RUN, env=server.env | {"TRIP": "wait@4"})
     until(WAITING.exists)
     server.stop()
     WAITING.unlink()
@@ -99,7 +101,7 @@ def test_training_goes_on_while_the_server_is_away_and_no_row_is_lost(server):
 @pytest.mark.parametrize("mishap", ["goes away", "refuses the key"])
 def test_a_run_that_was_not_sent_says_so_and_its_sync_line_sends_it(server, mishap):
     words = (*toy(*WORK, "seed=0,1"), "hydra.sweep.dir=sweep", "sweep.report=false")
-    command = start("-m", *words, python=IMPATIENT, env=server.env | {"TRIP": "wait@4@0"})
+    command = Forked("-m", *words, before=be_impatient, env=server.env | {"TRIP": "wait@4@0"})
     until(WAITING.exists)
     server.stop() if mishap == "goes away" else setattr(server, "refusing", True)
     WAITING.unlink()
@@ -114,7 +116,7 @@ def test_a_run_that_was_not_sent_says_so_and_its_sync_line_sends_it(server, mish
 
 def test_a_key_that_is_refused_leaves_an_offline_run(server):
     server.refusing = True
-    result = launch(*RUN, env=server.env)
+    result = run_forked(*RUN, env=server.env)
     assert (result.status, result.err.count("warning")) == (0, 1), result.err
     assert "Logging offline" in result.err
     server.refusing = False
@@ -124,7 +126,7 @@ def test_a_key_that_is_refused_leaves_an_offline_run(server):
 
 def test_the_runs_of_a_stack_arrive_whole(server):
     words = (*toy(*WORK[:4], "seed=0,1,2"), "sweep.stack=true", "sweep.report=false")
-    result = launch("-m", *words, "hydra.sweep.dir=sweep", env=server.env)
+    result = run_forked("-m", *words, "hydra.sweep.dir=sweep", env=server.env)
     assert (result.status, result.err) == (0, "")
     for number in range(3):
         assert at(f"sweep/{number}").summary["stack"]
@@ -152,7 +154,7 @@ def test_wandbs_own_settings_are_obeyed(server):
     Path("elsewhere").mkdir()
     asked = {"WANDB_NAME": "mine", "WANDB_RUN_GROUP": "ours", "WANDB_RUN_ID": "chosen"}
     asked |= {"WANDB_DIR": "elsewhere", "WANDB_MODE": "offline"}
-    sync(launch(*RUN, env=server.env | asked), server)
+    sync(run_forked(*RUN, env=server.env | asked), server)
     assert not Path("run/wandb").exists()
     assert_whole(server)
     keys = server.runs["chosen"].keys
@@ -162,6 +164,6 @@ def test_wandbs_own_settings_are_obeyed(server):
 @pytest.mark.parametrize("mode", ["disabled", "offline"])
 def test_wandbs_commands_set_the_mode(server, mode):
     shell(f"wandb {mode}", server)
-    result = launch(*RUN, "logger.mode=online", env=server.env)
+    result = run_forked(*RUN, "logger.mode=online", env=server.env)
     assert (result.status, "warning" in result.err, server.runs) == (0, False, {})
     assert Path("run/wandb").exists() == (mode == "offline")

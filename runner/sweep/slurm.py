@@ -205,7 +205,7 @@ def _queue() -> list[str]:
 
 @dataclass(frozen=True)
 class _SlurmJob:
-    """What submitit calls on the node. After a requeue it is called again, and its runs continue."""
+    """What submitit calls on the node. After a requeue it is called again, and the runs go on."""
 
     unit: WorkItem
 
