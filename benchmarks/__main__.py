@@ -5,12 +5,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import outside, scale, searches, sharding, speed
+from benchmarks import external_overhead, fsdp_memory, scaling, searches, speed
 from benchmarks.measure import measure
 
 
 def main() -> None:
-    usual = [*speed.CASES, *scale.CASES, *outside.CASES, "fsdp", "study"]
+    usual = [*speed.CASES, *scaling.CASES, *external_overhead.CASES, "fsdp", "study"]
     known = [*usual, *speed.GPU_CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
@@ -29,11 +29,11 @@ def main() -> None:
             if case in speed.CASES | speed.GPU_CASES:
                 speed.compare(case, arguments.repeats, Path(name))
             elif case == "fsdp":
-                sharding.compare(Path(name))
+                fsdp_memory.compare(Path(name))
             elif case == "study":
                 searches.compare()
             else:
-                (scale.CASES | outside.CASES)[case](Path(name))
+                (scaling.CASES | external_overhead.CASES)[case](Path(name))
 
 
 main()

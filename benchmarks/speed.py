@@ -13,7 +13,7 @@ from statistics import mean, median
 import numpy as np
 
 from benchmarks.measure import RESULT, measure, table
-from benchmarks.work import Work
+from benchmarks.workload import Workload
 
 _OUR_KEYS = {"steps": "trainer.max_steps", "lr": "optimizer.lr", "text": "data.path"}
 _GRID = "scheduler=one_cycle,cosine,wsd,constant lr=0.003,0.01,0.03 seed=0,1 steps=1440"
@@ -21,19 +21,19 @@ _TWELVE = "scheduler=cosine,linear lr=0.001,0.002,0.004 seed=0,1"
 _ONE = "scheduler=cosine seed=0"
 _GPT = "model=gpt text=prose.txt"
 
-# A program is a module and its own words. The first of a case is what the others are set against.
+# A program is a module and its own words. The first of a case is the baseline.
 _BARE = "runner -m logger=none sweep.report=false"
 _SWEEPS = {
     "runner, bare": _BARE,
     "JAX": "benchmarks.with_jax",
     "runner": "runner -m",
-    "by hand": "benchmarks.by_hand",
+    "by hand": "benchmarks.with_plain_torch",
     "Lightning": "benchmarks.with_lightning -m",
 }
 _COMPILED = {"runner, bare, compiled": f"{_BARE} sweep.compile=true"}
 _RUNS = {
     "runner": "runner",
-    "by hand": "benchmarks.by_hand",
+    "by hand": "benchmarks.with_plain_torch",
     "Lightning": "benchmarks.with_lightning",
 }
 _PACKINGS = {"as planned": _BARE, "one at a time": f"{_BARE} sweep.stack=false sweep.workers=1"}
@@ -87,10 +87,12 @@ def time_once(program: str, work: str, environment: Mapping[str, str], processes
         (folder / "prose.txt").write_text("".join(topics.values()), "utf-8")
         if module == "benchmarks.with_jax":
             # Holding out other examples would shift its mean accuracy.
-            parts = Work("mlp", 0).parts
+            parts = Workload("mlp", 0).parts
             np.savez(folder / "split.npz", train=parts["train"].rows, val=parts["val"].rows)
         if module == "runner":
-            pairs = [word.partition("=") for word in words + ["data=text"] * (_GPT in work)]
+            if _GPT in work:
+                words.append("data=text")
+            pairs = [word.partition("=") for word in words]
             words = [_OUR_KEYS.get(key, key) + sign + value for key, sign, value in pairs]
         done = measure(module, words, folder, environment=environment, processes=processes)
         lines = (line.partition(RESULT)[2] for line in done.output.splitlines())
@@ -109,29 +111,34 @@ def compare(case: str, repeats: int, folder: Path) -> None:
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
     if case in GPU_CASES:
         environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-    lone, timings = case.startswith("run"), {name: list[Timing]() for name in programs}
+    single_run, timings = case.startswith("run"), {name: list[Timing]() for name in programs}
     for repeat in range(repeats):
         for name, program in programs.items():
             # These take minutes.
-            if lone or not repeat or name not in ("Lightning", "by hand", "the default study"):
-                timings[name].append(time_once(program, work, environment, 1 + (case == "run-ddp")))
+            if (
+                single_run
+                or not repeat
+                or name not in ("Lightning", "by hand", "the default study")
+            ):
+                processes = 2 if case == "run-ddp" else 1
+                timings[name].append(time_once(program, work, environment, processes))
                 print(f"{case}, {name}: {timings[name][-1]}", file=sys.stderr)
     steps = int(dict(word.split("=") for word in work.split())["steps"])
-    judged = {
-        name: [t.loops / steps * 1000 if lone else t.command for t in found]
+    times_of = {
+        name: [t.loops / steps * 1000 if single_run else t.command for t in found]
         for name, found in timings.items()
     }
-    each = {name: median(judged[name]) / timings[name][0].runs for name in programs}
+    each = {name: median(times_of[name]) / timings[name][0].runs for name in programs}
     rows = [
         [
             name,
             str(timings[name][0].runs),
             f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})",
-            f"{median(t.command for t in timings[name]) if lone else values[0]:.3g}",
+            f"{median(t.command for t in timings[name]) if single_run else values[0]:.3g}",
             f"{each[name] / next(iter(each.values())):.2f}",
             f"{mean(t.accuracy for t in timings[name]):.1%}",
         ]
-        for name, values in judged.items()
+        for name, values in times_of.items()
     ]
-    times = ["ms an update", "command, s"] if lone else ["seconds", "first"]
+    times = ["ms an update", "command, s"] if single_run else ["seconds", "first"]
     table([case, "runs", *times, "× a run", "test accuracy"], rows)

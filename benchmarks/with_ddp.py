@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.by_hand import evaluate
 from benchmarks.measure import report
-from benchmarks.work import Work, adamw, loss_of
+from benchmarks.with_plain_torch import evaluate
+from benchmarks.workload import Workload, adamw, loss_of
 
 
-def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
+def train(work: Workload, scheduler: str, lr: float, seed: int) -> None:
     rank, size = dist.get_rank(), dist.get_world_size()
     network, rate, (x, y) = work.network(seed), work.rates(scheduler, lr), work.splits["train"]
     wrapped, optimizer = DistributedDataParallel(network), adamw(network, lr)
@@ -37,7 +37,7 @@ def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
 if __name__ == "__main__":
     keys = dict(word.split("=", 1) for word in sys.argv[1:])
     dist.init_process_group("gloo")
-    work = Work(keys["model"], int(keys["steps"]), keys["text"])
+    work = Workload(keys["model"], int(keys["steps"]), keys["text"])
     train(work, keys["scheduler"], float(keys["lr"]), int(keys["seed"]))
     dist.barrier()
     dist.destroy_process_group()

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.measure import report
-from benchmarks.work import Pair, Shuffled, Work, accuracy_of, adamw, loss_of
+from benchmarks.workload import Pair, Shuffled, Workload, accuracy_of, adamw, loss_of
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Config:
 
 
 class Classifier(lightning.LightningModule):
-    def __init__(self, work: Work, config: Config) -> None:
+    def __init__(self, work: Workload, config: Config) -> None:
         super().__init__()
         self.network, self.lr = work.network(config.seed), config.lr
         self.factor = work.rates(config.scheduler, 1)
@@ -65,7 +65,7 @@ ConfigStore.instance().store("config", Config)
 
 @hydra.main(config_name="config", version_base="1.3")
 def main(config: Config) -> None:
-    work = Work(config.model, config.steps, config.text)
+    work = Workload(config.model, config.steps, config.text)
     samplers = {"train": Shuffled(work, config.seed)}
     loaders = {
         name: DataLoader(TensorDataset(*pair), work.batch_size, sampler=samplers.get(name))

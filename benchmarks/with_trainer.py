@@ -10,7 +10,7 @@ from transformers import Trainer, TrainingArguments
 from runner.tasks import IGNORED_TARGET
 
 from benchmarks.measure import report
-from benchmarks.work import Shuffled, Work, adamw, loss_of
+from benchmarks.workload import Shuffled, Workload, adamw, loss_of
 
 
 class WithLoss(nn.Module):
@@ -28,7 +28,7 @@ def accuracy(found: Any) -> dict[str, float]:
     return {"acc": float(right[found.label_ids != IGNORED_TARGET].mean())}
 
 
-def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
+def train(work: Workload, scheduler: str, lr: float, seed: int) -> None:
     model = WithLoss(work.network(seed))
     optimizer = adamw(model, lr)
     splits: dict[str, Any] = {
@@ -71,5 +71,5 @@ def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
 
 if __name__ == "__main__":
     keys = dict(word.split("=", 1) for word in sys.argv[1:])
-    work = Work(keys["model"], int(keys["steps"]), keys.get("text", ""))
+    work = Workload(keys["model"], int(keys["steps"]), keys.get("text", ""))
     train(work, keys["scheduler"], float(keys["lr"]), int(keys["seed"]))

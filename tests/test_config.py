@@ -58,7 +58,7 @@ MISTAKES = [
     ("model=resnet", "(channels, height, width)", "shape (5,)"),
     ("scheduler=adafactor", "optimizer=torch_adamw", "optimizer=adafactor"),
     ("optimizer=adafactor optimizer.relative_step=true", "one_cycle", "scheduler=adafactor"),
-    ("optimizer=adafactor scheduler=adafactor scheduler.warmup=2", "honoured", "Remove"),
+    ("optimizer=adafactor scheduler=adafactor scheduler.warmup=2", "not supported", "Remove"),
     ("optimizer=schedule_free scheduler.cycle_momentum=true", "no momentum", "Remove"),
     ("scheduler=torch scheduler.name=StepLr", "StepLr", "StepLR?"),
     ("scheduler=torch scheduler.name=StepLR", "step_size", "scheduler.args"),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from runner.base.errors import Stopped
-from runner.hydra_app.config_to_job import KEEPS_LOGGING
+from runner.hydra_app.run_job import KEEPS_LOGGING
 
 
 @contextmanager

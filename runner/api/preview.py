@@ -1,4 +1,4 @@
-"""`python -m runner preview key=value ...`: a sweep's curves and its size. Trains nothing."""
+"""`python -m runner preview key=value ...`: draw a sweep's schedules, and train nothing."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -17,7 +17,7 @@ from runner.base.errors import RunnerError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
-# Set in all of torchrun's processes but the first, which speaks for them.
+# Set in all of torchrun's processes but the first, which prints for all.
 muted = False
 
 
@@ -33,7 +33,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def silenced() -> Iterator[None]:
-    """For work that is done again, and has said what it had to."""
+    """Drop messages, for work that is repeated and has printed them once already."""
     global muted
     before, muted = muted, True
     try:
@@ -56,14 +56,14 @@ def ignore_closed_pipes() -> None:
         stream = getattr(sys, name)
         if stream and stream is getattr(sys, f"__{name}__"):
             stream.flush()
-            buffer = io.BufferedWriter(_Unread(stream.fileno(), "w", closefd=False))
+            buffer = io.BufferedWriter(_IgnoringClosedPipe(stream.fileno(), "w", closefd=False))
             lines = stream.line_buffering or stream.write_through
             setattr(
                 sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, None, lines)
             )
 
 
-class _Unread(io.FileIO):
+class _IgnoringClosedPipe(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             return super().write(data)

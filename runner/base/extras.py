@@ -1,4 +1,4 @@
-"""Libraries that only some files and data need."""
+"""Importing optional dependencies, with an error that says what to install."""
 
 from importlib import import_module
 from typing import Any
@@ -7,7 +7,7 @@ from runner.base.errors import ConfigError, first_line
 
 
 class MissingExtra(ConfigError):
-    """Never a reason to pass over a file."""
+    """An optional dependency is missing. Callers must not skip the file as unreadable."""
 
 
 def optional_module(name: str, needed_for: object) -> Any:

@@ -1,4 +1,4 @@
-"""Words to commands; errors to messages and an exit status."""
+"""The entry point: it picks the command, and turns errors into messages and an exit status."""
 
 import gc
 import os

@@ -1,4 +1,4 @@
-"""Each command's flags. What it does is imported only then: `compare` must not pay for torch."""
+"""Each command's flags. Its code is imported when it runs, so `compare` never loads torch."""
 
 import argparse
 from collections.abc import Callable

@@ -36,7 +36,7 @@ def require_known_keys(keys: CompareKeys, known: Collection[str]) -> None:
 
 
 def require_metric_among(keys: CompareKeys, names: Collection[str]) -> None:
-    """A `train/` twin will do: without a val split, that is what chooses."""
+    """`train/loss` stands in for `val/loss`: it chooses the rate when there is no val split."""
     if keys.metric not in names and keys.metric.replace("val/", "train/", 1) not in names:
         usable = sorted(name for name in names if name.startswith(("val/", "train/")))
         raise ConfigError(

@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 from runner.base.errors import ConfigError, UnknownKeyError, show
 from runner.base.metrics import direction
 from runner.config.metrics import Metrics, read_metrics
-from runner.config.param_groups import ParamGroup, paired, read_group, read_layer_decay, traits
+from runner.config.param_groups import (
+    ParamGroup,
+    optimizer_under,
+    read_group,
+    read_layer_decay,
+    traits,
+)
 from runner.config.sections import (
     CompareKeys,
     LimitKeys,
@@ -27,8 +33,11 @@ from runner.schema.keys import keys_of, read_keys
 from runner.schema.parts import Part, read_part
 
 PARTS = ("data", "model", "task", "optimizer", "scheduler")
-_SECTIONS: tuple[str, ...] = (*PARTS, "trainer", "logger", "param_groups", "callbacks")
-_SECTIONS += ("sweep", "compare", "study", "limits", "metrics")
+_SECTIONS = (
+    *PARTS,
+    *("trainer", "logger", "param_groups", "callbacks", "metrics"),
+    *("sweep", "compare", "study", "limits"),
+)
 TOP_LEVEL = {*keys_of(TopKeys), *_SECTIONS}
 # Raise it in a release that changes a default or a meaning: see store/migrate/configs.py.
 CONFIG_FORMAT = 2
@@ -41,7 +50,7 @@ class Origin:
     """The command behind a run, kept so that we can print one like it, and resume from anywhere."""
 
     overrides: list[str] = field(default_factory=list)
-    # Those that say where configs are, such as -cd DIR.
+    # The flags that say where configs are, such as -cd DIR.
     flags: list[str] = field(default_factory=list)
     # The option chosen in each config group.
     choices: dict[str, str] = field(default_factory=dict)
@@ -88,20 +97,20 @@ class Job:
     logger: LoggerKeys
     sweep: SweepKeys
     compare: CompareKeys
-    # How many share the run. Not a key: torchrun says.
+    # The number of processes that train it. It comes from torchrun, not from a key.
     processes: int
     origin: Origin = field(default_factory=Origin)
     folder: Path = Path()
     # In a sweep: what sets this run apart, and the sweep's name.
     name: str | None = None
     wandb_group: str | None = None
-    # The rest is known once the job has been checked against its data: the training examples,
-    # which are 0 for a stream, the steps that it computes (from where it branches, if it does),
-    # and its warnings.
+    # The rest is filled in when the job is checked against its data.
+    # The number of training examples: 0 for a stream.
     examples: int | None = None
-    # In one example, if a duration is given in tokens.
+    # The tokens in one example, if a duration is given in tokens.
     tokens: int | None = None
     data_fingerprint: str | None = None
+    # The steps that it computes. A branch leaves out those of its parent.
     steps: range | None = None
     notices: tuple[Notice, ...] = ()
 
@@ -118,7 +127,7 @@ class Job:
         return self.trainer.parallel == "fsdp" and self.processes > 1
 
     def sized(self, examples: int | None, tokens: int | None) -> "Job":
-        """As it is for data of so many examples, each of so many tokens."""
+        """This job with the data's size filled in, and durations in tokens turned into steps."""
         if tokens in (None, self.tokens) or not counts_tokens(self.config):
             return replace(self, examples=examples)
         read = vars(read_job(self.config, self.processes, tokens=tokens))
@@ -131,12 +140,12 @@ class Job:
 
     @property
     def peak(self) -> float | None:
-        """None where the schedule brings its own rates."""
+        """The peak learning rate, or None if the schedule sets absolute rates."""
         return None if self.scheduler.has_own_rates else self.lr * self.lr_scale
 
     @property
     def timeline(self) -> Timeline:
-        """Until the examples are known, that of a very large data set."""
+        """Until the data's size is known, this assumes a very large data set."""
         trainer, examples = self.trainer, self.examples or (10**18 if self.streams else 10**9)
         per_update = trainer.batch_size * trainer.gradient_accumulation_steps * self.processes
         if trainer.drop_last and examples >= per_update:
@@ -170,7 +179,7 @@ class Job:
         return part.name if chosen == "custom" or retargeted else chosen
 
     def schedules(self) -> Schedules:
-        """New ones at each call, since some remember what they have seen."""
+        """Built anew at each call, since a plateau schedule has state."""
         timeline = self.timeline
         main = self.scheduler.bind(self.lr, self.lr_scale, timeline)
         groups = {}
@@ -185,11 +194,11 @@ class Job:
 
 
 def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
-    """Runs no code that the config names. A key that it lacks takes its default.
+    """Check a config, without running any code that it names. Missing keys take defaults.
 
-    `known` are those of the job's fields that are not in its config.
+    `known` holds the job's fields that do not come from its config.
     """
-    _refuse_strays(given)
+    _refuse_keys_without_section(given)
     if (config := in_updates(given, 1)) != given:
         sizes = read_section(TrainerKeys, config, "trainer")
         examples = sizes.batch_size * sizes.gradient_accumulation_steps * processes
@@ -198,7 +207,7 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
     layer_decay = read_layer_decay(groups)
     top = read_keys(TopKeys, config, "", also_known=_SECTIONS)
     scheduler = read_scheduler("scheduler", config.get("scheduler"))
-    optimizer = paired(read_part("optimizer", config.get("optimizer")), scheduler)
+    optimizer = optimizer_under(read_part("optimizer", config.get("optimizer")), scheduler)
     read_section(StudyKeys, config, "study")
     read_section(LimitKeys, config, "limits")
     job = Job(
@@ -233,13 +242,13 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
             f"optimizer.lr={job.lr:g} times lr_scale={job.lr_scale:g} is not finite.",
             "Lower one of them.",
         )
-    _refuse_misfits(job)
+    _refuse_conflicts(job)
     if job.tokens or config == given:
         job.scheduler.check_without_data(job.lr, job.trainer.max_steps)
     return job
 
 
-def _refuse_misfits(job: Job) -> None:
+def _refuse_conflicts(job: Job) -> None:
     trainer = job.trainer
     if trainer.watches and not (trainer.monitor_mode or direction(trainer.monitor)):
         raise ConfigError(
@@ -270,7 +279,7 @@ def _mapping(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return values
 
 
-def _refuse_strays(config: Mapping[str, Any]) -> None:
+def _refuse_keys_without_section(config: Mapping[str, Any]) -> None:
     """Point a key that was typed without its section, such as `lr=0.1`, to its place."""
     for key in config.keys() - TOP_LEVEL:
         for section in _SECTIONS:

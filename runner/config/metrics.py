@@ -1,4 +1,4 @@
-"""`metrics`: what is measured over a whole held-out split."""
+"""The `metrics` key: the metrics that are computed over a whole held-out split."""
 
 import re
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from runner.base.errors import ConfigError, show, suggest
 from runner.schema.parts import Part
 
-OF_LABELS = ("auroc", "average_precision", "f1", "precision", "recall", "acc")
-OF_CLASSES = (*OF_LABELS, "balanced_acc", "mcc", "top5", "perplexity")
-OF_NUMBERS = ("r2", "rmse", "mae", "pearson", "spearman")
-TOP = re.compile(r"top([1-9]\d*)")
+MULTILABEL_METRICS = ("auroc", "average_precision", "f1", "precision", "recall", "acc")
+CLASSIFICATION_METRICS = (*MULTILABEL_METRICS, "balanced_acc", "mcc", "top5", "perplexity")
+REGRESSION_METRICS = ("r2", "rmse", "mae", "pearson", "spearman")
+TOP_K = re.compile(r"top([1-9]\d*)")
 
 # By name: a user's target, or None for one of ours.
 Metrics = dict[str, Part | None]
@@ -17,7 +17,9 @@ Metrics = dict[str, Part | None]
 
 def read_metrics(values: Any) -> Metrics:
     found: Metrics = {}
-    for index, value in enumerate(values if isinstance(values, list) else [values] * bool(values)):
+    if values and not isinstance(values, list):
+        values = [values]
+    for index, value in enumerate(values or ()):
         name, part = _read_metric(f"metrics.{index}", value)
         if name in found or name == "loss":
             raise ConfigError(f"metrics has a second {name}.", "Remove it, or give it a name.")
@@ -32,8 +34,8 @@ def _read_metric(path: str, value: Any) -> tuple[str, Part | None]:
         kind = re.sub("^(Binary|Multiclass|Multilabel)", "", target.rpartition(".")[2])
         name = keys.pop("name", re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", kind).lower())
         return str(name), Part(path, target, keys)
-    name, known = target.lower(), (*OF_CLASSES, *OF_NUMBERS)
-    if keys or not (name in known or TOP.fullmatch(name)):
+    name, known = target.lower(), (*CLASSIFICATION_METRICS, *REGRESSION_METRICS)
+    if keys or not (name in known or TOP_K.fullmatch(name)):
         raise ConfigError(
             f"metrics holds {show(value)}, which is not a metric.",
             f"{suggest(name, known)}Use {', '.join(known)}, or a target like "

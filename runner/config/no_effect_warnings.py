@@ -13,26 +13,27 @@ def notices(job: Job, schedules: Schedules, given_splits: Collection[str]) -> li
     trainer, params = job.trainer, schedule.params
     every = timeline.between_evaluations(trainer.eval_every)
     kind = job.scheduler.kind
-    # Said only of keys that were typed: a default or a preset may well carry an idle one.
-    idle = {
+    # Only typed keys get a warning: a default or a preset may well set one that has no effect.
+    reasons = {
         "scheduler.start_lr": not params.warmup and "there is no warmup",
         "scheduler.min_lr": kind == "constant" and "the rate never decays",
-        "optimizer.lr": job.scheduler.has_own_rates and "the schedule brings its own rates",
+        "optimizer.lr": job.scheduler.has_own_rates and "the schedule sets its own rates",
         "lr_scale": kind == "adafactor" and "Adafactor chooses the rate",
         "trainer.max_epochs": trainer.max_steps and "trainer.max_steps replaces it",
-        "trainer.monitor": not trainer.watches and "it serves trainer.select and early_stopping",
+        "trainer.monitor": not trainer.watches
+        and "only trainer.select=best and early_stopping use it",
         "trainer.shuffle": (job.streams or trainer.sampler) and "the order is not the trainer's",
         "trainer.num_workers": job.streams and "a stream is read by the process that trains",
         "trainer.eval_every": every > schedule.end and "it is longer than the run",
     }
     for split in given_splits:
         if getattr(trainer, f"{split}_fraction"):
-            idle[f"trainer.{split}_fraction"] = f"the data has its own {split} split"
+            reasons[f"trainer.{split}_fraction"] = f"the data has its own {split} split"
     for split in {"val", "test"} - {*given_splits} if job.streams else ():
-        idle[f"trainer.{split}_fraction"] = "nothing is held out of a stream"
+        reasons[f"trainer.{split}_fraction"] = "nothing is held out of a stream"
     typed = {key_of(override): override.lstrip("+") for override in job.origin.overrides}
     found = [Notice(warning) for each in schedules.all for warning in each.params.warnings]
-    for key, why in idle.items():
+    for key, why in reasons.items():
         if why and key in typed:
             found.append(Notice(f"{typed[key]} has no effect: {why}.", idle=typed[key]))
     for duration in trainer.keep_checkpoints:

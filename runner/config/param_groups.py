@@ -10,7 +10,7 @@ from annotated_types import Gt
 from runner.base.errors import ConfigError, show
 from runner.schedules.config import SchedulerConfig, read_scheduler
 from runner.schedules.units import RateKey
-from runner.schema.builtin_options import by_name
+from runner.schema.builtin_options import expand_name
 from runner.schema.keys import ListOf, Natural, NonNegative, Text, UpToOne, read_keys
 from runner.schema.parts import Part, read_part
 
@@ -23,7 +23,7 @@ class Traits:
 
     # What to install for it; it is imported by the same name.
     package: str | None = None
-    # If it can be stacked, the keys that may differ from row to row.
+    # If it can be stacked, the keys that may differ among the runs of a stack.
     per_row: tuple[str, ...] = ()
     # It takes one rate for all its parameters.
     one_rate: bool = False
@@ -65,14 +65,14 @@ class ParamGroup:
     scheduler: SchedulerConfig | None
 
     def peak(self, main: float) -> float:
-        """Before `lr_scale`."""
+        """The group's peak rate before `lr_scale`, given the run's."""
         if self.keys.lr:
             return self.keys.lr.value(main)
         return float(self.optimizer.keys["lr"]) if self.optimizer else main
 
 
 def read_layer_decay(groups: dict[str, Any]) -> float | None:
-    """Takes it out of `groups`. It is no group: it holds for the parameters of all."""
+    """Remove `layer_decay` from `groups` and return its factor, which applies to every group."""
     values = groups.get(LAYER_DECAY)
     if not isinstance(values, Mapping) or "match" in values:
         return None
@@ -81,51 +81,51 @@ def read_layer_decay(groups: dict[str, Any]) -> float | None:
 
 
 def read_group(path: str, values: Any, optimizer: Part, scheduler: SchedulerConfig) -> ParamGroup:
-    """`optimizer` and `scheduler` are the run's own, which serve a group that brings none."""
+    """`optimizer` and `scheduler` are the run's own, used by a group that names none."""
     if not isinstance(values, Mapping):
         raise ConfigError(f"{path}={show(values)} is not a group.", f"Add {path}.match=[head.*].")
     own = ("optimizer", "scheduler")
     keys = GroupKeys(**read_keys(GroupKeys, values, f"{path}.", also_known=own))
-    given = {name: by_name(name, f"{path}.{name}", values.get(name)) for name in own}
-    its_scheduler = its_optimizer = None
+    given = {name: expand_name(name, f"{path}.{name}", values.get(name)) for name in own}
+    own_scheduler = own_optimizer = None
     if given["scheduler"]:
-        its_scheduler = read_scheduler(f"{path}.scheduler", given["scheduler"])
+        own_scheduler = read_scheduler(f"{path}.scheduler", given["scheduler"])
     if given["optimizer"]:
-        its_optimizer = read_part(f"{path}.optimizer", given["optimizer"], group="optimizer")
-        its_optimizer = paired(its_optimizer, its_scheduler or scheduler)
-    elif its_scheduler:
-        paired(optimizer, its_scheduler)
+        own_optimizer = read_part(f"{path}.optimizer", given["optimizer"], group="optimizer")
+        own_optimizer = optimizer_under(own_optimizer, own_scheduler or scheduler)
+    elif own_scheduler:
+        optimizer_under(optimizer, own_scheduler)
 
     lr = keys.lr and keys.lr.value(optimizer.keys["lr"])
-    if (its_scheduler or scheduler).kind == "adafactor" and keys.lr:
+    if (own_scheduler or scheduler).kind == "adafactor" and keys.lr:
         raise ConfigError(
             f"{path}.lr={keys.lr}, but under scheduler=adafactor the optimizer chooses the rate.",
             "Remove it, or use another schedule.",
         )
-    differs = its_scheduler or lr not in (None, 0, optimizer.keys["lr"])
-    if its_optimizer is None and differs and traits(optimizer).one_rate:
+    differs = own_scheduler or lr not in (None, 0, optimizer.keys["lr"])
+    if own_optimizer is None and differs and traits(optimizer).one_rate:
         raise ConfigError(
             f"{path} has a rate of its own, but {optimizer} takes one for all its parameters.",
             f"Give the group an optimizer too: {path}.optimizer={optimizer.name}.",
         )
-    return ParamGroup(path, keys, its_optimizer, its_scheduler)
+    return ParamGroup(path, keys, own_optimizer, own_scheduler)
 
 
-def paired(optimizer: Part, scheduler: SchedulerConfig) -> Part:
+def optimizer_under(optimizer: Part, scheduler: SchedulerConfig) -> Part:
     """The optimizer as it runs under this schedule. Refuses a pairing that makes no sense."""
-    its, path = traits(optimizer), optimizer.path
+    known, path = traits(optimizer), optimizer.path
     relative = scheduler.kind == "adafactor"
-    if relative and not its.relative_step:
+    if relative and not known.relative_step:
         raise ConfigError(
             f"{scheduler.part} reports the rate that Adafactor chooses, but this is {optimizer}.",
             f"Use {path}=adafactor, or another schedule.",
         )
-    if scheduler.cycles_momentum and not its.has_momentum:
+    if scheduler.cycles_momentum and not known.has_momentum:
         raise ConfigError(
             f"{scheduler.part.path}.cycle_momentum=true, but {optimizer} has no momentum to move.",
             "Remove it.",
         )
-    if not its.relative_step:
+    if not known.relative_step:
         return optimizer
     if optimizer.keys["relative_step"] not in (None, relative):
         raise ConfigError(

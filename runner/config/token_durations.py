@@ -12,13 +12,11 @@ _TOKENS = re.compile(
 )
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _SECTIONS = ("trainer", "scheduler", "param_groups")
-_NO_DURATIONS: tuple[str, ...] = (
-    "batch_size",
-    "gradient_accumulation_steps",
-    "max_epochs",
-    "early_stopping",
+# Keys that count something other than updates.
+_NO_DURATIONS = (
+    *("batch_size", "gradient_accumulation_steps", "max_epochs", "early_stopping"),
+    *("max_eval_batches", "patience", "cooldown", "cycles"),
 )
-_NO_DURATIONS += ("max_eval_batches", "patience", "cooldown", "cycles")
 
 
 def counts_tokens(config: dict[str, Any]) -> bool:
@@ -26,7 +24,7 @@ def counts_tokens(config: dict[str, Any]) -> bool:
 
 
 def in_updates(config: dict[str, Any], per_update: int) -> dict[str, Any]:
-    """Rounded up."""
+    """The config with each duration in tokens as a number of updates, rounded up."""
 
     def updates(match: re.Match[str]) -> int:
         tokens = Fraction(match[1]) * Fraction(10) ** _POWERS[match[2].lower()]

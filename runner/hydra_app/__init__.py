@@ -1,1 +1,1 @@
-"""The only importer of Hydra: from words to jobs, and our sweeper and launcher."""
+"""The only importer of Hydra: from a command line to jobs, and our sweeper and launcher."""

@@ -1,4 +1,4 @@
-"""What a command line asks of Hydra: to show something, or a run, or a sweep."""
+"""A parsed command line, which composes its config and starts a run or a sweep."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,8 +16,8 @@ from runner.config.job import Job, read_job, read_section
 from runner.config.overrides import key_of
 from runner.config.sections import LimitKeys
 from runner.hydra_app import config_loader
-from runner.hydra_app.config_to_job import as_hydra_job, folder_at, make_job, resolve, result_of
-from runner.hydra_app.external_launcher import train_elsewhere
+from runner.hydra_app.config_to_job import folder_at, make_job, resolve
+from runner.hydra_app.external_launcher import launched_job
 from runner.hydra_app.parse_overrides import (
     check_sweeps,
     expand,
@@ -25,6 +25,7 @@ from runner.hydra_app.parse_overrides import (
     parse,
     single_value,
 )
+from runner.hydra_app.run_job import as_hydra_job, result_of
 from runner.hydra_app.yaml_source import ConfigFolder
 from runner.schema.keys import Count, read_value
 from runner.store.old_defaults import keep_old_defaults, old_job_in
@@ -43,16 +44,16 @@ class CommandLine:
         self.loader = config_loader.start_loader(flags.config_dir, flags.config_name)
         if not flags.shell_completion:
             flags.overrides = list(map(normalize_override, flags.overrides))
-        # The files cannot say how large they may be.
-        ConfigFolder.most_values = LimitKeys.config_values
+        # The limit on a config file's size must be known before the file is read.
+        ConfigFolder.max_values = LimitKeys.config_values
         for word in flags.overrides:
             if key_of(word) == "limits.config_values" and (pair := single_value(word)):
-                ConfigFolder.most_values = read_value(Count, pair[1], pair[0])
+                ConfigFolder.max_values = read_value(Count, pair[1], pair[0])
         self._name, self.keys = flags.config_name or "config", set(map(key_of, flags.overrides))
 
     @cached_property
     def config(self) -> DictConfig:
-        """With every swept key left at its default."""
+        """The composed config, with every swept key left at its default."""
         return self.loader.load_configuration(self._name, self.flags.overrides, RunMode.MULTIRUN)
 
     @cached_property
@@ -61,7 +62,7 @@ class CommandLine:
 
     @property
     def overrides(self) -> list[str]:
-        """But for Hydra's own."""
+        """All except those of `hydra.*`."""
         return [word for word in self.flags.overrides if not parse(word).is_hydra_override()]
 
     @property
@@ -77,7 +78,7 @@ class CommandLine:
         return expand(params, self.overrides, self.loader, self.section(LimitKeys, "limits").jobs)
 
     def show(self) -> bool:
-        """Carry out a flag that only shows something, if there is one."""
+        """Carry out a flag such as --help or --cfg. Returns whether there was one."""
         if self.flags.cfg:
             try:
                 read_job(resolve(self.config))
@@ -88,7 +89,7 @@ class CommandLine:
         return config_loader.show(self.loader, self._name, self.flags)
 
     def job(self, suffix: str = "") -> Job:
-        """The one run that it asks for. `suffix` is added to its folder's name."""
+        """The job of a single run. `suffix` is added to its folder's name."""
         check_sweeps(list(map(parse, self.flags.overrides)), RunMode.RUN)
         self.config.hydra.mode = RunMode.RUN
         folder = self.folder("hydra.run.dir")
@@ -96,7 +97,7 @@ class CommandLine:
         return keep_old_defaults(job, old_job_in(job.folder))
 
     def run(self, job: Job, work: Callable[[Job], Any]) -> Any:
-        """Call `work` as Hydra calls the function of a lone run."""
+        """Call `work` as Hydra calls the task function of a single run."""
         config, callbacks = self.config, self.context.callbacks
         callbacks.on_run_start(config=config, config_name=self._name)
         returned = as_hydra_job(self.context, config, job.folder, partial(work, job))
@@ -104,7 +105,7 @@ class CommandLine:
         return result_of(returned)
 
     def sweep_folder(self) -> Path:
-        """Make this a sweep."""
+        """Switch the config to multirun mode, and return the sweep's folder."""
         self.config.hydra.mode = RunMode.MULTIRUN
         self.config.hydra.overrides.hydra.append("hydra.mode=MULTIRUN")
         if "hydra.run.dir" in self.keys and "hydra.sweep.dir" not in self.keys:
@@ -114,7 +115,7 @@ class CommandLine:
     @property
     def task(self) -> TaskFunction:
         """What another launcher calls for each job."""
-        return partial(train_elsewhere, self.loader.flags)
+        return partial(launched_job, self.loader.flags)
 
     @contextmanager
     def multirun(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Every use of Hydra's private modules: its loader, with our rules, and its command line."""
+"""Hydra's config loader with our rules, and its flags. Only this file uses its private modules."""
 
 import argparse
 import pickle
@@ -22,13 +22,13 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, suggest
-from runner.config.experiment import flatten
 from runner.config.job import PARTS, TOP_LEVEL
 from runner.config.overrides import key_of
-from runner.hydra_app.interpolations import helpers
+from runner.hydra_app.default_rates import pop_default_rates, set_group_rates
+from runner.hydra_app.interpolations import user_variables
 from runner.hydra_app.parse_overrides import check_sweeps, parse
 from runner.hydra_app.yaml_source import ConfigFolder
-from runner.schema.builtin_options import BUILT_IN, formula_of
+from runner.schema.builtin_options import BUILT_IN
 
 # Composing takes a quarter of a second, and unpickling is the quickest way to copy its result.
 # What is composed from our own files alone cannot change, so it serves the whole process.
@@ -70,7 +70,7 @@ class ConfigLoader(ConfigLoaderImpl):
                 custom = [parse(f"{group}=custom") for group in retargeted]
                 config = self._compose(config_name, custom + parsed, run_mode)
         except MissingConfigException as error:
-            raise _missing(error) from None
+            raise _unknown_option(error) from None
         except ConfigError:
             raise
         except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -89,33 +89,34 @@ class ConfigLoader(ConfigLoaderImpl):
     def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
         values = [o for o in parsed if self._sets_value(o)]
         choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
-        config, suited = pickle.loads(self._compose_files(name, choices, mode))
-        served = _helpers(config)
+        config, default_rates = pickle.loads(self._compose_files(name, choices, mode))
+        variables = _variables(config)
         for override in values:
             if not override.is_sweep_override():
-                as_typed = override.is_delete() or override.is_hydra_override()
-                kind = override.type if as_typed else OverrideType.FORCE_ADD
+                keeps_type = override.is_delete() or override.is_hydra_override()
+                kind = override.type if keeps_type else OverrideType.FORCE_ADD
                 self._apply_overrides_to_config([replace(override, type=kind)], config)
-        _settle_named_optimizers(config, suited)
-        # An override may have replaced all that referred to one.
+        set_group_rates(config, default_rates)
+        # Drop a user's variable once overrides have replaced every reference to it.
         typed = {override.key_or_group.partition(".")[0] for override in values}
         with open_dict(config):
-            for name in served and served - typed - _helpers(config):
+            for name in variables and variables - typed - _variables(config):
                 del config[name]
         return config
 
     def _compose_files(self, name: str | None, choices: list[str], mode: RunMode) -> bytes:
         paths = [source.path for source in self.get_sources()]
-        key = (name, mode, ConfigFolder.most_values, *paths, *choices)
+        key = (name, mode, ConfigFolder.max_values, *paths, *choices)
         if found := self._composed.get(key) or _COMPOSED_FROM_BUILT_IN.get(key):
             return found
         config = self._load_configuration_impl(name, choices, mode, True, False)
-        suited = _settle_rates(config)
+        default_rates = pop_default_rates(config)
         cache = _COMPOSED_FROM_BUILT_IN if _is_built_in(config) else self._composed
-        cache[key] = pickle.dumps((config, suited))
+        cache[key] = pickle.dumps((config, default_rates))
         return cache[key]
 
     def _sets_value(self, override: Override) -> bool:
+        """Whether it can be applied after composing, unlike the choice of a group's option."""
         key = override.key_or_group
         if override.package or key in _READ_WHILE_COMPOSING or key.startswith("hydra/"):
             return False
@@ -160,39 +161,16 @@ def _is_built_in(config: DictConfig) -> bool:
     )
 
 
-def _helpers(config: DictConfig) -> set[str]:
-    foreign = set(config) - {*TOP_LEVEL, "hydra"}
-    return helpers(OmegaConf.to_container(config)) if foreign else set()  # type: ignore[arg-type]
-
-
-def _settle_rates(config: DictConfig) -> Any:
-    """Put the data option's `suited_lr` into the optimizers that ask for it, and take it out."""
-    for key, value in flatten(OmegaConf.to_container(config)):  # type: ignore[arg-type]
-        if isinstance(value, str) and value.startswith("${oc.select:suited_lr."):
-            OmegaConf.update(config, key, OmegaConf.select(config, key))
-    with open_dict(config):
-        return OmegaConf.create({"suited_lr": config.pop("suited_lr", None)})
-
-
-def _settle_named_optimizers(config: DictConfig, suited: DictConfig) -> None:
-    """A group's `optimizer: NAME` gets the rate that `optimizer=NAME` does."""
-    groups = config._get_node("param_groups", validate_access=False)
-    plain: Any = OmegaConf.to_container(groups) if isinstance(groups, DictConfig) else None
-    for label, group in plain.items() if isinstance(plain, dict) else ():
-        keys = group.get("optimizer") if isinstance(group, dict) else None
-        keys = {"name": keys} if isinstance(keys, str) else keys
-        unset = isinstance(keys, dict) and not keys.keys() & {"lr", "_target_"}
-        if unset and (formula := formula_of("optimizer", str(keys.get("name")), "lr")):  # type: ignore[union-attr]
-            rate = OmegaConf.merge(suited, {"lr": formula}).lr
-            with open_dict(config):
-                config.param_groups[label].optimizer = {**keys, "lr": rate}  # type: ignore[dict-item]
+def _variables(config: DictConfig) -> set[str]:
+    unknown = set(config) - {*TOP_LEVEL, "hydra"}
+    return user_variables(OmegaConf.to_container(config)) if unknown else set()  # type: ignore[arg-type]
 
 
 def _target(config: Any, key: str) -> Any:
     return OmegaConf.select(config, key, throw_on_resolution_failure=False)
 
 
-def _missing(error: MissingConfigException) -> ConfigError:
+def _unknown_option(error: MissingConfigException) -> ConfigError:
     group, _, option = (error.missing_cfg_file or "").rpartition("/")
     if not error.options:
         return ConfigError(str(error).partition("Config search path")[0].strip())
@@ -223,7 +201,7 @@ def start_loader(config_dir: str | None, config_name: str | None) -> ConfigLoade
 
 
 def hydra_context(loader: ConfigLoader, config: DictConfig | None) -> HydraContext:
-    """With the config's callbacks."""
+    """A context with the Hydra callbacks that `config` names."""
     return HydraContext(loader, Callbacks(config))
 
 
@@ -236,7 +214,7 @@ def argument_parser() -> argparse.ArgumentParser:
 
 
 def show(loader: ConfigLoader, name: str, flags: argparse.Namespace) -> bool:
-    """Carry out a flag that only shows something, if there is one."""
+    """Carry out a flag such as --help or --cfg. Returns whether there was one."""
     hydra = Hydra("runner", loader)
     if flags.help:
         hydra.app_help(name, argument_parser(), flags)

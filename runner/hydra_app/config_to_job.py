@@ -1,48 +1,32 @@
-"""Driving Hydra ourselves, so that a config is checked before any folder is made."""
+"""Turning a composed Hydra config into a checked `Job`, before any folder is made."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from hydra import version
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus, configure_log, run_job, setup_globals
 from hydra.types import HydraContext
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from runner.base.errors import ConfigError, first_line, show
-from runner.base.files import absolute, writing_to
+from runner.base.files import absolute
 from runner.base.ranks import world_size
 from runner.config.experiment import flatten
 from runner.config.job import PARTS, Job, Origin, read_job
 from runner.config.overrides import key_of
 from runner.hydra_app.config_loader import ConfigLoader
-from runner.hydra_app.interpolations import helpers, require_bounded
+from runner.hydra_app.interpolations import require_bounded, user_variables
 from runner.hydra_app.parse_overrides import single_value
-
-KEEPS_LOGGING = ContextVar("keeps_logging", default=False)
-
-
-@contextmanager
-def _as_hydra_config(config: DictConfig) -> Iterator[None]:
-    """As `HydraConfig.set_config`, without its deep copy."""
-    holder = HydraConfig.instance()
-    before, holder.cfg = holder.cfg, config
-    try:
-        yield
-    finally:
-        holder.cfg = before
+from runner.hydra_app.run_job import as_hydra_config
 
 
 @contextmanager
 def resolving(config: DictConfig) -> Iterator[None]:
-    """Let `${hydra:...}` see this config, and put a failed interpolation in few words."""
+    """Let `${hydra:...}` see this config, and turn a failed interpolation into a short error."""
     try:
-        with _as_hydra_config(config):
+        with as_hydra_config(config):
             yield
     except MissingMandatoryValue as error:
         key = error.full_key
@@ -54,12 +38,13 @@ def resolving(config: DictConfig) -> Iterator[None]:
 
 
 def flags_of(context: HydraContext) -> list[str]:
+    """The flags that say where configs are, such as `-cd DIR`."""
     assert isinstance(context.config_loader, ConfigLoader)
     return context.config_loader.flags
 
 
-def typed(config: DictConfig) -> list[str]:
-    """The overrides that it was composed with, but for Hydra's own."""
+def job_overrides(config: DictConfig) -> list[str]:
+    """The overrides that the config was composed with, except those of `hydra.*`."""
     return list(_unresolved(config.hydra.overrides.task))
 
 
@@ -67,7 +52,7 @@ def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any
     """The job's part of a config, or some sections of it, as plain values."""
     raw = _unresolved(config)
     require_bounded(raw)
-    left_out = {"hydra", *helpers(raw, map(key_of, typed(config)))}
+    left_out = {"hydra", *user_variables(raw, map(key_of, job_overrides(config)))}
     keys = [key for key in config if key not in left_out and (not sections or key in sections)]
     with resolving(config):
         return {str(key): _plain(config[key]) for key in keys}
@@ -99,7 +84,7 @@ def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
     raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
     chosen = config.hydra.runtime.choices
     origin = Origin(
-        overrides=typed(config),
+        overrides=job_overrides(config),
         flags=flags,
         choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
         formulas={k: show(v) for k, v in flatten(raw) if "${" in show(v)},
@@ -107,36 +92,6 @@ def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
         folder=str(folder),
     )
     return read_job(resolve(config), world_size(), origin=origin, folder=folder)
-
-
-def as_hydra_job(
-    context: HydraContext, config: DictConfig, folder: Path, work: Callable[[], Any]
-) -> JobReturn:
-    """Call `work` with Hydra's callbacks, logging, `job.chdir` and `job.env_set` around it."""
-    # A worker that was spawned has not set Hydra up.
-    version.setbase("1.3")
-    setup_globals()
-    # `run_job` leaves it read-only, and a job that was requeued comes here again.
-    OmegaConf.set_readonly(config.hydra, False)
-    key = "hydra.runtime.output_dir"
-    OmegaConf.update(config, key, str(folder).replace("${", "\\${"))
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-    settings, sets_logging = config.hydra, not KEEPS_LOGGING.get()
-    if settings.callbacks or settings.job.chdir or settings.job.env_set or settings.output_subdir:
-        return run_job(lambda _: work(), config, key, None, context, sets_logging)
-    # `run_job` would copy the config four times, for nobody to read.
-    with _as_hydra_config(config):
-        if sets_logging:
-            configure_log(settings.job_logging, settings.verbose)
-        return JobReturn(status=JobStatus.COMPLETED, _return_value=work())
-
-
-def result_of(returned: JobReturn) -> Any:
-    if returned.status == JobStatus.FAILED:
-        # Not `.return_value`, which prints a line of its own first.
-        raise returned._return_value
-    return returned.return_value
 
 
 def overridden(job: Job, overrides: list[str]) -> Job:

@@ -19,7 +19,7 @@ from runner.store.sweep_manifest import read_manifest
 from runner.sweep.progress import result_line
 
 
-def train_elsewhere(flags: list[str], config: DictConfig) -> float | None:
+def launched_job(flags: list[str], config: DictConfig) -> float | None:
     """The task function that Hydra's launchers call."""
     stop = Stop.under_launcher()
 
@@ -57,6 +57,6 @@ def _job(flags: list[str], config: DictConfig) -> Job:
 
 
 def score(job: Job, summary: Summary | None) -> float | None:
-    """What a sweeper that searches gets back from a job."""
+    """The value that a searching sweeper, such as Optuna's, gets back from a job."""
     completed = summary and summary.status == "completed"
     return summary.metrics.get(job.compare.metric) if summary and completed else None

@@ -20,20 +20,20 @@ def references(key: str, value: Any) -> Iterator[str]:
         yield ".".join([*(key.split(".")[:-up] if up else []), name.strip(".")])
 
 
-def helpers(config: Mapping[str, Any], typed: Iterable[str] = ()) -> set[str]:
-    """The top-level keys that are not ours, and that ours are made from.
+def user_variables(config: Mapping[str, Any], typed: Iterable[str] = ()) -> set[str]:
+    """The user's own top-level keys, such as `paths`, that some `${...}` of ours refers to.
 
-    Refuses a `typed` key inside one that nothing uses.
+    Refuses an overridden (`typed`) key inside one of them that nothing refers to.
     """
-    foreign = config.keys() - {*TOP_LEVEL, "hydra"}
-    leaves = dict(flatten(config)) if foreign else {}
-    waiting = [key for key in leaves if key.partition(".")[0] not in foreign]
+    unknown = config.keys() - {*TOP_LEVEL, "hydra"}
+    leaves = dict(flatten(config)) if unknown else {}
+    waiting = [key for key in leaves if key.partition(".")[0] not in unknown]
     used: set[str] = set()
     for key in waiting:
         for name in set(references(key, leaves[key])) - used:
             used.add(name)
             waiting += [other for other in leaves if _overlap(other, name)]
-    found = foreign & {name.partition(".")[0] for name in used}
+    found = unknown & {name.partition(".")[0] for name in used}
     for key in typed:
         if "." in key and within(key, found) and not any(_overlap(key, name) for name in used):
             names = ", ".join(sorted(name for name in used if within(name, found)))
@@ -42,9 +42,9 @@ def helpers(config: Mapping[str, Any], typed: Iterable[str] = ()) -> set[str]:
 
 
 def require_bounded(config: Mapping[str, Any]) -> None:
-    """Ten references to ten references to ... would take for ever to resolve."""
+    """Refuse references that multiply at each level, which would take for ever to resolve."""
     leaves = dict(flatten({key: value for key, value in config.items() if key != "hydra"}))
-    formulas = {key: value for key, value in leaves.items() if "${" in str(value)}
+    interpolated = {key: value for key, value in leaves.items() if "${" in str(value)}
     open_keys: set[str] = set()
 
     @cache
@@ -52,11 +52,11 @@ def require_bounded(config: Mapping[str, Any]) -> None:
         if name in open_keys:
             return 0  # A cycle, which OmegaConf reports.
         open_keys.add(name)
-        own = [key for key in formulas if _overlap(key, name)]
-        return 1 + sum(size(other) for key in own for other in references(key, formulas[key]))
+        own = [key for key in interpolated if _overlap(key, name)]
+        return 1 + sum(size(other) for key in own for other in references(key, interpolated[key]))
 
     most = leaves.get("limits.config_values")
-    for key in formulas:
+    for key in interpolated:
         # Each takes as long to resolve as ten values do to read.
         if isinstance(most, int | float) and 10 * size(key) > most:
             raise too_large(f"{key}, with all that its ${{...}} refer to,", int(most))

@@ -1,4 +1,4 @@
-"""Overrides as people type them, put into Hydra's grammar, and expanded into a sweep's jobs."""
+"""Parsing `key=value` overrides as people type them, and expanding them into a sweep's jobs."""
 
 import math
 import os
@@ -17,7 +17,7 @@ from hydra.types import RunMode
 from runner.base.errors import ConfigError, first_line, show
 from runner.config.overrides import key_of, quote
 from runner.config.sections import LimitKeys
-from runner.schema.yaml_limits import DEEPEST, too_deep
+from runner.schema.yaml_limits import MAX_DEPTH, too_deep
 
 # What marks a value as more than plain text to Hydra.
 _SYNTAX = re.compile(r"""^['"\[{]|^\w+\(|\$\{""")
@@ -34,7 +34,7 @@ def normalize_override(word: str) -> str:
             "Write key=value, with no spaces around = or after commas. --help lists the commands.",
         )
     nesting = accumulate((c in "[{(") - (c in "]})") for c in _QUOTED.sub("", value))
-    if key.count(".") + max(nesting, default=0) > DEEPEST:
+    if key.count(".") + max(nesting, default=0) > MAX_DEPTH:
         raise too_deep(f"{word[:40]}...")
     # Python's spelling, which wandb's agent writes.
     value = _NONE.sub(lambda match: "null" if match[0] == "None" else match[0], value)
@@ -55,7 +55,7 @@ def normalize_override(word: str) -> str:
 
 
 def _is_one_path(key: str, value: str) -> bool:
-    """Commas and brackets in the name of a file are its own."""
+    """Whether the value is a path, whose commas and brackets are not Hydra's syntax."""
     if re.fullmatch(r"[\w./-]*", value, re.ASCII) or value[0] in "'\"":
         return False
     if key.lstrip("+") in ("hydra.run.dir", "hydra.sweep.dir"):
@@ -105,7 +105,7 @@ def expand(
     loader: ConfigLoader | None,
     most: int = LimitKeys.jobs,
 ) -> list[list[str]]:
-    """Every combination. An override replaces the same key of a preset's `params`."""
+    """The overrides of each job. A typed one replaces the same key in a preset's `params`."""
     parser = OverridesParser.create(config_loader=loader)
     axes: dict[str, list[str]] = {}
     for word in [
@@ -128,7 +128,7 @@ def expand(
             except HydraException as error:
                 raise ConfigError(f"{word} cannot be expanded: {error}") from None
             if override.value_type == ValueType.GLOB_CHOICE_SWEEP:
-                # A place for a user's target, not an option in its own right.
+                # `custom` only stands in for a user's `_target_`.
                 values = [value for value in values if value != f"{key}=custom"]
         if not values:
             raise ConfigError(f"{word} has no values, so the sweep has no jobs.", "Correct it.")
@@ -161,12 +161,12 @@ def single_value(word: str) -> tuple[str, Any] | None:
 
 
 def swept_keys(jobs: Sequence[Sequence[str]]) -> list[str]:
-    """Those that differ among the jobs that `expand` gave."""
+    """The keys that differ among the jobs that `expand` gave."""
     return [key_of(words[0]) for words in zip(*jobs, strict=True) if len(set(words)) > 1]
 
 
 def as_typed(overrides: Sequence[str]) -> dict[str, str]:
-    """How each bare value was spelt, by `key=value` in our spelling: `ema=true` was `True`."""
+    """The user's spelling of each unquoted value: `ema=True` gives {"ema=true": "True"}."""
     typed = {}
     for key, _, values in (word.partition("=") for word in overrides):
         for text in values.split(",") if re.fullmatch(r"[\w.,+-]+", values) else ():

@@ -14,9 +14,10 @@ from runner.base.files import display_path
 from runner.config.job import Job, read_section
 from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
-from runner.hydra_app.config_to_job import flags_of, resolve, result_of, typed
+from runner.hydra_app.config_to_job import flags_of, job_overrides, resolve
 from runner.hydra_app.external_launcher import score
 from runner.hydra_app.parse_overrides import expand
+from runner.hydra_app.run_job import result_of
 from runner.hydra_app.sweep_composer import SLURM_LAUNCHER, SweepComposer
 from runner.store.results import Result
 from runner.sweep.job_checks import overview, warn_once
@@ -66,7 +67,7 @@ def is_ours(master: DictConfig) -> bool:
 def hand_to_launcher(
     context: HydraContext, task: TaskFunction, master: DictConfig, jobs: Mapping[int, Job]
 ) -> None:
-    """`jobs` have numbers in a row."""
+    """`jobs` must be numbered consecutively."""
     launcher = Plugins.instance().instantiate_launcher(context, task, master)
     for returned in launcher.launch([job.origin.overrides for job in jobs.values()], min(jobs)):
         result_of(returned)
@@ -81,7 +82,7 @@ def launch(
 
     from runner.sweep.driver import Sweep
 
-    with Sweep(composer, ["-m", *flags_of(context), *typed(master)]) as sweep:
+    with Sweep(composer, ["-m", *flags_of(context), *job_overrides(master)]) as sweep:
         with sweep.services.processes.sharing_errors():
             jobs = composer.check(jobs, sweep.services)
         numbers = sweep.add(jobs)

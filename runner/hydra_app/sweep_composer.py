@@ -1,4 +1,4 @@
-"""Composing a sweep's jobs, and giving each the folder and the surroundings that Hydra would."""
+"""Composing a sweep's jobs, and giving each the folder and Hydra settings that it runs with."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,15 +14,8 @@ from runner.base.errors import ConfigError, UnknownKeyError
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
-from runner.hydra_app.config_to_job import (
-    as_hydra_job,
-    flags_of,
-    folder_at,
-    make_job,
-    resolving,
-    result_of,
-    typed,
-)
+from runner.hydra_app.config_to_job import flags_of, folder_at, job_overrides, make_job, resolving
+from runner.hydra_app.run_job import as_hydra_job, result_of
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.sweep.job_checks import check_with_data, require_comparable
 from runner.sweep.launch_context import LaunchContext, Wrapper, moved
@@ -32,7 +25,7 @@ if TYPE_CHECKING:
 
 SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
 
-_CHECKED_IN_SILENCE = 200
+_ANNOUNCE_CHECKS_ABOVE = 200
 
 
 class SweepComposer(LaunchContext):
@@ -46,33 +39,33 @@ class SweepComposer(LaunchContext):
         self.in_process = next((f"{k} is set" for k in keys if OmegaConf.select(master, k)), None)
         # By a job's overrides.
         self._configs: dict[tuple[str, ...], DictConfig] = {}
-        # Those of the sweep's overrides that some job's options do not have.
+        # The overridden keys that some job left out, since its options do not have them.
         self._dropped: dict[str, UnknownKeyError] = {}
 
     def read(self, overrides: Sequence[Sequence[str]]) -> list[Job]:
         """Compose each job, and find the mistakes that need neither data nor torch."""
-        if len(overrides) > _CHECKED_IN_SILENCE:
+        if len(overrides) > _ANNOUNCE_CHECKS_ABOVE:
             console.say(f"Checking {len(overrides):,} jobs.")
         jobs = [self.compose(list(words)) for words in overrides]
-        self._require_some_owner(jobs)
+        self._require_each_key_used(jobs)
         require_comparable(jobs)
         return jobs
 
     def check(self, jobs: Sequence[Job], services: "Services", **how: bool) -> list[Job]:
-        """Find the other mistakes. `how` is for `check_with_data`."""
+        """Find the mistakes that need the data. `how` goes to `check_with_data`."""
         how = {**how, "here": False} if self.slurm else how
 
         def checked(job: Job) -> Job:
             try:
                 return check_with_data(job, services, **how)
             except ConfigError as error:
-                return checked(self._without(job.origin.overrides, error))
+                return checked(self._without_unknown_key(job.origin.overrides, error))
 
         from runner.training.data_cache import grouped_by_data
 
         done = {n: checked(jobs[n]) for n in grouped_by_data(range(len(jobs)), jobs.__getitem__)}
         jobs = [done[number] for number in sorted(done)]
-        self._require_some_owner(jobs)
+        self._require_each_key_used(jobs)
         self._dropped = {}
         return jobs
 
@@ -92,10 +85,10 @@ class SweepComposer(LaunchContext):
         config = self._configs[tuple(job.origin.overrides)]
         return partial(_under_hydra, self._context, config, job.folder)
 
-    def _require_some_owner(self, jobs: Sequence[Job]) -> None:
+    def _require_each_key_used(self, jobs: Sequence[Job]) -> None:
         """A key applies to the options that have it, and is a mistake only if none does."""
         kept = {key_of(override) for job in jobs for override in job.origin.overrides}
-        given = set(map(key_of, typed(self._master)))
+        given = set(map(key_of, job_overrides(self._master)))
         for key, error in self._dropped.items():
             # A preset's key may lose its options when the user narrows that preset's sweep.
             narrowed = key not in given and key.partition(".")[0] in given
@@ -109,14 +102,14 @@ class SweepComposer(LaunchContext):
         try:
             job = self._job(config, self.folder / "0")
         except ConfigError as error:
-            return self._without(overrides, error)
+            return self._without_unknown_key(overrides, error)
         self._configs[tuple(job.origin.overrides)] = config
         return job
 
     def _job(self, config: DictConfig, folder: Path) -> Job:
         return keep_old_defaults(make_job(config, flags_of(self._context), folder), self._old_job)
 
-    def _without(self, overrides: list[str], error: ConfigError) -> Job:
+    def _without_unknown_key(self, overrides: list[str], error: ConfigError) -> Job:
         """The job without the key that it does not have. Any other mistake is raised."""
         if not isinstance(error, UnknownKeyError):
             where = f"In the job: {' '.join(overrides)}" if overrides else ""
@@ -134,7 +127,7 @@ def _slurm_keys(master: DictConfig, folder: Path) -> dict[str, Any] | None:
     with resolving(master):
         keys: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
     del keys["_target_"]
-    # From the sweep's folder if it lies there, so that the folder can be moved.
+    # Relative to the sweep's folder if it lies there, so that the folder can be moved.
     logs = folder_at(master, "hydra.launcher.submitit_folder")
     logs = logs.relative_to(folder) if logs.is_relative_to(folder) else logs
     return {**keys, "submitit_folder": str(logs)}

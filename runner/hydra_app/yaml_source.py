@@ -1,4 +1,4 @@
-"""Config folders for Hydra, read the way people really save files."""
+"""A Hydra config source that reads a folder of YAML files, however they were saved."""
 
 import io
 import re
@@ -16,13 +16,13 @@ from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import require_within_limits, too_large
 
 _SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
-_BYTES_A_VALUE = 200
+_BYTES_PER_VALUE = 200
 
 
 class ConfigFolder(ConfigSource):
-    """Unlike Hydra's own, it takes `.yml`, byte-order marks and UTF-16, and fails in few words."""
+    """Unlike Hydra's own, it takes `.yml`, byte-order marks and UTF-16, and has short errors."""
 
-    most_values = LimitKeys.config_values
+    max_values = LimitKeys.config_values
 
     @staticmethod
     def scheme() -> str:
@@ -49,11 +49,11 @@ class ConfigFolder(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self._file(config_path)
         assert path is not None
-        if path.stat().st_size > _BYTES_A_VALUE * self.most_values:
-            raise too_large(str(path), self.most_values)
+        if path.stat().st_size > _BYTES_PER_VALUE * self.max_values:
+            raise too_large(str(path), self.max_values)
         text = read_text(path)
         try:
-            require_within_limits(text, path, self.most_values)
+            require_within_limits(text, path, self.max_values)
             config = OmegaConf.load(io.StringIO(text))
             # Hydra stops looking for `# @package` at the first other comment.
             bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)

@@ -1,6 +1,6 @@
-"""Learning-rate schedules: pure maths. Only `torch` imports torch, when it is used.
+"""Learning-rate schedules: pure maths. Only `scheduler=torch` imports torch, when it is used.
 
-But for `build`, these names are the `_target_`s in stored configs, so they never change.
+Except `build`, these names are the `_target_`s in stored configs, so they never change.
 """
 
 from runner.schedules import curves
@@ -9,8 +9,7 @@ from runner.schedules.library import build
 from runner.schedules.piecewise_constant import Piecewise as piecewise
 from runner.schedules.reduce_on_plateau import Plateau as plateau
 from runner.schedules.sequential import Phases as sequence
-from runner.schedules.torch_scheduler import Adafactor as adafactor
 from runner.schedules.torch_scheduler import Torch as torch
 
-__all__ = ["adafactor", "build", "piecewise", "plateau", "sequence", "torch"]
+__all__ = ["build", "piecewise", "plateau", "sequence", "torch"]
 __all__ += curves.__all__

@@ -9,18 +9,18 @@ from typing import Any
 from runner.base.errors import ConfigError, show
 from runner.schedules.curves import linear
 from runner.schedules.piecewise_constant import Piece
-from runner.schedules.schedule import Draw, Schedule, SharedKeys, user_shape
+from runner.schedules.schedule import MakeShape, Schedule, SharedKeys, user_shape
 from runner.schedules.sequential import Phase
 from runner.schedules.shape import LengthError
 from runner.schedules.timeline import Timeline
 from runner.schedules.units import Duration, PositiveDurationKey, RateKey
 from runner.schema import targets
-from runner.schema.builtin_options import by_name
+from runner.schema.builtin_options import expand_name
 from runner.schema.keys import keys_of, read_keys, read_value
 from runner.schema.parts import Part, read_part
 
-# The shared keys that these shapes can honour. The others honour all five.
-_HONOURED = {"adafactor": (), "sequence": ("length",), "torch": ("length", "interval")}
+# The shared keys that these schedules support. The others support all five.
+_SUPPORTED_KEYS = {"adafactor": (), "sequence": ("length",), "torch": ("length", "interval")}
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class SchedulerConfig:
     def bind(self, lr: float, scale: float, timeline: Timeline, offset: int = 0) -> Schedule:
         if self.kind == "piecewise":
             lr = max(piece.rate for piece in self.part.keys["spec"])
-        with self._located():
+        with self._naming_own_section():
             return Schedule(
-                self._draw(),
+                self._make_shape(),
                 self.shared,
                 peak=lr,
                 total_steps=timeline.total_steps,
@@ -75,14 +75,14 @@ class SchedulerConfig:
         if max_steps and not counts_epochs(self.keys):
             scheduler.bind(lr, 1, replace(timeline, max_steps=max_steps))
 
-    def _draw(self) -> Draw:
+    def _make_shape(self) -> MakeShape:
         if self.part.built_in:
             return partial(self.part.built_in, **self.part.keys)
         return user_shape(targets.function(self.part, arguments=1), self.part.target)
 
     @contextmanager
-    def _located(self) -> Iterator[None]:
-        """Shapes speak of `scheduler.warmup`, wherever in the config they stand."""
+    def _naming_own_section(self) -> Iterator[None]:
+        """Errors say `scheduler.warmup`. For a group's or a phase's schedule, put in its path."""
         try:
             yield
         except ConfigError as error:
@@ -96,12 +96,12 @@ def read_scheduler(path: str, values: Any) -> SchedulerConfig:
     part = read_part(path, values, shared=names, group="scheduler")
     given = {name: values[name] for name in names if name in values}
     shared = SharedKeys(**read_keys(SharedKeys, given, f"{path}."))
-    honoured = _HONOURED.get(part.kind or "", names)
+    supported = _SUPPORTED_KEYS.get(part.kind or "", names)
     for name, value in vars(shared).items():
-        idle = value == getattr(SharedKeys, name) or getattr(value, "amount", None) == 0
-        if name not in honoured and not idle:
+        unset = value == getattr(SharedKeys, name) or getattr(value, "amount", None) == 0
+        if name not in supported and not unset:
             raise ConfigError(
-                f"{path}.{name}={value} cannot be honoured by scheduler={part.name}.",
+                f"{path}.{name}={value} is not supported by scheduler={part.name}.",
                 "Give it to a phase." if part.name == "sequence" else "Remove it.",
             )
     if part.kind == "sequence":
@@ -118,11 +118,11 @@ def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
         missing = "length" if "name" in values else "name"
         raise ConfigError(f"{path} has no {missing}.", "Write it like {name:cosine,length:20%}.")
     own = {key: value for key, value in values.items() if key not in ("length", "peak")}
-    if own["name"] in tuple(_HONOURED) or "_target_" in own:
+    if own["name"] in tuple(_SUPPORTED_KEYS) or "_target_" in own:
         raise ConfigError(
             f"{path}={show(values)} cannot be a phase.", "Name a built-in curve, such as cosine."
         )
-    scheduler = read_scheduler(path, by_name("scheduler", path, own))
+    scheduler = read_scheduler(path, expand_name("scheduler", path, own))
     length = values.get("length")
 
     return Phase(

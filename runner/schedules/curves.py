@@ -1,4 +1,4 @@
-"""The built-in shapes without memory. Each returns the rate after warmup as a function of t.
+"""The built-in schedules without state. Each returns the rate after warmup as a function of t.
 
 P is the peak, m the floor (`min_lr`), W the warmup, T the length and p = (t − W) / (T − W).
 """
@@ -13,14 +13,14 @@ from runner.schema.keys import BelowOne, Count, Flag, ListOf, Positive, UpToOne
 
 # Each is a `_target_` in conf/scheduler/, as `runner.schedules.NAME`.
 __all__ = ["constant", "cosine", "cosine_with_restarts", "exponential", "inverse_sqrt", "linear"]
-__all__ += ["multistep", "one_cycle", "polynomial", "wsd"]
+__all__ += ["adafactor", "multistep", "one_cycle", "polynomial", "wsd"]
 
-FALLS: dict[str, Curve] = {
+DECAYS: dict[str, Curve] = {
     "linear": lambda p: 1 - p,
     "cos": lambda p: (1 + math.cos(math.pi * p)) / 2,
     "1-sqrt": lambda p: 1 - math.sqrt(p),
 }
-Fall = Literal["linear", "cos", "1-sqrt"]
+Decay = Literal["linear", "cos", "1-sqrt"]
 
 _LAST_FIFTH = duration("20%")
 _HALF_AND_THREE_QUARTERS = (duration("50%"), duration("75%"))
@@ -33,12 +33,12 @@ def constant(params: ScheduleParams) -> RateAt:
 
 def linear(params: ScheduleParams) -> RateAt:
     """m + (P − m)(1 − p)."""
-    return params.along(FALLS["linear"])
+    return params.along(DECAYS["linear"])
 
 
 def cosine(params: ScheduleParams) -> RateAt:
     """m + (P − m)(1 + cos πp) / 2."""
-    return params.along(FALLS["cos"])
+    return params.along(DECAYS["cos"])
 
 
 def polynomial(params: ScheduleParams, power: Positive = 2) -> RateAt:
@@ -78,17 +78,17 @@ def cosine_with_restarts(
         # In integers, or rounding could put a restart one update late.
         cycle, part = divmod(number * (t - params.warmup), updates)
         top = max(params.floor, params.peak * peak_decay**cycle)
-        return min(top, params.floor + (top - params.floor) * FALLS["cos"](part / updates))
+        return min(top, params.floor + (top - params.floor) * DECAYS["cos"](part / updates))
 
     return rate_at
 
 
 def wsd(
-    params: ScheduleParams, decay: DurationKey = _LAST_FIFTH, annealing_func: Fall = "1-sqrt"
+    params: ScheduleParams, decay: DurationKey = _LAST_FIFTH, annealing_func: Decay = "1-sqrt"
 ) -> RateAt:
     """Warmup, stable, decay: P, then a fall to m over the last `decay`."""
-    params.require_room(decay=decay)
-    updates, fall = params.steps(decay), FALLS[annealing_func]
+    params.require_fits(decay=decay)
+    updates, fall = params.steps(decay), DECAYS[annealing_func]
     start = params.length - updates
 
     def rate_at(t: int) -> float:
@@ -105,8 +105,8 @@ class OneCycle(Shape):
     def __init__(
         self,
         params: ScheduleParams,
-        warmup_func: Fall = "cos",
-        annealing_func: Fall = "cos",
+        warmup_func: Decay = "cos",
+        annealing_func: Decay = "cos",
         warmup_exp: Positive = 1,
         annealing_exp: Positive = 1,
         cycle_momentum: Flag = False,
@@ -114,8 +114,8 @@ class OneCycle(Shape):
         max_momentum: BelowOne = 0.95,
     ) -> None:
         self._params = params
-        self._rise: Curve = lambda x: math.pow(FALLS[warmup_func](1 - x), warmup_exp)
-        self._fall: Curve = lambda p: math.pow(FALLS[annealing_func](p), annealing_exp)
+        self._rise: Curve = lambda x: math.pow(DECAYS[warmup_func](1 - x), warmup_exp)
+        self._fall: Curve = lambda p: math.pow(DECAYS[annealing_func](p), annealing_exp)
         self._momenta = (max_momentum, base_momentum) if cycle_momentum else None
 
     def __call__(self, t: int) -> float:
@@ -160,4 +160,13 @@ class Multistep(Shape):
         return max(self._params.floor, self._params.peak * self._gamma**cuts)
 
 
-multistep, one_cycle = Multistep, OneCycle
+class Adafactor(Shape):
+    """No curve: the optimizer's relative step sets the rate."""
+
+    left_to_optimizer = True
+
+    def __init__(self, params: ScheduleParams) -> None:
+        super().__init__(lambda t: math.nan)
+
+
+adafactor, multistep, one_cycle = Adafactor, Multistep, OneCycle

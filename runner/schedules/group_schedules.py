@@ -16,7 +16,7 @@ class GroupRate(NamedTuple):
     momentum: float | None = None
 
 
-# Of one update, by parameter group.
+# The rates of one update, by parameter group.
 Rates = Mapping[str, GroupRate]
 
 
@@ -27,7 +27,7 @@ class Schedules:
         self._groups = {MAIN: (main, 1.0), **groups}
         self.all = list({id(s): s for s, _ in self._groups.values()}.values())
         self.monitors = sorted({name for s in self.all for name in s.shape.monitors})
-        # A schedule's whole memory is what it has seen, so a checkpoint holds that.
+        # A schedule's state follows from the evaluations that it saw, so a checkpoint holds those.
         self.seen: list[tuple[int, dict[str, float]]] = []
 
     @property

@@ -1,4 +1,4 @@
-"""A schedule by its name, for someone else's loop."""
+"""`runner.schedules.build`: a schedule for use in your own training loop."""
 
 import warnings
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Built:
         self, name: str, total: int, peak: float | None, per_epoch: int | None, keys: dict[str, Any]
     ) -> None:
         self._given = name, total, peak, per_epoch, keys
-        self._schedule = _bound(name, total, 1 if peak is None else peak, per_epoch, keys)
+        self._schedule = _schedule_of(name, total, 1 if peak is None else peak, per_epoch, keys)
 
     def __call__(self, t: int) -> float:
         if t < 0:
@@ -47,12 +47,12 @@ class Built:
         return Built, self._given
 
     def under(self, lr: float) -> Schedule:
-        """For Scheduler, which also needs the peak, the momentum and plateau's memory."""
+        """The schedule under an optimizer with this rate, for `runner.optim.Scheduler`."""
         name, total, peak, per_epoch, keys = self._given
-        return _bound(name, total, lr, per_epoch, keys) if peak is None else self._schedule
+        return _schedule_of(name, total, lr, per_epoch, keys) if peak is None else self._schedule
 
 
-def _bound(
+def _schedule_of(
     name: str, total_steps: int, peak: float, steps_per_epoch: int | None, keys: dict[str, Any]
 ) -> Schedule:
     scheduler = read_scheduler("scheduler", option_values("scheduler", name, "name") | keys)

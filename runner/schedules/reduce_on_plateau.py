@@ -1,4 +1,4 @@
-"""The shape with memory: cut the rate when a metric stops improving."""
+"""`scheduler=plateau`: cut the rate when a metric stops improving."""
 
 import math
 from bisect import bisect_right
@@ -15,7 +15,7 @@ from runner.schema.keys import Natural, NonNegative, Positive, Text
 
 
 @dataclass
-class _Memory:
+class _State:
     best: float | None = None
     bad_evaluations: int = 0
     cooldown_left: int = 0
@@ -48,27 +48,27 @@ class Plateau(Shape):
         self._params, self._factor, self._cooldown = params, factor, cooldown
         self._sign = 1 if mode == "min" else -1
         self._threshold, self._relative = threshold, threshold_mode == "rel"
-        self._memory = _Memory()
+        self._state = _State()
 
     def __call__(self, t: int) -> float:
-        cuts = bisect_right(self._memory.cuts, t)
+        cuts = bisect_right(self._state.cuts, t)
         return max(self._params.floor, self._params.peak * self._factor**cuts)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
-        memory, value = self._memory, metrics[self.monitors[0]]
+        state, value = self._state, metrics[self.monitors[0]]
         if self._improves(value):
-            memory.best, memory.bad_evaluations = value, 0
+            state.best, state.bad_evaluations = value, 0
         elif self._params.warmup < step < self._params.length:
-            memory.bad_evaluations += 1
-        if memory.cooldown_left:
-            memory.cooldown_left -= 1
-            memory.bad_evaluations = 0
-        if memory.bad_evaluations > self.patience:
-            memory.cuts.append(step)
-            memory.cooldown_left, memory.bad_evaluations = self._cooldown, 0
+            state.bad_evaluations += 1
+        if state.cooldown_left:
+            state.cooldown_left -= 1
+            state.bad_evaluations = 0
+        if state.bad_evaluations > self.patience:
+            state.cuts.append(step)
+            state.cooldown_left, state.bad_evaluations = self._cooldown, 0
 
     def _improves(self, value: float) -> bool:
-        best = self._memory.best
+        best = self._state.best
         if best is None:
             return math.isfinite(value)
         # Of |best|: torch's best·(1 − threshold) counts a flat negative metric as improving.

@@ -1,4 +1,4 @@
-"""A schedule: a shape, with the five keys that every shape shares around it."""
+"""A schedule: a curve, plus the warmup, floor, length and interval that every curve shares."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from runner.base.errors import ConfigError
 from runner.schedules.shape import Curve, RateAt, ScheduleParams, Shape
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
 
-Draw = Callable[[ScheduleParams], RateAt]
+MakeShape = Callable[[ScheduleParams], RateAt]
 
 _NO_STEPS, _WHOLE_RUN, _ZERO = duration(0), duration("100%"), rate(0)
 
@@ -27,7 +27,7 @@ class Schedule:
 
     def __init__(
         self,
-        draw: Draw,
+        make_shape: MakeShape,
         keys: SharedKeys,
         *,
         peak: float,
@@ -52,9 +52,9 @@ class Schedule:
             steps_per_epoch=steps_per_epoch,
             by_epoch=keys.interval == "epoch",
         )
-        self.params.require_room()
-        drawn = draw(self.params)
-        self.shape = drawn if isinstance(drawn, Shape) else Shape(drawn)
+        self.params.require_fits()
+        shape = make_shape(self.params)
+        self.shape = shape if isinstance(shape, Shape) else Shape(shape)
         self._start, self._scale, self._offset = keys.start_lr.value(peak), scale, offset
         self.peak = peak * scale
         # The number of updates that the run makes.
@@ -63,7 +63,7 @@ class Schedule:
     def __call__(self, t: int) -> float:
         params = self.params
         if t >= params.warmup:
-            return self._scale * self.shape(self._held(t))
+            return self._scale * self.shape(self._clamped_step(t))
         # start + (r − start)·t/W, where r is the peak, or a staircase's own rate at t.
         goal = self.shape(t) if self.shape.staircase else params.peak
         return self._scale * (
@@ -72,9 +72,9 @@ class Schedule:
 
     def momentum(self, t: int) -> float | None:
         """None leaves the optimizer's own."""
-        return self.shape.momentum(t if t < self.params.warmup else self._held(t))
+        return self.shape.momentum(t if t < self.params.warmup else self._clamped_step(t))
 
-    def _held(self, t: int) -> int:
+    def _clamped_step(self, t: int) -> int:
         params = self.params
         if t >= params.length:
             return params.length
@@ -91,7 +91,7 @@ class Schedule:
         self.shape.observe(step, metrics)
 
 
-def user_shape(curve: Curve, target: str) -> Draw:
+def user_shape(curve: Curve, target: str) -> MakeShape:
     """The shape of a user's function from p in [0, 1] to a factor in [0, 1]."""
 
     def checked(progress: float) -> float:

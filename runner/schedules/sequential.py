@@ -1,4 +1,4 @@
-"""Schedules one after another."""
+"""`scheduler=sequence`: schedules one after another."""
 
 import math
 from bisect import bisect_right
@@ -21,7 +21,7 @@ class Phase:
     # None for a last phase that takes what is left.
     length: Duration | None
     peak: Rate
-    # From the peak, the length, the updates in an epoch and the updates before this phase.
+    # Makes the schedule from the peak, the length, the updates per epoch and the updates before it.
     bind: Callable[[float, int, int, int], Schedule]
     # Every key of the phase's schedule, and the text that it was given as.
     keys: Mapping[str, Any]

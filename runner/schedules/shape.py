@@ -1,4 +1,4 @@
-"""The frame that a schedule's shape is drawn in: its peak, floor, warmup and length."""
+"""The base class of a schedule's curve, and its parameters: peak, floor, warmup and length."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,12 +19,13 @@ class LengthError(ConfigError):
 
 
 class Shape:
-    """The rate after warmup. A subclass has more to say than a plain function of t can."""
+    """The rate after warmup. Subclass it where a plain function of t is not enough."""
 
     # Warmup leads up to the shape's own rate at each t, rather than to the peak.
     staircase = False
     # Each change of rate gets a line in the terminal.
     announced = False
+    # The optimizer chooses the rate, as Adafactor does.
     left_to_optimizer = False
     # The metrics that it watches.
     monitors: tuple[str, ...] = ()
@@ -77,7 +78,7 @@ class ScheduleParams:
         """Follow a curve of p from the end of the warmup to the end of the schedule."""
         return lambda t: self.rescale(curve(self.progress(t)))
 
-    def require_room(self, **others: Duration) -> None:
+    def require_fits(self, **others: Duration) -> None:
         """Refuse a warmup that, with the other phases, is longer than the schedule."""
         phases = {"warmup": self.warmup_as_given, **others}
         named = " plus ".join(f"scheduler.{key}={value}" for key, value in phases.items())

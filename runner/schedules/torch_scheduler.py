@@ -1,4 +1,4 @@
-"""Rates that others choose: Adafactor, or one of torch's schedulers."""
+"""`scheduler=torch`: the rates of a class from `torch.optim.lr_scheduler`."""
 
 import inspect
 import math
@@ -20,17 +20,8 @@ _UNSET = 0.123456789
 _STEPS_TRIED = 20_000
 
 
-class Adafactor(Shape):
-    """No curve: the optimizer's relative step sets the rate."""
-
-    left_to_optimizer = True
-
-    def __init__(self, params: ScheduleParams) -> None:
-        super().__init__(lambda t: math.nan)
-
-
 class Torch(Shape):
-    """Reads the rates off a torch scheduler that drives an optimizer with nothing in it."""
+    """Reads the rates off a torch scheduler that drives a dummy optimizer."""
 
     def __init__(
         self,
@@ -44,7 +35,7 @@ class Torch(Shape):
         self._params, self._name, self._kind = params, name, _find(name)
         self._unit = params.steps_per_epoch if params.by_epoch else 1
         self._length = -(-params.length // self._unit)
-        self._arguments = self._filled(dict(args or {}))
+        self._arguments = self._with_defaults(dict(args or {}))
         if inspect.isclass(self._kind) and issubclass(self._kind, ReduceLROnPlateau):
             self.monitors = (monitor,)
             self._arguments.setdefault("mode", direction(monitor) or "min")
@@ -76,7 +67,7 @@ class Torch(Shape):
         if wanted < self._position:
             self._rewind()
         while self._position < wanted:
-            with warnings.catch_warnings(), self._blaming_arguments():
+            with warnings.catch_warnings(), self._as_config_error():
                 warnings.filterwarnings("ignore", ".*before `optimizer.step")
                 self._scheduler.step()
             self._position += 1
@@ -91,12 +82,12 @@ class Torch(Shape):
         import torch
 
         optimizer = torch.optim.SGD([torch.zeros(1)], self._params.peak, momentum=_UNSET)
-        with self._blaming_arguments():
+        with self._as_config_error():
             self._scheduler = self._kind(optimizer, **self._arguments)
         self._group, self._position = optimizer.param_groups[0], 0
 
     @contextmanager
-    def _blaming_arguments(self) -> Iterator[None]:
+    def _as_config_error(self) -> Iterator[None]:
         try:
             yield
         except (TypeError, ValueError, ArithmeticError) as error:
@@ -108,7 +99,7 @@ class Torch(Shape):
                 "Correct scheduler.args.",
             ) from None
 
-    def _filled(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _with_defaults(self, given: dict[str, Any]) -> dict[str, Any]:
         for key, value in given.items():
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, str) and re.fullmatch(r"[\d.]+ *(%|ep\w*)", item):

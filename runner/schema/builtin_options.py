@@ -1,4 +1,4 @@
-"""The built-in options, for the places where a config names one inside another."""
+"""The options in conf/, for a config that names one inside another, as a phase does."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -26,14 +26,14 @@ def option_values(group: str, name: str, key: str) -> dict[str, Any]:
     return {k: v for k, v in values.items() if v != "???" and "${" not in str(v)}
 
 
-def formula_of(group: str, name: str, key: str) -> str | None:
+def interpolation_of(group: str, name: str, key: str) -> str | None:
     """The `${...}` that an option has for this key, which `option_values` leaves out."""
     value = str(_options(group).get(name, {}).get(key))
     return value if "${" in value else None
 
 
-def by_name(group: str, path: str, values: Any) -> Any:
-    """`cosine` or `{name: cosine, warmup: 0}` as the section that `group=cosine` would give."""
+def expand_name(group: str, path: str, values: Any) -> Any:
+    """`cosine` or `{name: cosine, warmup: 0}` as the section that `group=cosine` gives."""
     if isinstance(values, str):
         return option_values(group, values, path)
     if isinstance(values, Mapping) and "name" in values and "_target_" not in values:

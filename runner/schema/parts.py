@@ -17,7 +17,7 @@ _MODULES = {
     "optimizer": "runner.optim",
     "scheduler": "runner.schedules",
 }
-# Keys that mean the same to us whoever wrote the target.
+# Keys that the runner itself reads, so they are checked for a user's target too.
 _COMMON: dict[str, dict[str, Any]] = {
     "model": {"input_shape": ListOf[Count], "num_classes": Count},
     "optimizer": {"lr": NonNegative},

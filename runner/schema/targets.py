@@ -53,7 +53,7 @@ def _module(name: str) -> ModuleType | None:
 
 
 def parameters(part: Part) -> Mapping[str, inspect.Parameter] | None:
-    """The target's parameters, where Python can tell."""
+    """The target's parameters, or None if it has no signature."""
     target = locate(part)
     try:
         return inspect.signature(target).parameters
@@ -61,7 +61,7 @@ def parameters(part: Part) -> Mapping[str, inspect.Parameter] | None:
         return None
 
 
-def lacking(part: Part, supplied: Collection[str] = ()) -> list[str]:
+def missing_arguments(part: Part, supplied: Collection[str] = ()) -> list[str]:
     """The required parameters that the config gives no value. Refuses keys that fit none."""
     if part.built_in or (found := parameters(part)) is None:
         return []
@@ -80,7 +80,7 @@ def lacking(part: Part, supplied: Collection[str] = ()) -> list[str]:
 
 def check(part: Part, supplied: Collection[str] = (), positional: int = 0) -> None:
     """Refuse a target that cannot be called with its keys and with what the runner passes."""
-    for name in lacking(part, supplied)[positional:]:
+    for name in missing_arguments(part, supplied)[positional:]:
         if name == "optimizer" and part.path.endswith("scheduler"):
             raise ConfigError(
                 f"{part} takes an optimizer, as a torch scheduler does.",
@@ -102,8 +102,8 @@ def bind(part: Part, **supplied: Any) -> Callable[..., Any]:
 
 
 def function(part: Part, arguments: int) -> Any:
-    """A function of so many arguments: the one that the target returns, or the target itself."""
-    if len(lacking(part)) == arguments and not inspect.isclass(locate(part)):
+    """A function that takes this many arguments: the target itself, or the one that it returns."""
+    if len(missing_arguments(part)) == arguments and not inspect.isclass(locate(part)):
         return bind(part)
     check(part)
     if not callable(result := bind(part)()):
@@ -123,7 +123,7 @@ def _nested(path: str, value: Any) -> Any:
         return {key: _nested(f"{path}.{key}", item) for key, item in value.items()}
     part = Part(path, str(value["_target_"]), value)
     if value.get("_partial_"):
-        lacking(part)
+        missing_arguments(part)
         return bind(part)
     check(part)
     return bind(part)()

@@ -7,7 +7,7 @@ import yaml
 from runner.base.errors import ConfigError
 
 # OmegaConf takes a dozen of Python's 1,000 frames for each level.
-DEEPEST = 32
+MAX_DEPTH = 32
 
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -36,14 +36,14 @@ def require_within_limits(text: str, source: Path, most: int) -> None:
         elif isinstance(event, yaml.ScalarEvent):
             anchors[event.anchor], count = (1, 0), count + 1
         above[-1] = (*above[-1][:2], max(level, above[-1][2]))
-        if level > DEEPEST:
+        if level > MAX_DEPTH:
             raise too_deep(str(source))
         if count > most:
             raise too_large(f"{source}, with its aliases filled in,", most)
 
 
 def too_deep(what: str) -> ConfigError:
-    return ConfigError(f"{what} nests more than {DEEPEST} levels deep.", "Flatten it.")
+    return ConfigError(f"{what} nests more than {MAX_DEPTH} levels deep.", "Flatten it.")
 
 
 def too_large(what: str, most: int) -> ConfigError:

@@ -12,7 +12,7 @@ from torch import Tensor
 from runner.base.errors import ConfigError, first_line
 from runner.base.metrics import Totals
 from runner.config.job import Job
-from runner.config.metrics import OF_NUMBERS, TOP
+from runner.config.metrics import REGRESSION_METRICS, TOP_K
 from runner.schema import targets as parts
 from runner.schema.parts import Part
 from runner.tasks import IGNORED_TARGET, regression
@@ -69,7 +69,7 @@ class EvalMetrics:
 
 
 def _adds_up(name: str) -> bool:
-    return name == "perplexity" or bool(TOP.fullmatch(name))
+    return name == "perplexity" or bool(TOP_K.fullmatch(name))
 
 
 def _as_rows(predictions: Any, targets: Any, job: Job) -> tuple[Tensor, Tensor]:
@@ -144,7 +144,7 @@ class _WholeSplit:
     def by_name(self, name: str) -> float:
         from torchmetrics import functional as f
 
-        if name in OF_NUMBERS:
+        if name in REGRESSION_METRICS:
             return self._of_numbers(name)
         guesses, truth, kind = self._guesses, self._targets, self._kind
         if truth.min() < 0 or (kind["task"] != "multiclass" and truth.max() > 1):

@@ -9,7 +9,12 @@ import torch
 from runner.base.errors import ConfigError
 from runner.base.seeding import reseed
 from runner.config.job import Job
-from runner.config.metrics import OF_CLASSES, OF_LABELS, OF_NUMBERS, TOP
+from runner.config.metrics import (
+    CLASSIFICATION_METRICS,
+    MULTILABEL_METRICS,
+    REGRESSION_METRICS,
+    TOP_K,
+)
 from runner.data.labels import targets_in
 from runner.data.splits import Data, Split
 from runner.schedules.config import counts_epochs
@@ -17,9 +22,9 @@ from runner.tasks import classification, multilabel, regression
 from runner.training.build_parts import class_counts
 
 _SUITED: dict[Any, tuple[str, ...]] = {
-    classification: OF_CLASSES,
-    multilabel: OF_LABELS,
-    regression: OF_NUMBERS,
+    classification: CLASSIFICATION_METRICS,
+    multilabel: MULTILABEL_METRICS,
+    regression: REGRESSION_METRICS,
 }
 _SAMPLED = 64
 
@@ -84,7 +89,7 @@ def _check_metrics(job: Job, data: Data) -> None:
     named = [name for name, part in job.metrics.items() if not part]
     suited = _SUITED.get(job.task.built_in)
     for name in named:
-        if suited and ("top5" if TOP.fullmatch(name) else name) not in suited:
+        if suited and ("top5" if TOP_K.fullmatch(name) else name) not in suited:
             raise ConfigError(
                 f"metrics holds {name}, which is not a metric of {job.task}.",
                 f"Use: {', '.join(suited)}.",

@@ -53,9 +53,9 @@ def _check_targets(job: Job) -> None:
     """Find what can be found without calling any of them."""
     targets.check(job.data)
     targets.check(job.model, supplied=FROM_DATA)
-    targets.lacking(job.task)
+    targets.missing_arguments(job.task)
     for part in filter(None, job.metrics.values()):
-        if "y_true" in targets.lacking(part):
+        if "y_true" in targets.missing_arguments(part):
             raise ConfigError(
                 f"metrics holds {part.target}, which takes the truth first.",
                 "Use one of our names, torchmetrics', or a function of (predictions, targets).",

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchmarks.measure import report
-from benchmarks.work import Pair, Work, accuracy_of, adamw, loss_of
+from benchmarks.workload import Pair, Workload, accuracy_of, adamw, loss_of
 
 
 @torch.no_grad()
@@ -23,7 +23,7 @@ def evaluate(network: nn.Module, pair: Pair, batch_size: int) -> tuple[float, fl
     return loss / len(pair[1]), accuracy / len(pair[1])
 
 
-def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
+def train(work: Workload, scheduler: str, lr: float, seed: int) -> None:
     network, rate, (x, y) = work.network(seed), work.rates(scheduler, lr), work.splits["train"]
     optimizer, eval_every = adamw(network, lr), work.eval_every
     epochs = (work.order(seed, epoch).split(work.batch_size) for epoch in itertools.count())
@@ -41,7 +41,7 @@ def train(work: Work, scheduler: str, lr: float, seed: int) -> None:
 
 if __name__ == "__main__":
     keys = dict(word.split("=", 1) for word in sys.argv[1:])
-    work = Work(keys["model"], int(keys["steps"]), keys.get("text", ""))
+    work = Workload(keys["model"], int(keys["steps"]), keys.get("text", ""))
     grid = (keys[name].split(",") for name in ("scheduler", "lr", "seed"))
     for scheduler, lr, seed in itertools.product(*grid):
         train(work, scheduler, float(lr), int(seed))

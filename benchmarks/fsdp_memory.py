@@ -16,10 +16,10 @@ from benchmarks.measure import measure, table
 _WORK = "data=text data.path=text.txt data.context=16 model=gpt model.width=1024 model.layers=8"
 _WORK += " trainer.max_steps=4 trainer.eval_every=4 trainer.max_eval_batches=1 logger=none"
 _WORK += " trainer.val_fraction=0.01 trainer.test_fraction=0 trainer.keep_checkpoints=[2]"
-_WORK += " callbacks.weigh._target_=benchmarks.sharding.Weigh"
+_WORK += " callbacks.memory._target_=benchmarks.fsdp_memory.RecordMemory"
 
 
-class Weigh:
+class RecordMemory:
     """Writes down the bytes of the weights, gradients and optimizer state that are here, and at
     exit the process's peak."""
 
@@ -51,7 +51,8 @@ def compare(folder: Path) -> None:
     rows, whole = [], 0
     for name, processes in (("one process", 1), ("ddp", 2), ("fsdp", 2)):
         words = [*_WORK.split(), f"trainer.batch_size={4 // processes}"]
-        words += [f"trainer.parallel={name}"] * (processes > 1)
+        if processes > 1:
+            words.append(f"trainer.parallel={name}")
         found = []
         for more in (
             ["hydra.run.dir=a"],

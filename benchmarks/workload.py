@@ -19,7 +19,7 @@ Pair = tuple[Tensor, Tensor]
 
 
 @dataclass
-class Work:
+class Workload:
     model: str
     steps: int
     # The text that gpt learns; the others learn MNIST-1D.
@@ -65,9 +65,9 @@ class Work:
 
 
 class Shuffled(Sampler[int]):
-    """`Work.order` for a DataLoader."""
+    """`Workload.order` for a DataLoader."""
 
-    def __init__(self, work: Work, seed: int) -> None:
+    def __init__(self, work: Workload, seed: int) -> None:
         self._work, self._seed, self._epoch = work, seed, 0
 
     def set_epoch(self, epoch: int) -> None:

@@ -49,7 +49,7 @@ def steps(folder: Path) -> None:
     _growth("steps in a run", {f"{n:,}": _runner(f"{words}{n}", folder) for n in (10**4, 10**5)})
 
 
-def comparing(folder: Path) -> None:
+def compare_many(folder: Path) -> None:
     """Real runs, copied under new seeds."""
     _runner(f"{_SWEEP} lr_scale=1,2 logger=none hydra.sweep.dir=real", folder)
     for number in range(1000):
@@ -117,4 +117,4 @@ def stream(folder: Path) -> None:
     _growth("a stream", sizes)
 
 
-CASES = {"runs": runs, "steps": steps, "compare": comparing, "data": data, "stream": stream}
+CASES = {"runs": runs, "steps": steps, "compare": compare_many, "data": data, "stream": stream}

@@ -1,4 +1,4 @@
-"""What runner adds to other people's scripts and tables."""
+"""The time that a study adds to a user's script, and that `compare` takes on a large table."""
 
 import json
 import subprocess

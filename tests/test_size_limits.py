@@ -1,6 +1,6 @@
 """Input past a limit is refused, and a large sweep does no needless work."""
 
-import resource
+import json
 from pathlib import Path
 
 import pytest
@@ -36,39 +36,38 @@ TOO_MANY = {
 }
 
 
-def capped(*words):
-    """In a process of its own, since a failure would take all memory."""
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (4 * 2**30,) * 2)
-        resource.setrlimit(resource.RLIMIT_CPU, (60,) * 2)
-
-    return launch(*words, preexec_fn=cap)
+def option(text, name="big"):
+    Path("conf/model").mkdir(parents=True, exist_ok=True)
+    Path(f"conf/model/{name}.yaml").write_text(f"_target_: parts.anything\n{text}")
+    return f"model={name}"
 
 
-def option(text):
-    Path("conf/model").mkdir(parents=True)
-    Path("conf/model/big.yaml").write_text(f"_target_: parts.anything\n{text}")
-    return "model=big"
+EACH_COMMAND = """
+import io, json, resource, sys
+from runner.cli import main
+
+resource.setrlimit(resource.RLIMIT_AS, (4 * 2**30,) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (60,) * 2)
+results = []
+for words in json.loads(sys.argv[1]):
+    sys.stderr = io.StringIO()
+    results.append([main(words), sys.stderr.getvalue()])
+print(json.dumps(results))
+"""
 
 
-@pytest.mark.parametrize("name", TOO_MUCH)
-def test_yaml_past_a_limit_is_refused(name):
-    text, message = TOO_MUCH[name]
-    result = capped(option(text))
-    assert (result.status, message in result.err) == (2, True), result.err[-500:]
-
-
-@pytest.mark.parametrize("words", TOO_MANY, ids=lambda words: words[:40])
-def test_a_sweep_past_a_limit_is_refused(words):
-    result = capped("-m", *words.split())
-    assert (result.status, TOO_MANY[words] in result.err) == (2, True), result.err[-500:]
-
-
-def test_a_stored_config_past_a_limit_is_skipped(train):
-    run = train()
-    (run.folder / "config.yaml").write_text(ALIASES)
-    assert "larger than 100,000 values" in capped("compare", run.folder).err
+def test_input_past_a_limit_is_refused(train):
+    """In a process of its own with capped memory and time, which a failure would use up."""
+    cases = [([option(text, f"m{n}")], error) for n, (text, error) in enumerate(TOO_MUCH.values())]
+    cases += [(["-m", *words.split()], error) for words, error in TOO_MANY.items()]
+    stored = train().folder
+    (stored / "config.yaml").write_text(ALIASES)
+    cases.append((["compare", str(stored)], "larger than 100,000 values"))
+    Path("each_command.py").write_text(EACH_COMMAND)
+    done = launch(json.dumps([words for words, _ in cases]), module="each_command")
+    results = json.loads(done.out.splitlines()[-1])
+    for (words, error), (status, printed) in zip(cases, results, strict=True):
+        assert (status, error in printed) == (2, True), (words[-1][:40], printed[-500:])
 
 
 def test_the_keys_move_the_limits(train, sweep):

@@ -1,4 +1,4 @@
-"""The shape of the code, where import-linter cannot hold it."""
+"""Hydra's private modules are what we expect, and only one file uses them."""
 
 import inspect
 import pkgutil
