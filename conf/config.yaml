@@ -26,6 +26,7 @@ trainer:
   monitor_mode: null
   select: last
   early_stopping: null
+  stop_if_dead: false
   val_fraction: 0.1
   test_fraction: 0
   eval_every: null

@@ -123,6 +123,7 @@ SAME = {
             "keep_checkpoints": [5],
             "save": "trainable",
             "num_workers": 2,
+            "stop_if_dead": True,
         }.items()
     },
     **{

@@ -34,6 +34,8 @@ _TABLE = {
     Role.FREE: (
         *("logger", "sweep", "compare", "study", "limits", "trainer.checkpoint_every"),
         *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers", "metrics"),
+        # It only spares the rest of a run that has failed.
+        "trainer.stop_if_dead",
     ),
     Role.ROUNDING: (
         *("trainer.device", "trainer.parallel", "trainer.compile", "trainer.tf32"),

@@ -95,6 +95,7 @@ class TrainerKeys:
     monitor_mode: Literal["min", "max"] | None = None
     select: Literal["last", "best"] = "last"
     early_stopping: Count | None = None
+    stop_if_dead: Flag = False
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
     eval_every: PositiveDurationKey | None = None

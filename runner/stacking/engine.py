@@ -77,6 +77,7 @@ class StackedEngine:
         clips = [member.trainer.clip_grad_norm for member in members]
         limits = stack.rows.new_tensor([clip or torch.inf for clip in clips])
         self._clip = limits if any(clips) else None
+        self._counts_nonzero = any(member.trainer.stop_if_dead for member in members)
         self._replays: dict[Any, tuple[Replay, list[str]]] = {}
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
@@ -91,8 +92,10 @@ class StackedEngine:
         fetched = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
         for slot, values in enumerate(map(iter, fetched)):
             for rates, names, _ in made if slot in made[0][0] else ():
-                norm, totals = next(values), Totals(next(values), {k: next(values) for k in names})
-                outcomes[slot].append(Outcome({"lr": rates[slot].lr}, totals, norm))
+                norm, nonzero, count = next(values), next(values), next(values)
+                totals = Totals(count, {name: next(values) for name in names})
+                lr = {"lr": rates[slot].lr}
+                outcomes[slot].append(Outcome(lr, totals, norm, nonzero_share=nonzero))
         # Where a block ends changes no result, so this may look at a clock.
         fitting = len(made) * _SECONDS_A_BLOCK / (time.monotonic() - clock + 1e-9)
         self.longest_block = max(1, min(int(fitting), _LONGEST_BLOCK))
@@ -103,7 +106,8 @@ class StackedEngine:
     ) -> tuple[list[str], Tensor]:
         """As training/update.py, for every row at once. `begin` is told each batch's index.
 
-        Returns the sums' names, and a row of the gradient's norm, the count and those sums.
+        Returns the sums' names, and for each run a row of numbers: the gradient's norm, its share
+        of non-zero entries, the count and the sums.
         """
         (rows, others, moments), own_batches = state, self._form != "called"
         leaves = [part.requires_grad_() for part in columns(rows, self.stack.shapes)]
@@ -131,12 +135,15 @@ class StackedEngine:
 
         gradient = torch.zeros_like(rows) if gradient is None else gradient
         norm = torch.linalg.vector_norm(gradient, dim=1)
+        if self._counts_nonzero:
+            nonzero = gradient.count_nonzero(dim=1).double() / gradient.shape[1]
+        else:
+            nonzero = torch.ones_like(totals.count)
         if self._clip is not None:
             gradient.mul_((self._clip / (norm + 1e-6)).clamp_(max=1)[:, None])
         self._optimizer.step(rows, moments, gradient, table, totals.count > 0)
-        return list(totals.sums), torch.stack(
-            [norm.double(), totals.count, *totals.sums.values()], 1
-        )
+        numbers = [norm.double(), nonzero, totals.count, *totals.sums.values()]
+        return list(totals.sums), torch.stack(numbers, 1)
 
     def _call(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
         def begin(index: int) -> None:

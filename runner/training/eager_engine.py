@@ -95,11 +95,14 @@ class EagerEngine:
 
 def _to_host(outcomes: Sequence[Outcome]) -> None:
     """Replace every tensor by its value, in one transfer."""
-    numbers = [(o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale) for o in outcomes]
+    numbers = [
+        (o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale, o.nonzero_share)
+        for o in outcomes
+    ]
     tensors = tensors_in(numbers)
     # A task may make some of its numbers on the CPU.
     device = next((tensor.device for tensor in tensors if not tensor.is_cpu), "cpu")
     moved = [tensor.to(device, torch.float64) for tensor in tensors]
     values = iter(torch.stack(moved).tolist() if moved else ())
     for o, plain in zip(outcomes, map_tensors(lambda _: next(values), numbers), strict=True):
-        o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale = plain
+        o.totals.count, o.totals.sums, o.grad_norm, o.loss_scale, o.nonzero_share = plain

@@ -33,6 +33,8 @@ class Outcome:
     totals: Totals
     grad_norm: Any = 0.0
     loss_scale: Any = 1.0
+    # The share of the gradient's entries that are not zero. Counted for trainer.stop_if_dead.
+    nonzero_share: Any = 1.0
     # By callbacks.
     logged: dict[str, float] = field(default_factory=dict)
 

@@ -15,6 +15,7 @@ from runner.tracking.recorder import Recorder
 from runner.training.callbacks import name_clash
 from runner.training.checkpoint import files
 from runner.training.checkpoint.branch import Parent
+from runner.training.dead_run import DeadRunDetector
 from runner.training.distributed.processes import Processes
 from runner.training.early_stopping import BestEvaluation
 from runner.training.engine import Engine, Outcome
@@ -39,6 +40,7 @@ class Run:
         self._epoch, self._skipped = Totals(), 0
         self._latest: Row = {}
         self._watch = BestEvaluation()
+        self._dead_run = DeadRunDetector()
 
         trainer, timeline = job.trainer, self._timeline
         self.end = schedules.main.end
@@ -94,6 +96,18 @@ class Run:
             self.add(outcome.logged)
         if not outcome.finite and not outcome.skipped:
             self._diverge("the gradient" if outcome.totals.finite else "the loss")
+        elif self.job.trainer.stop_if_dead and outcome.totals.count and not outcome.skipped:
+            self._stop_if_dead(outcome.nonzero_share)
+
+    def _stop_if_dead(self, nonzero_share: float) -> None:
+        in_warmup = any(self.step <= each.params.warmup for each in self.schedules.all)
+        loss, lr = self.row["train/cur_loss"], self.row["lr"] or 0.0
+        dead = self._dead_run.see(loss, nonzero_share, lr, in_warmup, self.end)
+        if dead and self.step < self.end:
+            self.divergence = (
+                f"the run was dead at step {self.step:,}: its loss was no better than at its "
+                "start, and most of its gradient was zero (trainer.stop_if_dead)"
+            )
 
     def add(self, values: Mapping[str, float]) -> None:
         for name in values.keys() & self.row.keys():
@@ -186,6 +200,8 @@ class Run:
         }
         if self.job.trainer.watches:
             run["watch"] = vars(self._watch)
+        if self.job.trainer.stop_if_dead:
+            run["dead_run"] = asdict(self._dead_run)
         return {"step": self.step, "run": run, "engine": engine.export(self.slot)}
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -193,6 +209,7 @@ class Run:
         run = state["run"]
         self.step, self._latest = state["step"], dict(run["latest"])
         self._epoch, self._skipped = Totals(**run["epoch"]), run["skipped"]
+        self._dead_run = DeadRunDetector(**run.get("dead_run", {}))
         self.schedules.replay(run["schedules"])
         # A branch is judged on its own evaluations.
         if self.parent:

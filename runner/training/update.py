@@ -46,6 +46,8 @@ def update(learner: Learner, step: Step) -> Outcome:
         scaler.unscale_(optimizers)  # type: ignore[arg-type]
         scaler.update()
     outcome.grad_norm = norm = parallel.norm(gradients)
+    if job.trainer.stop_if_dead:
+        outcome.nonzero_share = parallel.nonzero_share(gradients)
     if job.trainer.clip_grad_norm:
         factor = (job.trainer.clip_grad_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
@@ -56,6 +58,7 @@ def update(learner: Learner, step: Step) -> Outcome:
         optimizers.step(unless=(~norm.isfinite() | (totals.count == 0)).float())
         return outcome
     outcome.grad_norm, outcome.loss_scale = number(norm), number(outcome.loss_scale)
+    outcome.nonzero_share = number(outcome.nonzero_share)
     if outcome.finite:
         context = Context(learner.model, rates["lr"], step.number, step.epoch, outcome.logged)
         returned = learner.callbacks.before_optimize(context)

@@ -114,6 +114,11 @@ class FSDP(Strategy):
         own = super().norm(gradients)
         return own.new_tensor(math.hypot(*self.processes.all_gather(own.item())))
 
+    def nonzero_share(self, gradients: list[Tensor]) -> float:
+        own = sum(int(g.count_nonzero()) for g in gradients), sum(map(torch.numel, gradients))
+        nonzero, entries = map(sum, zip(*self.processes.all_gather(own), strict=True))
+        return float(nonzero / entries)
+
     def plain(self, weights: dict[str, Any]) -> dict[str, Any]:
         def gathered(tensor: Any) -> Any:
             whole = shards.whole(tensor)

@@ -57,9 +57,14 @@ class Strategy:
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
         """What clip_grad_norm_ computes, without its sorting by device on every update."""
-        dense = [g.coalesce().values() if g.is_sparse else g for g in gradients]
-        norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(dense)))
+        norms = torch._foreach_norm(list(map(_values, gradients)))
+        norm: Tensor = torch.linalg.vector_norm(torch.stack(norms))
         return norm
+
+    def nonzero_share(self, gradients: list[Tensor]) -> Any:
+        """The share of the gradients' entries that are not zero. It is equal on all processes."""
+        counts = torch.stack([_values(gradient).count_nonzero() for gradient in gradients])
+        return counts.sum().double() / max(1, sum(map(torch.numel, gradients)))
 
     def plain(self, weights: dict[str, Any]) -> dict[str, Any]:
         """For model.pt: whole, and on rank 0's CPU."""
@@ -83,6 +88,10 @@ class CallWrapper(nn.Module):
 
     def forward(self, work: Callable[[], T]) -> T:
         return work()
+
+
+def _values(gradient: Tensor) -> Tensor:
+    return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
 def counts(scores: Totals) -> bool:
