@@ -14,7 +14,10 @@ from pytest import approx
 from torch.utils.data import DataLoader
 
 from runner.importers import formats
+from runner.importers.external_runs import add_external_runs
 from runner.importers.find_logs import find_logs
+from runner.importers.guess_columns import ImportOptions
+from runner.store.results import Found
 
 from support import launch
 
@@ -127,6 +130,12 @@ def test_transformers(compare):
     state.write_text(state.read_text()[:200])
     assert reasons(compare("runs", *pattern)) == ["stopped at step 2 of 4"]
 
+    # The last checkpoint is saved before the evaluation at the end of the epoch.
+    keys = {"num_train_epochs": 2, "eval_strategy": "epoch", "use_cpu": True, "report_to": []}
+    args = transformers.TrainingArguments("epochs", **keys)
+    transformers.Trainer(model, args, train_dataset=data, eval_dataset=data).train()
+    assert "not final" in compare("epochs", status=2).err
+
 
 @pytest.mark.slow
 def test_tensorboard_in_several_files_with_hparams_and_pictures(compare):
@@ -137,11 +146,14 @@ def test_tensorboard_in_several_files_with_hparams_and_pictures(compare):
             with SummaryWriter(f"runs/{number}", filename_suffix=f".{part}") as writer:
                 for step in steps:
                     value = final(name, lr, seed) + 3 - step
+                    writer.add_scalar("Loss/train", 5, 100 * step)
                     writer.add_scalar("Loss/validation", value, step, new_style=bool(seed))
                     writer.add_image("picture", torch.ones(3, 4, 4), step)
                 if part:
                     writer.add_hparams({"schedule": name, "lr": lr, "seed": seed}, {"best": 0})
     assert_read_back(compare("runs"))
+    # The training loss counts batches, and the validation loss epochs.
+    assert scored_at("runs") == {None}
     result = launch("compare", "runs", python=["-X", "importtime"])
     assert (result.status, result.imported & {"tensorboard", "torch"}) == (0, {"tensorboard"})
 
@@ -156,6 +168,8 @@ def test_wandb(compare):
                 for _ in range(1 + (name == "linear")):
                     run.log({"train/loss": 5})
                 run.log({"val/loss": final(name, lr, seed) + 3 - step, "epoch": step})
+                if step < 3:
+                    run.summary["val_error"] = final(name, lr, seed) + 2 - step
     config = {"optim": {"schedule": "cosine", "lr": 1}, "seed": 0}
     run = wandb.init(mode="offline", config=config, settings={"console": "off"})
     run.log({"val/loss": 0.01}, step=3)
@@ -163,6 +177,8 @@ def test_wandb(compare):
     wandb.teardown()
     assert_read_back(result := compare("wandb"))
     assert [run["status"] for run in result.comparison["excluded"]] == ["failed"]
+    assert_read_back(compare("wandb", "--metric", "val_error"))
+    assert scored_at("wandb") == {None}
 
 
 def test_timm(compare):
@@ -245,3 +261,79 @@ def test_the_logs_inside_a_study_are_left_to_the_study():
         (folder / "metrics.csv").write_text("step,val_loss\n1,0.5\n")
     Path("all/study/study_plan.json").write_text("{}")
     assert [log.path for log in find_logs([Path("all")]).logs] == [Path("all/other")]
+
+
+def scored_at(path):
+    found = Found([Path(path).absolute()])
+    add_external_runs(found, ImportOptions())
+    return {run.scored_at for run in found.runs}
+
+
+def write_csv_logs(text):
+    for number, (name, lr, seed) in enumerate(GRID):
+        (folder := Path(f"logs/{number}")).mkdir(parents=True)
+        (folder / "hparams.yaml").write_text(yaml.dump({"sched": name, "lr": lr, "seed": seed}))
+        (folder / "metrics.csv").write_text(text.format(final(name, lr, seed)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "epoch,step,val_loss\n0,1,9\nepoch,step,train_loss,val_loss\n1,2,5,{}\n",
+        "epoch,step,train_loss,val_loss\n0,1,5,9\nval_loss,step,epoch\n{},2,1\n",
+        "\ufeffstep,val_loss\r\n\r\n1,9\r\n2,{}\r\n",
+        "Step;Val_Loss\n1;9\n2;{}\n",
+    ],
+)
+def test_a_csv_log_is_read_by_its_latest_header(compare, text):
+    write_csv_logs(text)
+    assert_read_back(compare("logs"))
+
+
+def test_a_csv_log_whose_rows_outgrow_its_header_is_not_read(compare):
+    write_csv_logs("step,val_loss\n1,9\n2,5,{}\n")
+    assert "line 3 has 3 cells under 2 names" in compare("logs", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("50,5,,\n60,,{},\n100,5,,\n", (60, 100)),
+        ("5,5,,\n9,,{},\n9,5,,\n10,,,0.1\n", None),
+    ],
+)
+def test_a_score_from_before_the_last_training_step_is_marked(rows, expected):
+    write_csv_logs("step,train_loss,val_loss,test_loss\n" + rows)
+    assert scored_at("logs") == {expected}
+
+
+@pytest.mark.parametrize(
+    ("evaluations", "eval_steps", "saved_metrics", "expected"),
+    [
+        ([(50, 1.0)], 500, False, "not final"),
+        ([(50, 1.0)], 50, False, "not final"),
+        ([(50, 1.0)], 500, True, None),
+        ([(50, 1.0), (100, 2.0)], 500, False, None),
+        ([(60, 1.2)], 60, False, (60, 100)),
+    ],
+)
+def test_a_checkpoint_that_was_saved_before_the_last_evaluation_is_not_ranked(
+    compare, evaluations, eval_steps, saved_metrics, expected
+):
+    """The real Trainer's is in `test_transformers`."""
+    for name, lr, seed in GRID:
+        (folder := Path(f"runs/{name}{lr}{seed}/checkpoint-100")).mkdir(parents=True)
+        rows = [{"step": step, "epoch": epoch, "eval_loss": 9} for step, epoch in evaluations]
+        last = {"epoch": 2.0} if saved_metrics else rows[-1]
+        last["eval_loss"] = final(name, lr, seed)
+        state = {"global_step": 100, "max_steps": 100, "epoch": 2.0, "eval_steps": eval_steps}
+        state |= {"log_history": rows, "trial_params": {"sched": name, "lr": lr, "seed": seed}}
+        (folder / "trainer_state.json").write_text(json.dumps(state))
+        if saved_metrics:
+            (folder.parent / "eval_results.json").write_text(json.dumps(last))
+    if expected == "not final":
+        assert "not final" in compare("runs", status=2).err
+        assert "not final" in compare(*Path("runs").glob("*/checkpoint-100"), status=2).err
+    else:
+        assert_read_back(compare("runs"))
+        assert scored_at("runs") == {expected}

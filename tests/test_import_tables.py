@@ -14,6 +14,10 @@ from pyarrow import parquet
 from pytest import approx
 from scipy import stats
 
+import runner
+from runner.base.metrics import direction
+from runner.importers.column_names import standard_name
+
 from support import launch
 
 HEADER = ["scheduler", "lr", "seed", "val_loss"]
@@ -178,6 +182,7 @@ def test_a_runs_name_may_hold_its_keys(compare):
         (text([["a", 1, 0, 0.7], ["b", 1, 0, 60]], [*HEADER[:3], "val_acc"]), "seems a percentage"),
         (text([["a", 1, 0, "NaN"], ["b", 1, 0, ""]]), "no names look like the metric"),
         (text([]), "holds no table"),
+        (text(ROWS[:8]) + text([r[::-1] for r in ROWS[8:]], HEADER[::-1]), "line 10"),
         (text([[f"e{n}", 1, 0, 1] for n in range(201)]), "limit is 200"),
         (text(ROWS[:1] * 100_001), "100,000 rows"),
         (text([[1] * 2001], [f"c{n}" for n in range(2001)]), "2,000 columns"),
@@ -250,3 +255,41 @@ def test_formulas_and_html_stay_text_and_torch_is_not_imported():
     with Path("out/comparison.csv").open(encoding="utf-8-sig") as file:
         row = next(csv.DictReader(file))
     assert (row["label"], row["scheduler"]) == ("'=HYPERLINK(1)",) * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "better"),
+    [
+        *[(name, "max") for name in ("neg_mean_loss", "val/neg_log_loss", "-loss", "1 - error")],
+        *[(name, "max") for name in ("neg_root_mean_squared_error", "-val_loss")],
+        *[(name, "min") for name in ("1-acc", "one_minus_auc", "neg_mean_accuracy", "dice_loss")],
+        # The first two may be losses on negative examples.
+        *[(name, None) for name in ("val/neg_loss", "neg_sampling_loss", "inv_loss", "1/loss")],
+        *[(name, None) for name in ("acc_drop", "error_reduction", "val_acc_std")],
+    ],
+)
+def test_a_negated_name_turns_the_direction_or_leaves_it_to_the_user(name, better):
+    assert direction(name) == direction(standard_name(name)) == better
+
+
+@pytest.mark.parametrize("name", ["neg_mean_loss", "-val_loss"])
+def test_a_negated_loss_is_ranked_highest_first(compare, name):
+    result = compare(text([[*row[:3], -row[3]] for row in ROWS], [*HEADER[:3], name]))
+    assert [(e["label"], e["lr"]) for e in result.entries.values()] == [
+        ("cosine", 0.01),
+        ("linear", 0.001),
+    ]
+
+
+def test_the_library_takes_the_mode(compare):
+    content = text([[*row[:3], -row[3]] for row in ROWS], [*HEADER[:3], "neg_loss"])
+    assert "compare.mode" in compare(content, status=2).err
+    (ranking,) = runner.compare("runs.csv", mode="max")["rankings"]
+    assert (ranking["entries"][0]["label"], ranking["entries"][0]["lr"]) == ("cosine", 0.01)
+
+
+@pytest.mark.parametrize("name", ["training_iteration", "iter", "last_epoch", "epochs_trained"])
+def test_trials_that_a_tuner_cut_short_are_excluded(compare, name):
+    rows = [[*row, 10, 10] for row in ROWS] + [["linear", 0.1, s, 0.01, 10, 1] for s in range(4)]
+    assert_the_clean_verdict(result := compare(text(rows, [*HEADER, "config/epoch", name])))
+    assert [run["status"] for run in result.comparison["excluded"]] == ["unfinished"] * 4

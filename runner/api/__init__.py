@@ -74,6 +74,7 @@ def run_study(
 def compare(
     *paths: str | Path,
     metric: str | None = None,
+    mode: str | None = None,
     entry: str | None = None,
     lr: str | None = None,
     seed: str | None = None,
@@ -82,14 +83,16 @@ def compare(
 ) -> dict[str, Any]:
     """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds.
 
-    The other arguments are its flags.
+    The other arguments are its flags, and `mode` is compare.mode.
     """
     from runner.api.compare_runs import compare_folders
     from runner.importers.guess_columns import ImportOptions
 
     hints = ImportOptions(metric, entry, lr, seed, pattern, decimal)
     flags = [f"--{flag}={value}" for flag, value in vars(hints).items() if value]
-    folder = compare_folders(paths, {}, None, [*map(str, paths), *flags], hints)
+    given = {"mode": mode} if mode else {}
+    flags += [f"compare.{key}={value}" for key, value in given.items()]
+    folder = compare_folders(paths, given, None, [*map(str, paths), *flags], hints)
     return _read(folder / "comparison.json")
 
 

@@ -13,6 +13,11 @@ _SHARES = {"acc", "accuracy", "f1", "auc", "auroc", "precision", "recall", "iou"
 _SHARES |= {"map", "miou", "dice", "jaccard", "specificity", "auprc", "ndcg", "mrr"}
 _HIGHER = _SHARES | {"r2", "psnr", "ssim", "bleu", "rouge", "mcc", "matthews", "kappa", "pearson"}
 _HIGHER |= {"spearman", "corr", "explained"}
+_NEGATED = {"neg", "negative", "negated", "minus"}
+_SPLITS = {"train", "val", "valid", "validation", "eval", "test"}
+_NEUTRAL = _SPLITS | {"mean", "avg", "median", "log", "root", "squared", "absolute", "one", "1"}
+# With one of these, the name is of some function of the metric.
+_TRANSFORMED = {"inv", "inverse", "reciprocal", "drop", "reduction", "improvement", "gain", "std"}
 
 # Among the sums: the number of items, where `count` is their weight in the loss.
 ITEMS = "/items"
@@ -51,9 +56,22 @@ class Totals:
 def direction(metric: str) -> str | None:
     """`min` or `max`, if the metric's name tells which is better."""
     words = _words(metric)
-    if words & _LOWER:
-        return "min"
-    return "max" if words & _HIGHER else None
+    if words & _TRANSFORMED or not words & (_LOWER | _HIGHER):
+        return None
+    lower = bool(words & _LOWER)
+    if words & _NEGATED:
+        # `neg_mean_loss` is negated, but `neg_loss` may be the loss on the negative examples.
+        others = words - _NEGATED - _LOWER - _HIGHER
+        if not (others <= _NEUTRAL and (others - _SPLITS or "minus" in words)):
+            return None
+        lower = not lower
+    return "min" if lower else "max"
+
+
+def name_words(name: str) -> list[str]:
+    """In lower case. `-loss` and `1-acc` begin with `minus`, and `1/loss` with `inverse`."""
+    name = re.sub(r"(^|/)\s*(1\s*)?[-−]\s*(?=\w)", r"\1minus ", name.casefold())
+    return re.findall(r"[^\W_]+", re.sub(r"^1\s*/", "inverse ", name))
 
 
 def describe(metrics: Mapping[str, float | None], *names: str) -> str:
@@ -71,11 +89,11 @@ def format_value(metric: str, value: float | None) -> str:
 
 def is_share(metric: str) -> bool:
     """Whether its name says that it runs from 0 to 1."""
-    return direction(metric) == "max" and not (_HIGHER - _SHARES) & _words(metric)
+    return direction(metric) == "max" and not (_HIGHER - _SHARES | _NEGATED) & _words(metric)
 
 
 def _words(metric: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", re.sub(r"top\d+", "top1", metric.lower())))
+    return {re.sub(r"top\d+", "top1", word) for word in name_words(metric)}
 
 
 def is_accuracy(metric: str) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from functools import cache
 
-from runner.base.metrics import direction
+from runner.base.metrics import direction, name_words
 
 SPLITS = dict.fromkeys(("val", "valid", "validation", "eval", "dev"), "val")
 SPLITS |= {"test": "test", "train": "train", "training": "train"}
@@ -21,7 +21,12 @@ SETTING += "|^(trainer_)?(max_|num_|n_|total_)?(train_)?epochs|max_(steps|iters|
 BATCH = "batch(_?size)?|bsz?|accum\\w*|world_size|devices"
 STATE = "^state|^status"
 NAME = "^name|^run|run_name"
-PROGRESS = ("^epoch|^train_epoch", "^step|^steps|global_step")
+# How far a run got. The first that a table has is used.
+PROGRESS = (
+    "^((train|last|current|final|stopped|user_attrs)_)?epoch|epochs_(run|trained|completed|done)",
+    "^((train|last|current|final|user_attrs)_)?step|^steps|global_step|steps_(run|trained|done)",
+    "^(training_)?iter(ation)?s?|timesteps_total|^(num_)?updates|(tokens|samples|examples)_seen",
+)
 # In place of a seed, these mark a row that sums up others.
 SUMMARY = "mean|average|avg|median|std|stdev|sd|sem|min|max|total|all"
 
@@ -33,6 +38,7 @@ _BOOKKEEPING_WORD = re.compile(
 # So does each of these, as a whole name.
 _BOOKKEEPING_NAME = re.compile(
     "(local_|global_|node_)rank|(.*_)?global_step|step|epoch|group|time|version"
+    "|training_iteration|iterations_since_restore|done|node_ip"
 )
 # As its last word, each may name a run, or a choice: `run_name`, but `activation_name`.
 _IDENTIFIER = re.compile(
@@ -46,7 +52,7 @@ _KEY_SUFFIXES = ("weight", "type", "fn", "func", "function", "name", "scale", "c
 @cache
 def split_words(name: str) -> tuple[str, ...]:
     """In lower case, and without a prefix that exports add: `config/LR` gives `lr`."""
-    words = tuple(re.findall(r"[^\W_]+", name.casefold()))
+    words = tuple(name_words(name))
     sections = ("config", "summary", "params", "metrics", "hparams")
     return words[1:] if len(words) > 1 and words[0] in sections else words
 
@@ -69,8 +75,13 @@ def is_bookkeeping(name: str, unique: bool) -> bool:
     return bool(named or _BOOKKEEPING_NAME.fullmatch(whole) or _REPEAT_NUMBER.fullmatch(whole))
 
 
+@cache
+def is_logged_in_training(name: str) -> bool:
+    return not is_bookkeeping(name, unique=False) and not standard_name(name).startswith("test/")
+
+
 def is_metric(name: str) -> bool:
-    scored = bool(direction(standard_name(name))) or "/" in standard_name(name)
+    scored = any(map(direction, split_words(name))) or "/" in standard_name(name)
     return scored and split_words(name)[-1] not in _KEY_SUFFIXES
 
 

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from runner.base.errors import ConfigError, show
 from runner.base.metrics import is_share
@@ -150,4 +151,7 @@ class RunConverter:
         keys = {name: self._text(name, row) for name in columns.tuned} | setting
         keys |= {"scheduler._target_": label, "optimizer.lr": show(rate), "seed": str(seed)}
         experiment, options = Experiment(keys, keys), {"scheduler": label}
-        return FinishedRun(log.path, status, seed, finite, rate, experiment, options, setting)
+        run = FinishedRun(log.path, status, seed, finite, rate, experiment, options, setting)
+        if (step := log.trained_for.get(columns.metric, math.inf)) < _FULL_LENGTH * log.last_step:
+            return replace(run, scored_at=(step, log.last_step))
+        return run

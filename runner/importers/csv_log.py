@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,13 +22,13 @@ class CsvLog(NamedTuple):
     def is_log(self, path: Path) -> bool:
         if path.name != self.file or not path.is_file():
             return False
-        with path.open(errors="replace") as file:
-            columns = file.readline(2**16).strip().split(",")
+        if path.with_name(self.config_file).is_file():
+            return True
         # A table with a row for each run may have the same file name.
-        one_run = {*self.step_columns} & {*columns} and not names_ending_in(
-            f"{SEED}|{ENTRY}", columns
+        header = next(_rows(read_text(path)), [])
+        return self._step_column(header) is not None and not names_ending_in(
+            f"{SEED}|{ENTRY}", header
         )
-        return bool(one_run) or path.with_name(self.config_file).is_file()
 
     def read(self, folder: Path) -> RunLog | None:
         if not self.is_log(path := folder / self.file):
@@ -35,10 +36,25 @@ class CsvLog(NamedTuple):
         whole_lines, _, rest = read_text(path).rpartition("\n")
         if rest:
             warn_half_written(path)
-        log = RunLog(folder, self.trainer)
-        for row in csv.DictReader(io.StringIO(whole_lines)):
-            column = next((name for name in self.step_columns if name in row), "")
-            # timm repeats its header when it resumes.
-            if row.get(column) not in (column, "", None):
-                log.add_metrics(row, float(row[column]))
+        log, names, step_column = RunLog(folder, self.trainer), [], 0
+        for number, row in enumerate(_rows(whole_lines), start=1):
+            # A resumed run writes its header again, perhaps with other columns.
+            if (column := self._step_column(row)) is not None:
+                names, step_column = row, column
+            elif names and len(row) > len(names):
+                cells = f"{len(row)} cells under {len(names)} names"
+                raise ValueError(f"in {self.file}, line {number:,} has {cells}")
+            elif names and row[step_column:] and row[step_column]:
+                log.add_metrics(dict(zip(names, row, strict=False)), float(row[step_column]))
         return log
+
+    def _step_column(self, row: list[str]) -> int | None:
+        """None unless the row is a header."""
+        cells = [cell.casefold() for cell in row]
+        return next((cells.index(name) for name in self.step_columns if name in cells), None)
+
+
+def _rows(text: str) -> Iterator[list[str]]:
+    separator = max(",;\t|", key=text[:2000].count)
+    for row in csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True):
+        yield [cell.strip() for cell in row]

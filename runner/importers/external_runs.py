@@ -15,13 +15,14 @@ from runner.importers.path_pattern import add_pattern_keys
 from runner.importers.run_table import RunTable
 from runner.importers.table_file import read_table_file
 from runner.store.results import Excluded, FinishedRun, Found
+from runner.tabular.parse_numbers import NumberFormat
 
 
 def add_external_runs(found: Found, options: ImportOptions) -> str | None:
     """Add the logs and tables in `found.sources`. Returns their metric's name, if there are any."""
     metrics, unpaired_seeds, spellings = set(), count(-1, -1), dict[str, str]()
     runs: dict[str, FinishedRun] = {}
-    for table in _read_sources(found, options.decimal):
+    for table in _read_sources(found, options):
         if options.pattern:
             add_pattern_keys(table, options.pattern)
         converter = RunConverter(table, guess_columns(table, options), spellings, unpaired_seeds)
@@ -54,7 +55,7 @@ def add_external_runs(found: Found, options: ImportOptions) -> str | None:
     return metric or None
 
 
-def _read_sources(found: Found, decimal: str | None) -> Iterator[RunTable]:
+def _read_sources(found: Found, options: ImportOptions) -> Iterator[RunTable]:
     files = [path for path in found.sources if path.is_file() and not is_log(path)]
     others = [path for path in found.sources if path.exists() and path not in files]
     logs, damaged = find_logs(path if path.is_dir() else path.parent for path in others)
@@ -69,9 +70,13 @@ def _read_sources(found: Found, decimal: str | None) -> Iterator[RunTable]:
     found.excluded = [r for r in found.excluded if r.status != "skipped" or not was_read(r.folder)]
     found.excluded += [Excluded(folder, "skipped", why) for folder, why in damaged.items()]
     for path in files:
-        yield read_table_file(path, decimal)
+        yield read_table_file(path, options)
     for trainer in dict.fromkeys(log.trainer for log in logs):
-        yield RunTable(f"the {trainer} logs", [log for log in logs if log.trainer == trainer])
+        own = [log for log in logs if log.trainer == trainer]
+        numbers = NumberFormat.detect(
+            (v for log in own for v in log.metrics.values()), options.decimal
+        )
+        yield RunTable(f"the {trainer} logs", own, numbers)
 
 
 def _merge(a: FinishedRun, b: FinishedRun, metric: str) -> tuple[FinishedRun, Excluded]:

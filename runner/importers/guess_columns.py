@@ -84,6 +84,7 @@ def _guess_metric(table: RunTable, asked: str | None) -> str:
         or [name for name in held_out if direction(standard_name(name))]
         or [name for name in held_out if len(values(name)) > 1]
         or [name for name in scores if direction(standard_name(name))]
+        or scores
     )
     if len(found) != 1:
         raise _ambiguous(table, "metric", len(found), found or names)

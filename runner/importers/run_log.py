@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.experiment import flatten
+from runner.importers.column_names import is_logged_in_training
 from runner.tabular.parse_numbers import is_missing
 
 
@@ -28,17 +29,28 @@ class RunLog:
     subfolders: list[Path] = field(default_factory=list)
     # When its newest file was written.
     written: float = 0.0
+    # The highest step that training logged, and what that was when each metric was last logged.
+    # `steps` would not do: a log may count epochs for one metric and batches for another.
+    last_step: float = 0
+    trained_for: dict[str, float] = field(default_factory=dict)
 
     def add_config(self, values: Mapping[str, Any]) -> None:
         self.config.update((str(key), value) for key, value in flatten(values))
 
     def add_metrics(self, row: Mapping[str, Any], step: float) -> None:
+        row = {
+            k: v for k, v in row.items() if isinstance(v, int | float | str) and not is_missing(v)
+        }
+        if any(map(is_logged_in_training, row)):
+            self.last_step = max(self.last_step, step)
         for name, value in row.items():
-            if isinstance(value, int | float | str) and not is_missing(value):
-                self.metrics[name], self.steps[name] = value, step
+            self.metrics[name], self.steps[name] = value, step
+            self.trained_for[name] = self.last_step
 
     def extend(self, resumed: "RunLog") -> None:
         self.config |= resumed.config
         self.metrics |= resumed.metrics
         self.steps |= resumed.steps
+        self.trained_for |= resumed.trained_for
+        self.last_step = max(self.last_step, resumed.last_step)
         self.ending, self.written = resumed.ending, resumed.written

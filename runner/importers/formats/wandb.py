@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.extras import optional_module
+from runner.config.experiment import flatten
 from runner.importers.run_log import RunLog
 from runner.tabular.read_table import warn_half_written
 
@@ -25,6 +26,8 @@ def read(folder: Path) -> RunLog | None:
     if not (path := next(folder.glob(_FILE), None)):
         return None
     log = RunLog(folder, "wandb", run_id=path.name)
+    # What was assigned to `run.summary`, and not logged since.
+    summary: dict[str, Any] = {}
     messages = optional_module("wandb.proto.wandb_internal_pb2", path)
     for record in map(messages.Record.FromString, _records(path)):
         kind = record.WhichOneof("record_type")
@@ -35,15 +38,20 @@ def read(folder: Path) -> RunLog | None:
                 log.config["run_name"] = record.run.display_name
         elif kind == "history":
             row = _values(record.history.item)
-            steps = (row[key] for key in _STEP_KEYS if type(row.get(key)) in (int, float))
-            log.add_metrics(row, next(steps, record.history.step.num))
+            log.add_metrics(row, _step(row, record.history.step.num))
+            summary = {name: value for name, value in summary.items() if name not in row}
         elif kind == "summary":
-            # Final values that were never logged as a row.
-            row, last = _values(record.summary.update), max(log.steps.values(), default=0)
-            log.add_metrics({k: v for k, v in row.items() if k not in log.metrics}, last)
+            summary.update(flatten(_values(record.summary.update)))
         elif kind == "exit":
             log.ending = "failed" if record.exit.exit_code else None
+    end = _step(log.metrics, log.last_step)
+    for name, value in summary.items():
+        log.add_metrics({name: value}, log.steps.get(name, end))
     return log
+
+
+def _step(row: dict[str, Any], default: float) -> float:
+    return next((row[key] for key in _STEP_KEYS if type(row.get(key)) in (int, float)), default)
 
 
 def _values(items: Iterable[Any]) -> dict[str, Any]:
