@@ -41,6 +41,7 @@ trainer:
   tf32: false
   deterministic: false
   num_workers: 0
+  allow_code_change: false
 
 # Every schedule takes these, yours too.
 scheduler:

@@ -1,13 +1,23 @@
 """Folders that a released version wrote keep opening. Never regenerate those in stored/."""
 
+import json
 import shutil
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import yaml
+from pydantic import TypeAdapter
 from pytest import approx
 
-from support import TESTS, at, largest_gap, torchrun
+import runner
+from runner.base.errors import ConfigError
+from runner.store.migrate import configs
+from runner.store.migrate.configs import Change
+from runner.store.summary import RunResult, read_summary
+from runner.store.sweep_manifest import read_manifest
+
+from support import TESTS, at, largest_gap, torchrun, toy
 
 
 @pytest.fixture(params=sorted((TESTS / "stored").glob("format_1*")), ids=lambda p: p.name)
@@ -55,6 +65,111 @@ def test_a_stored_command_still_describes_its_folder(cli, project, monkeypatch):
     monkeypatch.chdir("project")
     words = at("finished_run").summary["origin"]["overrides"]
     assert "holds this run already" in cli(*words, "hydra.run.dir=finished_run").out
+
+
+@pytest.fixture
+def first_release(monkeypatch):
+    shutil.copytree(TESTS / "stored/format_1", "project")
+    monkeypatch.chdir("project")
+
+
+def test_a_new_branch_has_the_lineage_that_the_last_release_gave(cli, first_release):
+    words = at("finished_run").summary["origin"]["overrides"]
+    words = [word.replace("max_steps=9", "max_steps=12") for word in words]
+    cli(*words, "branch_from=finished_run", "hydra.run.dir=branch")
+    assert at("branch").summary["parent"]["lineage"] == "69819e2105b3"
+
+
+@pytest.mark.parametrize(
+    ("stored", "format", "expected"),
+    [
+        ({}, 1, {"added": "off", "redefined": "legacy"}),
+        ({"added": "x", "redefined": "auto"}, 1, {"added": "x", "redefined": "legacy"}),
+        ({"redefined": "y"}, 1, {"added": "off", "redefined": "y"}),
+        ({"redefined": "auto"}, 2, {"redefined": "auto"}),
+        ({"_target_": "mine.table", "redefined": "auto"}, 1, {"redefined": "auto"}),
+    ],
+)
+def test_an_old_config_gets_its_old_values(monkeypatch, stored, format, expected):
+    changes = (
+        Change("data.added", old="off", new="on", target="runner.data.table"),
+        Change("data.redefined", old="legacy", new="auto", was="auto", target="runner.data.*"),
+    )
+    monkeypatch.setattr(configs, "CHANGES", changes)
+    data = configs.upgrade_config({"data": {"_target_": "runner.data.table", **stored}}, format)
+    assert {key: value for key, value in data["data"].items() if key != "_target_"} == expected
+
+
+@pytest.fixture
+def changed_default(first_release, monkeypatch):
+    """As if the first release had smoothed labels, and had had no key for that."""
+    change = Change("task.label_smoothing", old=0.25, new=0)
+    monkeypatch.setattr(configs, "CHANGES", (change,))
+
+    def smoothing(folder):
+        config = yaml.safe_load(Path(folder, "config.yaml").read_text())
+        return config["task"].get("label_smoothing", 0)
+
+    return smoothing
+
+
+def test_an_old_command_keeps_its_defaults_only_in_its_old_folder(cli, changed_default):
+    words = at("stopped_run").summary["origin"]["overrides"]
+    assert cli(*words, "task.label_smoothing=0", "hydra.run.dir=stopped_run").status == 2
+    assert "after step 5" in cli(*words, "hydra.run.dir=stopped_run").out
+    # Its files have been rewritten in today's format by now.
+    assert "holds this run already" in cli(*words, "hydra.run.dir=stopped_run").out
+    cli(*words, "hydra.run.dir=new")
+    cli(*words, "branch_from=stopped_run", "trainer.max_steps=12", "hydra.run.dir=branch")
+    assert list(map(changed_default, ["stopped_run", "new", "branch"])) == [0.25, 0, 0.25]
+
+
+def test_an_old_sweep_grows_with_its_old_defaults(cli, changed_default):
+    before = len(at("finished_sweep").runs)
+    words = [w for w in read_manifest(Path("finished_sweep")).command if not w.startswith("hydra.")]
+    words = [word + ",7" if word.startswith("seed=") else word for word in words]
+    assert cli(*words, "hydra.sweep.dir=finished_sweep").status == 0
+    added = at("finished_sweep").runs[before:]
+    assert {changed_default(run.folder) for run in added} == {0.25}
+
+
+def test_renamed_fields_of_an_old_sweep_keep_their_values(first_release):
+    record = json.loads((path := Path("finished_sweep/sweep.json")).read_text())
+    units = [{"runs": [0], "relaid": True}]
+    path.write_text(json.dumps(record | {"solitary": True, "units": units}))
+    manifest = read_manifest(path.parent)
+    assert (manifest.in_process, manifest.units[0].fast_layers) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        ({"steps": "many"}, "steps"),
+        ({"status": "done"}, "status"),
+        ({"processes": 0}, "processes"),
+        ({"metrics": {"val/loss": []}}, "val/loss"),
+        ({"origin": 3}, "damaged"),
+        ({"format": 99}, "format 99"),
+    ],
+)
+def test_a_damaged_or_later_summary_is_refused_with_the_cause(first_release, damage, named):
+    Path("finished_run/summary.json").write_text(json.dumps(at("finished_run").summary | damage))
+    with pytest.raises(ConfigError, match=named):
+        read_summary(Path("finished_run"))
+
+
+def test_a_later_config_is_refused(train, cli):
+    path = train(folder="run").folder / "config.yaml"
+    path.write_text(path.read_text().replace("# format: 2", "# format: 99"))
+    assert "format 99" in cli("resume", "run").err
+
+
+def test_the_type_of_a_runs_result_describes_it():
+    result = runner.run(*toy("data.val=3"), "hydra.run.dir=run")
+    assert result == at("run").summary | {"folder": str(Path("run").absolute())}
+    assert result.keys() == RunResult.__annotations__.keys()
+    for name, kind in RunResult.__annotations__.items():
+        TypeAdapter(kind).validate_python(result[name], strict=True)
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(2, marks=pytest.mark.slow)])

@@ -9,6 +9,7 @@ from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, without
 from runner.hydra_app.command_line import CommandLine
+from runner.store.overwriting import require_safe_to_write
 
 
 def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
@@ -21,6 +22,7 @@ def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
     job = request.job("" if "hydra.run.dir" in request.keys else "_find-lr")
     if job.scheduler.kind == "adafactor":
         raise ConfigError("scheduler=adafactor has no rate to find.", "Leave that key out.")
+    require_safe_to_write(job.folder, "find-lr")
 
     from runner.training.range_test import range_test
 

@@ -13,6 +13,8 @@ from runner.config.job import Job
 from runner.config.overrides import command
 from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.command_line import CommandLine
+from runner.store.code_changes import UserCode
+from runner.store.overwriting import require_safe_to_write
 from runner.store.results import collect
 from runner.store.run_folder import (
     CURVES,
@@ -78,6 +80,7 @@ def launch_sweep(request: CommandLine) -> int:
     report = request.section(SweepKeys, "sweep").report
     if (folder / STUDY_PLAN).exists():
         raise ConfigError(f"{display_path(folder)} holds a study.", "Use another hydra.sweep.dir.")
+    require_safe_to_write(folder, "sweep")
     with removed_if_empty(folder):
         return conclude_sweep(request.sweep, folder, keys, report)
 
@@ -87,6 +90,7 @@ def run_alone(job: Job) -> int:
     summary = previous_run(job) if ranks.world_size() == 1 else None
     repeated = summary and summary.finished
     if summary and repeated:
+        UserCode().require_unchanged([(job, summary)])
         console.say(
             f"{display_path(job.folder)} holds this run already; there is nothing to train."
         )

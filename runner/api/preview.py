@@ -10,6 +10,7 @@ from runner.config.job import Job
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.config_loader import hydra_context
 from runner.hydra_app.sweep_composer import SweepComposer
+from runner.store.overwriting import require_safe_to_write
 from runner.sweep.job_checks import distinct, named, overview, warn_once
 
 _RUNS_LISTED = 40
@@ -21,6 +22,10 @@ def preview(words: list[str]) -> int:
         console.say(f"{__doc__}\nIt takes the overrides that a run or a sweep does.")
         return 0
     composer = SweepComposer(hydra_context(request.loader, None), request.config)
+    folder = composer.folder
+    if "hydra.sweep.dir" not in request.keys:
+        folder = folder.with_name(folder.name.removesuffix("_sweep") + "_preview")
+    require_safe_to_write(folder, "preview")
     read = composer.read(request.expanded())
 
     from runner.report.sketches import Sketch, draw, in_terminal
@@ -52,9 +57,6 @@ def preview(words: list[str]) -> int:
     warn_once(jobs)
     console.say(f"This would take {overview(jobs, len(read))}.")
     if sketches:
-        folder = composer.folder
-        if "hydra.sweep.dir" not in request.keys:
-            folder = folder.with_name(folder.name.removesuffix("_sweep") + "_preview")
         draw(sketches, path := folder / "preview.png")
         console.say(f"Picture: {display_path(path)}")
     return 0

@@ -22,10 +22,15 @@ _MAX_BYTES = 2**26
 _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
 
 
-def fingerprint_modules(names: Iterable[str]) -> Fingerprint:
+def fingerprint_modules(names: Iterable[str], ignore_comments: bool = False) -> Fingerprint:
     """`names` are dotted paths, which may go on past the module: `models.vit.ViT`."""
     roots = _import_roots(Path.cwd())
-    return fingerprint_files(path for name in names for path in _module_files(name, roots))
+    found = fingerprint_files(path for name in names for path in _module_files(name, roots))
+    for name in found if ignore_comments else ():
+        with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            source = ast.unparse(ast.parse(Path(name).read_bytes()))
+            found[name] = hashlib.sha256(ascii(source).encode()).hexdigest()[:16]
+    return found
 
 
 def fingerprint_command(words: Sequence[str]) -> Fingerprint:

@@ -36,6 +36,7 @@ _TABLE = {
         *("trainer.keep_checkpoints", "trainer.save", "trainer.num_workers", "metrics"),
         # It only spares the rest of a run that has failed.
         "trainer.stop_if_dead",
+        "trainer.allow_code_change",
     ),
     Role.ROUNDING: (
         *("trainer.device", "trainer.parallel", "trainer.compile", "trainer.tf32"),

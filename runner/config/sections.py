@@ -110,6 +110,7 @@ class TrainerKeys:
     tf32: Flag = False
     deterministic: Flag = False
     num_workers: Natural = 0
+    allow_code_change: Flag = False
 
     @property
     def watches(self) -> bool:

@@ -18,6 +18,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocat
 from PIL import Image
 
 from runner.base.metrics import is_accuracy
+from runner.store.overwriting import PNG_METADATA
 
 # Okabe and Ito's colours, then Paul Tol's muted ones. No fifteen colours are distinct to
 # everyone, so dashes and markers differ too.
@@ -87,7 +88,7 @@ def new_figure(width: float, height: float) -> Figure:
 def png(figure: Figure, dpi: int = 150, small: bool = False) -> bytes:
     """`small` uses a palette, for a third of the size."""
     buffer = io.BytesIO()
-    settled(figure).savefig(buffer, format="png", dpi=dpi)
+    settled(figure).savefig(buffer, format="png", dpi=dpi, metadata=PNG_METADATA)
     if small:
         image = Image.open(buffer).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
         image.save(buffer := io.BytesIO(), "png")

@@ -18,9 +18,10 @@ from runner.config.job import CONFIG_FORMAT, Job, read_job
 from runner.config.roles import Role, keys_with
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import LOADER, require_within_limits
-from runner.store import history, summary
+from runner.store import summary
 from runner.store.migrate import require_known_format
 from runner.store.migrate.configs import upgrade_config
+from runner.store.overwriting import FILES, require_safe_to_write
 from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
@@ -32,7 +33,8 @@ STUDY, STUDY_PLAN = "study.json", "study_plan.json"
 
 _LOCK = ".lock"
 _HEADER = "# The resolved config of a run of `runner`.\n"
-_OURS = (CONFIG, summary.NAME, history.NAME, MODEL, CHECKPOINTS, CURVES)
+# What `atomic_write` calls a file until it is whole.
+_PARTIAL = re.compile(r"\.(.+)\.\d+\.partial")
 _ELSEWHERE = "Use another folder (hydra.run.dir=...), or leave that key out to get a new one."
 
 
@@ -92,22 +94,17 @@ def has_our_config(folder: Path) -> bool:
 def previous_run(job: Job) -> Summary | None:
     """The run that the job's folder already holds. Refuses one of another experiment."""
     folder = job.folder
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
-    if (folder / MANIFEST).exists():
-        raise ConfigError(f"{display_path(folder)} holds a sweep.", _ELSEWHERE)
-    if not is_run(folder):
-        if foreign := [name for name in _OURS if (folder / name).exists()]:
-            raise ConfigError(
-                f"{display_path(folder)} holds a {foreign[0]} that a run would overwrite.",
-                _ELSEWHERE,
-            )
-        return None
-    if not (folder / summary.NAME).exists() and not (folder / history.NAME).exists():
+    for name, kind in ((STUDY_PLAN, "study"), (MANIFEST, "sweep")):
+        if (folder / name).exists():
+            raise ConfigError(f"{display_path(folder)} holds a {kind}.", _ELSEWHERE)
+    if not (folder / summary.NAME).is_file():
+        # A run may be killed between writing its config and its summary.
+        require_safe_to_write(folder, "run", ours=[CONFIG] if _holds_config_of(job) else [])
         return None
     previous = read_summary(folder)
     if previous.status == "failed" and not previous.steps:
         # It has nothing to lose, and the fix may well be a change of config.
+        require_safe_to_write(folder, "run", ours={*FILES["run"]} - {MODEL})
         return None
     asked = job
     if job.examples is None:
@@ -129,6 +126,14 @@ def previous_run(job: Job) -> Summary | None:
         )
     require_same_data(job, previous, folder)
     return previous
+
+
+def _holds_config_of(job: Job) -> bool:
+    """Not so for the copy of another run's config that a user has put there."""
+    if not has_our_config(job.folder):
+        return False
+    stored = read_job(read_config(job.folder), job.processes, origin=job.origin)
+    return not experiment_of(stored.sized(job.examples, job.tokens)).changes(experiment_of(job))
 
 
 def require_same_data(job: Job, earlier: Summary, folder: Path) -> None:
@@ -156,21 +161,28 @@ def locked(folder: Path) -> Iterator[None]:
                 f"{display_path(folder)} is being written by another process.",
                 f"Wait for it to end, or use another folder. If there is none, delete {_LOCK}.",
             )
-        # Files that a killed process left half written.
-        for partial in [*folder.glob(".*.partial"), *folder.glob(f"{CHECKPOINTS}/.*.partial")]:
-            partial.unlink(missing_ok=True)
+        _remove_partial_files(folder)
         yield
     finally:
         lock.release()
 
 
+def _remove_partial_files(folder: Path) -> None:
+    """Those that a killed process of ours left half written."""
+    ours = {name for names in FILES.values() for name in names}
+    for path in [*folder.glob(".*.partial"), *folder.glob(f"{CHECKPOINTS}/.step_*.partial")]:
+        match = _PARTIAL.fullmatch(path.name)
+        if match and (match[1] in ours or re.fullmatch(r"step_\d+\.pt", match[1])):
+            path.unlink(missing_ok=True)
+
+
 def discard(folder: Path, with_wandb: bool) -> None:
-    """Remove a run that never made an update."""
-    for name in (*_OURS, _LOCK, *(["wandb"] if with_wandb else [])):
-        if (folder / name).is_dir():
-            shutil.rmtree(folder / name, ignore_errors=True)
-        else:
-            (folder / name).unlink(missing_ok=True)
+    """Remove a run that never made an update, and so has no checkpoints."""
+    for name in (*FILES["run"], _LOCK):
+        if (folder / name).is_file():
+            (folder / name).unlink()
+    if with_wandb:
+        shutil.rmtree(folder / "wandb", ignore_errors=True)
 
 
 @contextmanager

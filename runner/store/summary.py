@@ -50,6 +50,7 @@ class Summary:
     examples_per_second: float | None = None
     peak_memory_bytes: int | None = None
     git_commit: str | None = None
+    code: dict[str, str] = field(default_factory=dict)
     origin: Origin = field(default_factory=Origin)
     changes: list[dict[str, Any]] = field(default_factory=list)
     kept_checkpoints: list[int] = field(default_factory=list)
@@ -90,6 +91,7 @@ class RunResult(TypedDict):
     examples_per_second: float | None
     peak_memory_bytes: int | None
     git_commit: str | None
+    code: dict[str, str]
     origin: dict[str, Any]
     changes: list[dict[str, Any]]
     kept_checkpoints: list[int]

@@ -47,7 +47,7 @@ class Sweep(ExitStack):
     def add(self, jobs: Sequence[Job], whole: bool = False) -> list[int]:
         """Check them, and give each a number. Jobs of one experiment and seed share theirs.
 
-        `whole` refuses a folder that holds any others.
+        `whole` refuses a folder that holds any other runs, or runs of other code.
         """
         processes, folder = self.services.processes, self._context.folder
         with processes.sharing_errors():
@@ -67,6 +67,8 @@ class Sweep(ExitStack):
                 self._manifest = processes.on_rank_zero(partial(earlier_manifest, folder))
             placed = assign_folders(new, self._context, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
+        if whole:
+            self._require_same_code()
         numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
         return [numbers[experiment_of(job).identity] for job in jobs]
 
@@ -85,6 +87,7 @@ class Sweep(ExitStack):
             manifest.slurm = self._context.slurm
             self.services.processes.on_rank_zero(lambda: manifest.write(self._context.folder))
         if self.updates_left():
+            self._require_same_code()
             with self.services.processes.sharing_errors():
                 for job in grouped_by_data(jobs, lambda job: job):
                     self._require_same_data(job)
@@ -208,6 +211,14 @@ class Sweep(ExitStack):
         jobs, left = self.jobs, self.updates_left()
         with closing(self.train(left)) as units:
             show_progress(jobs, left, units)
+
+    def _require_same_code(self) -> None:
+        def check() -> None:
+            runs = [(job, previous_run(job)) for job in self.jobs.values()]
+            self.services.user_code.require_unchanged(runs)
+
+        with self.services.processes.sharing_errors():
+            self.services.processes.on_rank_zero(check)
 
     def _require_same_data(self, job: Job) -> None:
         """The runs that are left must train on the data that the finished ones had."""

@@ -59,8 +59,6 @@ def assign_folders(
 
 
 def earlier_manifest(folder: Path) -> Manifest:
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
     if is_run(folder):
         raise ConfigError(f"{display_path(folder)} holds a single run.", _ELSEWHERE)
     if (folder / MANIFEST).exists():

@@ -9,6 +9,7 @@ from runner.base.errors import WriteError
 from runner.base.files import writing_to
 from runner.config.job import Job
 from runner.config.roles import Role, keys_with
+from runner.store.code_changes import changed_since
 from runner.store.history import History, Row, read_history
 from runner.store.run_folder import stored_job, write_config
 from runner.store.summary import Status, Summary, git_commit, now, versions
@@ -156,6 +157,15 @@ class Recorder:
             for key, (old, new) in pairs.items()
             if old != new
         ]
+        step, code = self.summary.steps, self.summary.code
+        for name in changed_since(previous, code) if step else ():
+            change = {
+                "key": "code",
+                "file": name,
+                "from": previous.code[name],
+                "to": code.get(name),
+            }
+            self.summary.changes.append({"after_step": step, **change})
 
 
 def _name(job: Job) -> str:

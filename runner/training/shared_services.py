@@ -9,6 +9,7 @@ from runner.base import ranks
 from runner.base.signals import Stop
 from runner.config.job import Job
 from runner.data.splits import Data
+from runner.store.code_changes import UserCode
 from runner.tracking.wandb_logger import Wandb, connection
 from runner.training.data_cache import DataCache
 from runner.training.distributed.processes import Processes
@@ -28,6 +29,7 @@ class Services:
     processes: Processes = field(default_factory=join_processes)
     gpu: int = field(default_factory=ranks.local_rank)
     data_cache: DataCache = field(default_factory=DataCache)
+    user_code: UserCode = field(default_factory=UserCode)
     # So that a sweep gives each warning once.
     warned: set[str] = field(default_factory=set)
 

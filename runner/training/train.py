@@ -54,7 +54,11 @@ def train(
         def claim() -> list[Summary | None]:
             for job in jobs:
                 held.enter_context(run_folder.locked(job.folder))
-            return [run_folder.previous_run(job) for job in jobs]
+            earlier = [run_folder.previous_run(job) for job in jobs]
+            # A sweep, whose jobs have names, has checked them all before it began.
+            if jobs[0].name is None:
+                services.user_code.require_unchanged(list(zip(jobs, earlier, strict=True)))
+            return earlier
 
         with processes.sharing_errors():
             earlier = processes.on_rank_zero(claim)
@@ -120,6 +124,7 @@ class _Work:
                 train_examples=job.examples,
                 tokens_per_example=job.tokens,
                 data_fingerprint=job.data_fingerprint,
+                code=services.user_code.fingerprint(job),
                 planned_examples=job.timeline.examples_seen(job.updates),
                 processes=job.processes,
             )

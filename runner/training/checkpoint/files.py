@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from runner.base import console
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, first_line
 from runner.base.files import atomic_write, display_path, writing_to
 from runner.store.history import read_history
 from runner.store.migrate import require_known_format
@@ -87,14 +87,19 @@ def read_whole(path: Path) -> dict[str, Any]:
 
 def read(path: Path) -> dict[str, Any]:
     """Its shards are checked, and left on the disk."""
+    whole = False
     try:
         # torch does not check the archive's checksums, and would load a flipped bit.
         with zipfile.ZipFile(path) as archive:
             whole = archive.testzip() is None
         state = torch.load(path, map_location="cpu", weights_only=True) if whole else None
-    except (PermissionError, MemoryError) as error:
-        raise ConfigError(f"{display_path(path)} cannot be read: {error!r}.") from None
-    except Exception:
+    except Exception as error:
+        # Not Damaged: a run goes back past a damaged checkpoint, and then deletes it.
+        if whole or isinstance(error, PermissionError | MemoryError):
+            raise ConfigError(
+                f"{display_path(path)} is damaged, or cannot be read here: {first_line(error)}",
+                "Use the machine and the torch that wrote it, or delete it to go back.",
+            ) from None
         state = None
     if isinstance(state, dict) and isinstance(state.get("format"), int):
         require_known_format(path, state["format"], FORMAT)
@@ -107,10 +112,18 @@ def read(path: Path) -> dict[str, Any]:
 def usable_steps(folder: Path) -> Iterator[int]:
     """Those of the checkpoints that are whole, and that the history reaches, newest first."""
     rows = sum(1 for _ in read_history(folder))
-    for step, path in reversed(saved_steps(folder).items()):
+    saved = saved_steps(folder)
+    ahead = [step for step in saved if step > rows]
+    if len(ahead) > 1 or (ahead and len(saved) == 1):
+        raise ConfigError(
+            f"{display_path(folder)} has a checkpoint of step {ahead[-1]:,}, but its "
+            f"metrics.jsonl can be read only to step {rows:,}.",
+            "Restore metrics.jsonl, or delete the later checkpoints to train those steps again.",
+        )
+    for step, path in reversed(saved.items()):
         try:
             read(path)
-            if step > rows:
+            if step in ahead:
                 raise Damaged(
                     f"{display_path(path)} is ahead of metrics.jsonl, which ends at {rows:,}."
                 )
