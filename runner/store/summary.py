@@ -78,6 +78,7 @@ class RunResult(TypedDict):
     seed: int
     metrics: dict[str, float | None]
     error: str | None
+    warnings: list[str]
     train_examples: int | None
     data_fingerprint: str | None
     examples_seen: int
