@@ -6,7 +6,7 @@ from statistics import fmean
 
 import optuna
 
-from runner.analysis.statistics import judge
+from runner.analysis.statistics import compare_with_best
 
 from benchmarks.measure import table
 from benchmarks.replay import TABLES, Marks, Table, mark, replay_study, starting_rates
@@ -25,7 +25,7 @@ def _grid(truth: Table, number: int, start: float, margin: float) -> Marks:
         }
         eligible = [pair for pair in runs.items() if all(map(math.isfinite, pair[1]))]
         chosen.append(min(eligible, key=lambda pair: fmean(pair[1]), default=(start, [])))
-    gaps = judge([dict(enumerate(scores)) for _, scores in chosen], sign=1)
+    gaps = compare_with_best([dict(enumerate(scores)) for _, scores in chosen], sign=1)
     worse, best = [names[index] for index, gap in gaps if gap.verdict == "worse"], gaps[0][0]
     return mark(truth, names[best], chosen[best][0], 25 * len(names), margin, worse)
 

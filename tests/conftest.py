@@ -53,16 +53,13 @@ def cli(capfd, monkeypatch, request):
     """Call the command in this process. Figures take most of a small run's time, so they are
     drawn only for tests marked `figures`."""
     # In this process, where a test can watch them.
-    for module in ("publish", "study_publish"):
-        monkeypatch.setattr(f"runner.report.{module}.aside", nullcontext)
+    monkeypatch.setattr("runner.report.page.in_background", nullcontext)
     if not request.node.get_closest_marker("figures"):
-        monkeypatch.setattr("runner.report.traces.draw_run", lambda *_: None)
+        monkeypatch.setattr("runner.report.training_curves.draw_run", lambda *_: None)
         monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")
         monkeypatch.setattr("runner.report.style.for_a_paper", lambda *_: {"png": b""})
-        for name in ("rates", "race", "both"):
-            monkeypatch.setattr(f"runner.report.study_figures.{name}", lambda *_: None)
-        for name in ("results", "histories", "budgets", "paper"):
-            monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: None)
+        for name in ("of_ranking", "budgets", "paper"):
+            monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: ())
 
     def call(*words, folder=None):
         capfd.readouterr()

@@ -149,7 +149,7 @@ def give(words, env):
 
     with ExitStack() as stack:
         stack.enter_context(patch.dict(os.environ, env))
-        stack.enter_context(patch("runner.report.traces.draw_run"))
+        stack.enter_context(patch("runner.report.training_curves.draw_run"))
         if env.get("AHEAD"):
             stack.enter_context(patch.object(Placement, "is_async", True))
         errors = stack.enter_context(redirect_stderr(io.StringIO()))

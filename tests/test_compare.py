@@ -9,7 +9,7 @@ from PIL import Image
 from pytest import approx
 
 from runner.report import style
-from runner.report.background_plot import aside
+from runner.report.background_plot import in_background
 
 from made_up import write_run
 from support import launch
@@ -204,9 +204,9 @@ def test_compare_imports_neither_torch_nor_the_runs_code(add):
 def test_a_figure_is_drawn_aside_and_its_error_is_raised_here(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr("threading.active_count", lambda: 1)
-    with aside(os.getppid) as result:
+    with in_background(os.getppid) as result:
         assert result() == os.getpid()
-    with aside(lambda: 1 / 0) as result, pytest.raises(ZeroDivisionError):
+    with in_background(lambda: 1 / 0) as result, pytest.raises(ZeroDivisionError):
         result()
 
 

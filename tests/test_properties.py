@@ -13,13 +13,13 @@ from omegaconf import OmegaConf
 
 from runner import data
 from runner.analysis.ranking import compare
-from runner.analysis.statistics import judge
+from runner.analysis.statistics import compare_with_best
 from runner.base.errors import ConfigError
 from runner.config.experiment import experiment_of, flatten
 from runner.config.job import read_job
 from runner.config.sections import CompareKeys
 from runner.data.builtin.mnist import read_idx
-from runner.report.tables import as_json
+from runner.report.comparison_files import as_json
 from runner.schedules.piecewise_constant import parse_spec
 from runner.schedules.units import duration, rate
 from runner.schema.keys import Invalid
@@ -59,7 +59,9 @@ def test_seeds_that_only_one_entry_has_change_no_order_and_no_verdict(entries, m
         own | {10 * (n + 1) + seed: 9 * v - 40 for seed, v in more.draw(SCORES).items()}
         for n, own in enumerate(scores)
     ]
-    before, after = ([(i, g.verdict, g.p_value) for i, g in judge(s, 1)] for s in (scores, extra))
+    before, after = (
+        [(i, g.verdict, g.p_value) for i, g in compare_with_best(s, 1)] for s in (scores, extra)
+    )
     assert before == after
 
 

@@ -270,7 +270,7 @@ def test_the_library_leaves_the_callers_random_states_and_logging_alone(
 def test_find_lr_starts_from_the_checkpoint_that_it_is_given(train, cli, monkeypatch):
     words = ("trainer.batch_size=12", "optimizer.lr=0.1", "trainer.max_steps=30")
     parent, readings = train(*words), []
-    monkeypatch.setattr("runner.report.range_figure.save", lambda found, _: readings.append(found))
+    monkeypatch.setattr("runner.report.range_test.save", lambda found, _: readings.append(found))
     result = cli("find-lr", *toy(*words), f"branch_from={parent.folder}", "--steps", 20)
     losses = parent.column("train/cur_loss")
     assert losses[-1] < losses[0] / 2

@@ -30,7 +30,7 @@ def finished_runs(folder):
     """The score of each run that has ended, by its folder, and its files that show training."""
     if (log := Path(folder, "runs.jsonl")).exists():
         lines = [json.loads(line) for line in log.read_text().splitlines()]
-        scores = {x["folder"]: x["metrics"]["val/loss"] for x in lines if x["status"] != "running"}
+        scores = {x["folder"]: x["metrics"]["val/loss"] for x in lines if x["metrics"]}
     else:
         summaries = {run.folder.name: run.summary for run in at(folder).runs}
         done = {name: s for name, s in summaries.items() if s["status"] == "completed"}

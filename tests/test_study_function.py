@@ -249,7 +249,8 @@ def test_compare_gives_a_studys_own_verdict(cli):
     assert not Path("study/report.html").exists()
     assert "Use good at a rate of" in cli("compare", "study", "--out", "out").out
     for ours, theirs in zip(at("out").entries.values(), found["entries"], strict=True):
-        assert ours.items() >= theirs.items()
+        for key in ("label", "lr", "n", "mean", "ci95", "diff", "diff_ci95", "verdict"):
+            assert ours[key] == theirs[key]
     assert Path("out/report.html").exists()
     assert "study.reuse" in cli("compare", "study", "--metric", "val/acc").err
     assert "runner.run_study" in cli("resume", "study").err

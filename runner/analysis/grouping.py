@@ -98,7 +98,7 @@ def into_candidates(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[list
     return list(groups.values())
 
 
-class Losses:
+class FailedRuns:
     """Runs that ended without a score, found by the candidate that they would have joined."""
 
     def __init__(self, runs: Sequence[FinishedRun], keys: CompareKeys) -> None:
@@ -106,7 +106,7 @@ class Losses:
         self._seeds = cache(self._by_candidate)
 
     def seeds_of(self, candidate: Sequence[FinishedRun]) -> set[int]:
-        """But for those that it has from another try."""
+        """Its seeds that failed, unless another run of the same seed finished."""
         sizes = next(((r.job.examples, r.job.tokens) for r in ours(candidate[:1])), (None, None))
         lost = self._seeds(*sizes).get(_but_seed(candidate[0]), set())
         return lost - {run.seed for run in candidate}
@@ -171,7 +171,7 @@ def subject(every: Sequence[FinishedRun]) -> dict[str, list[Any]]:
             for key, value in run.experiment.spelled.items()
             if within(key, [part]) and not key.endswith("._target_") and value != "null"
         ]
-        return run.option(part) + f" ({', '.join(keys)})" * bool(keys)
+        return f"{run.option(part)} ({', '.join(keys)})" if keys else run.option(part)
 
     facts: dict[str, list[Any]] = {
         "model": [named(run, "model") for run in runs],

@@ -1,6 +1,6 @@
 """A run to train, and what came of it. Sweeps, studies and imported runs all come to this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -32,3 +32,5 @@ class Observation:
     metrics: Mapping[str, float | None] = field(default_factory=dict)
     folder: str | None = None
     error: str | None = None
+    # What the run warned of, such as a doubt about its data.
+    warnings: Sequence[str] = ()

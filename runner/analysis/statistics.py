@@ -1,27 +1,26 @@
-"""Intervals over seeds, and the tests behind a verdict."""
+"""Intervals over seeds, and the t-tests behind a sweep's verdict."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev, variance
+from statistics import fmean, stdev
 from typing import Literal
-
-from scipy.special import stdtr, stdtrit
 
 from runner.base.metrics import is_share
 
 ALPHA = 0.05
 
 Interval = tuple[float, float]
-Verdict = Literal["best", "worse", "inconclusive", "unknown"]
+# Only a study can show `no_better`, since only a study has a margin.
+Call = Literal["best", "worse", "no_better", "inconclusive", "unknown"]
 
 
 @dataclass(frozen=True)
 class Gap:
-    """An entry's scores minus the best entry's, over the seeds that they share, if any."""
+    """An entry's score minus the best entry's, over the seeds that they share, if any."""
 
-    verdict: Verdict
+    verdict: Call
     seeds: int = 0
     diff: float | None = None
     interval: Interval | None = None
@@ -31,10 +30,12 @@ class Gap:
 
 def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
     """Student's t interval for the mean."""
-    n = len(values)
-    if n < 2:
+    if (n := len(values)) < 2:
         return None
-    half = -float(stdtrit(n - 1, alpha / 2)) * stdev(values) / math.sqrt(n)
+    # Here, because importing it takes half a second, which a single seed need not pay.
+    from scipy import stats
+
+    half = float(stats.t.isf(alpha / 2, n - 1)) * stdev(values) / math.sqrt(n)
     return fmean(values) - half, fmean(values) + half
 
 
@@ -46,12 +47,17 @@ def score_interval(metric: str, values: Sequence[float], alpha: float = ALPHA) -
     return ends
 
 
-def judge(scores: Sequence[Mapping[int, float]], sign: int) -> list[tuple[int, Gap]]:
-    """Each entry's index and gap, best first. Scores are by seed; `sign` is 1 if low is good."""
-    order = _order(scores, sign)
-    gaps = [_gap(scores[i], scores[order[0]], pairs(scores), sign) for i in order]
-    if scores[order[0]]:
-        gaps[0] = Gap("best", len(scores[order[0]]))
+def compare_with_best(scores: Sequence[Mapping[int, float]], sign: int) -> list[tuple[int, Gap]]:
+    """Each entry's index and gap, best first. Scores are by seed; `sign` is 1 if low is good.
+
+    The best entry is picked from the same numbers, so any pair could have been tested. The tests
+    are Bonferroni-corrected over all pairs: the chance of any false `worse` is at most 5%.
+    """
+    order, pairs = _order(scores, sign), math.comb(sum(map(bool, scores)), 2)
+    best = scores[order[0]]
+    gaps = [_t_test(scores[index], best, pairs, sign) for index in order]
+    if best:
+        gaps[0] = Gap("best", len(best))
     return list(zip(order, gaps, strict=True))
 
 
@@ -67,45 +73,32 @@ def _order(scores: Sequence[Mapping[int, float]], sign: int) -> list[int]:
 
     def loses(i: int, j: int) -> bool:
         if shared := scores[i].keys() & scores[j].keys():
-            return (
-                sign * (fmean(scores[i][s] for s in shared) - fmean(scores[j][s] for s in shared))
-                > 0
-            )
+            ours, theirs = (fmean(scores[k][seed] for seed in shared) for k in (i, j))
+            return sign * (ours - theirs) > 0
         return means[i] > means[j]
 
     everyone = range(len(scores))
-    # Where all have the same seeds, the means say the same.
-    alike = len({frozenset(own) for own in scores if own}) == 1
-    return sorted(everyone, key=lambda i: (alike or sum(loses(i, j) for j in everyone), means[i]))
+    if len({frozenset(own) for own in scores if own}) == 1:
+        return sorted(everyone, key=means.__getitem__)
+    return sorted(everyone, key=lambda i: (sum(loses(i, j) for j in everyone), means[i]))
 
 
-def pairs(scores: Sequence[Mapping[int, float]]) -> int:
-    """The best entry is picked from the same numbers, so any pair could have been tested."""
-    return math.comb(sum(map(bool, scores)), 2)
-
-
-def _gap(ours: Mapping[int, float], best: Mapping[int, float], tests: int, sign: int) -> Gap:
+def _t_test(ours: Mapping[int, float], best: Mapping[int, float], pairs: int, sign: int) -> Gap:
+    """Paired by seed or, with no seed in common, Welch's."""
     shared = sorted(ours.keys() & best.keys())
-    differences = [ours[seed] - best[seed] for seed in shared]
-    n = len(shared)
-    if n >= 2:
-        mean, error, freedom = fmean(differences), stdev(differences) / math.sqrt(n), n - 1.0
-    elif not n and min(len(ours), len(best)) >= 2:
-        mean, error, freedom = _welch(list(ours.values()), list(best.values()))
-    else:
-        return Gap("unknown", n, differences[0] if n else None)
+    a, b = ([scores[seed] for seed in shared or scores] for scores in (ours, best))
+    if min(len(a), len(b)) < 2:
+        return Gap("unknown", len(shared), a[0] - b[0] if shared else None)
+    samples = [[x - y for x, y in zip(a, b, strict=True)]] if shared else [a, b]
+    diff = fmean(samples[0]) if shared else fmean(a) - fmean(b)
     # Accuracies that differ by one example on every seed still differ in their last bits.
-    if error <= 1e-12 * max(abs(scores[s]) for scores in (ours, best) for s in shared or scores):
-        return Gap("inconclusive", n, mean, paired=bool(n))
-    p_value = min(1.0, tests * 2 * float(stdtr(freedom, -abs(mean) / error)))
-    verdict: Verdict = "worse" if p_value < ALPHA and sign * mean > 0 else "inconclusive"
-    half = -float(stdtrit(freedom, ALPHA / tests / 2)) * error
-    return Gap(verdict, n, mean, (mean - half, mean + half), p_value, paired=bool(n))
+    if max(map(stdev, samples)) <= 1e-12 * max(map(abs, a + b)):
+        return Gap("inconclusive", len(shared), diff, paired=bool(shared))
 
+    from scipy import stats
 
-def _welch(ours: Sequence[float], best: Sequence[float]) -> tuple[float, float, float]:
-    """The difference of two means, its standard error, and Satterthwaite's degrees of freedom."""
-    shares = [(variance(scores) / len(scores), len(scores) - 1) for scores in (ours, best)]
-    total = sum(share for share, _ in shares)
-    freedom = 1 / sum((share / total) ** 2 / n for share, n in shares) if total else 1.0
-    return fmean(ours) - fmean(best), math.sqrt(total), freedom
+    test = stats.ttest_rel(a, b) if shared else stats.ttest_ind(a, b, equal_var=False)
+    p_value = min(1.0, pairs * float(test.pvalue))
+    low, high = test.confidence_interval(1 - ALPHA / pairs)
+    verdict: Call = "worse" if p_value < ALPHA and sign * diff > 0 else "inconclusive"
+    return Gap(verdict, len(shared), diff, (float(low), float(high)), p_value, bool(shared))

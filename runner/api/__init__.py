@@ -1,13 +1,16 @@
-"""What the commands do. These are the library's functions, which import nothing until called."""
+"""What the commands do. These are the library's functions, which import little until called."""
 
 import json
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from runner.analysis.study_result import StudyResult
+from runner.report.comparison_result import Comparison
+from runner.store.summary import RunResult, read_run_result
 
-def run(*overrides: str) -> dict[str, Any]:
+
+def run(*overrides: str) -> RunResult:
     """Train as `python -m runner *overrides` does.
 
     Returns what summary.json holds, and the run's `folder`. Bad config raises a ValueError.
@@ -16,7 +19,6 @@ def run(*overrides: str) -> dict[str, Any]:
     from runner.api.preserve_global_state import preserve_global_state
     from runner.base.errors import ConfigError
     from runner.hydra_app.command_line import CommandLine
-    from runner.store.summary import read_run_result
 
     request = CommandLine(list(overrides))
     if request.sweeps:
@@ -24,10 +26,10 @@ def run(*overrides: str) -> dict[str, Any]:
     with preserve_global_state():
         launch_run(request)
     folder = Path(request.config.hydra.runtime.output_dir)
-    return dict(read_run_result(folder))
+    return read_run_result(folder)
 
 
-def run_sweep(*overrides: str) -> dict[str, Any]:
+def run_sweep(*overrides: str) -> Comparison:
     """Sweep as `python -m runner -m *overrides` does. Returns what comparison.json holds."""
     from runner.api.launch import launch_sweep
     from runner.api.preserve_global_state import preserve_global_state
@@ -39,36 +41,15 @@ def run_sweep(*overrides: str) -> dict[str, Any]:
     return _read(request.folder("hydra.sweep.dir") / "comparison.json")
 
 
-def run_study(
-    *overrides: str, train: Callable[[dict[str, Any]], Any] | None = None
-) -> dict[str, Any]:
+def run_study(*overrides: str, train: Callable[[dict[str, Any]], Any] | None = None) -> StudyResult:
     """Study as `python -m runner study *overrides` does. Returns what study.json holds.
 
     With `train`, each run is a call of it, with a dict of `lr`, `seed`, `dir` and the given keys.
     It returns a number, or a dict of metrics.
     """
-    from runner.base.errors import FailFast
-    from runner.study.backends.base import Trainer
-    from runner.study.backends.function import FunctionTrainer
-    from runner.study.driver import conduct
+    from runner.api.study import study_call
 
-    trainer: Trainer
-    with suppress(FailFast), ExitStack() as held:
-        if "--" in overrides and train is None:
-            from runner.study.backends.command import CommandTrainer
-
-            trainer = CommandTrainer(overrides)
-        elif train is None:
-            from runner.api.preserve_global_state import preserve_global_state
-            from runner.hydra_app.command_line import CommandLine
-            from runner.study.backends.builtin import StudyTrainer
-
-            held.enter_context(preserve_global_state())
-            trainer = StudyTrainer(CommandLine(list(overrides)))
-        else:
-            trainer = FunctionTrainer(overrides, train)
-        conduct(trainer)
-    return _read(trainer.folder / "study.json")
+    return study_call(overrides, train)
 
 
 def compare(
@@ -80,7 +61,7 @@ def compare(
     seed: str | None = None,
     pattern: str | None = None,
     decimal: str | None = None,
-) -> dict[str, Any]:
+) -> Comparison:
     """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds.
 
     The other arguments are its flags, and `mode` is compare.mode.
@@ -96,5 +77,5 @@ def compare(
     return _read(folder / "comparison.json")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Comparison:
     return json.loads(path.read_bytes())  # type: ignore[no-any-return]

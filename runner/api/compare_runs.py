@@ -3,22 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from runner.analysis.findings import FORMAT, Findings
-from runner.base import console
+from runner.analysis.ranking import compare
+from runner.analysis.verdict import Verdict
 from runner.base.errors import ConfigError
-from runner.base.files import absolute, display_path, read_record
+from runner.base.files import absolute, display_path
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, TuningMetric
 from runner.importers.column_names import matching_names
 from runner.importers.external_runs import add_external_runs
 from runner.importers.guess_columns import ImportOptions
+from runner.report.publish import publish
 from runner.schema.keys import read_value
-from runner.store.results import collect, ours
-from runner.store.run_folder import STUDY
-from runner.study.store import read_charter
+from runner.store.results import Found, collect, ours
 
 
 def compare_folders(
@@ -31,26 +31,33 @@ def compare_folders(
     """`given` replace the runs' own `compare` keys. Returns the folder of the report."""
     given = dict(given)
     metric = given.pop("metric", hints.metric)
-    asked = read_section(CompareKeys, {"compare": given}, "compare")
     sources = list(dict.fromkeys(map(absolute, names)))
     folder = absolute(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_comparison")
     if folder.exists() and not folder.is_dir():
         raise ConfigError(f"--out {out} is a file.", "Name a folder.")
-    if len(sources) == 1 and (sources[0] / STUDY).is_file():
-        _repeat_study(sources[0], given | ({"metric": metric} if metric else {}), folder)
-        return folder
     found = collect(sources)
+    wanted = given | {"metric": metric} if metric else given
+    studies = [_study_verdict(study, wanted) for study in dict.fromkeys(found.studies)]
+    grid = _grid_verdict(found, given, metric, hints)
+    verdict = reduce(Verdict.beside, [grid, *studies] if grid else studies)
+    publish(replace(verdict, commands=[*verdict.commands, ["compare", *words]]), folder)
+    return folder
+
+
+def _grid_verdict(
+    found: Found, given: Mapping[str, Any], metric: Any, hints: ImportOptions
+) -> Verdict | None:
+    """Of all runs but the studies'. None if there are only studies."""
+    asked = read_section(CompareKeys, {"compare": given}, "compare")
     own = ours(found.runs)
     stored = own[0].job.compare if own else CompareKeys()
     # Beside ours, others' runs are judged as ours are.
     metric = metric and str(metric)
     hints = replace(hints, metric=metric or (stored.metric if own else None), by=asked.by)
     theirs = add_external_runs(found, replace(hints, tune=asked.tune if "tune" in given else ()))
-    if any(words[:1] == ["study"] for words in found.commands):
-        console.warn(
-            "Among other runs, a study's are ranked as a grid. Alone, it gives its verdict."
-        )
-    if not any(run.status == "completed" for run in found.runs):
+    if found.studies and not (found.runs or found.excluded):
+        return None
+    if not (found.studies or any(run.status == "completed" for run in found.runs)):
         reasons = [
             f"  {display_path(run.folder)} {run.status}: {run.reason}" for run in found.excluded
         ]
@@ -68,25 +75,23 @@ def compare_folders(
         spelt = {key for run in found.runs for key in run.experiment.resolved}
         also = (name for key in asked.tune for name in matching_names(key, spelt))
         keys = replace(keys, tune=tuple({*CompareKeys.tune, *also}))
-
-    from runner.report.publish import publish
-
-    publish(found, keys, folder, ["compare", *words])
-    return folder
+    return compare(found, keys)
 
 
-def _repeat_study(source: Path, given: Mapping[str, Any], out: Path) -> None:
-    from runner.report.study_publish import publish_study
+def _study_verdict(folder: Path, given: Mapping[str, Any]) -> Verdict:
+    """Its own: a study's runs are no grid, since it chose each by the results so far."""
+    from runner.study.verdict import read_verdict
 
-    try:
-        findings = Findings.of(read_record(source / STUDY, FORMAT))
-    except (TypeError, KeyError):
-        raise ConfigError(f"{source / STUDY} is not a study's result.") from None
+    verdict, name = read_verdict(folder), display_path(folder)
     for key, value in given.items():
-        if value != {"metric": findings.metric, "mode": findings.mode}.get(key):
+        if key in ("metric", "mode") and value != getattr(verdict.keys, key):
             raise ConfigError(
-                f"{display_path(source)} is a study, whose runs were chosen for {findings.metric}.",
-                f"For compare.{key}={value}, make a new one with "
-                f'"study.reuse=[{display_path(source)}]".',
+                f"{name} is a study, whose runs were chosen for {verdict.keys.metric}.",
+                f'For compare.{key}={value}, make a new one with "study.reuse=[{name}]".',
             )
-    publish_study(findings, out, read_charter(source), True, source=source)
+        if key not in ("metric", "mode"):
+            raise ConfigError(
+                f"{name} is a study, whose verdict compare.{key} cannot change.",
+                "Leave out that key, or the study.",
+            )
+    return verdict

@@ -30,7 +30,7 @@ def find_lr(words: list[str], start: float, end: float, steps: int) -> int:
     if ranks.rank():
         return 0
 
-    from runner.report.range_figure import read_range, save
+    from runner.report.range_test import read_range, save
 
     reading = read_range(rates, losses)
     save(reading, job.folder)

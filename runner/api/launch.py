@@ -15,7 +15,7 @@ from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.command_line import CommandLine
 from runner.store.code_changes import UserCode
 from runner.store.overwriting import require_safe_to_write
-from runner.store.results import collect
+from runner.store.results import collect, ours
 from runner.store.run_folder import (
     CURVES,
     MANIFEST,
@@ -37,34 +37,6 @@ def launch(words: list[str]) -> int:
     for key in sorted(key for key in request.keys if key.startswith("study.")):
         console.warn(f"{key} has no effect: it is for `python -m runner study`.")
     return launch_sweep(request) if request.sweeps else launch_run(request)
-
-
-def launch_study(words: list[str]) -> int:
-    """`python -m runner study key=value ... [-- command ...]`."""
-    from runner.study.backends.base import Trainer
-    from runner.study.driver import conduct
-
-    trainer: Trainer
-    if "--" in words:
-        from runner.study.backends.command import CommandTrainer
-
-        trainer = CommandTrainer(words)
-    elif (request := CommandLine(words)).show():
-        return 0
-    else:
-        from runner.study.backends.builtin import StudyTrainer
-
-        trainer = StudyTrainer(request)
-    try:
-        statuses = {point.status for point in conduct(trainer).points if point.stage != "reused"}
-    except (Stopped, FailFast, WriteError) as ending:
-        console.say(f"The study is not finished. {_resume_hint(trainer.folder)}")
-        if isinstance(ending, FailFast):
-            return 1
-        raise
-    if "failed" in statuses:
-        console.say(f"Not every run finished. {_resume_hint(trainer.folder)}")
-    return 0 if "completed" in statuses and "failed" not in statuses else 1
 
 
 def launch_run(request: CommandLine) -> int:
@@ -102,16 +74,16 @@ def run_alone(job: Job) -> int:
         try:
             (summary,) = train([job], services)
         except WriteError as error:
-            fix = _resume_hint(job.folder) if is_run(job.folder) else ""
+            fix = resume_hint(job.folder) if is_run(job.folder) else ""
             raise WriteError(str(error), fix) from None
         if not (summary and summary.finished):
             if summary:
-                console.say(f"Interrupted after step {summary.steps:,}. {_resume_hint(job.folder)}")
+                console.say(f"Interrupted after step {summary.steps:,}. {resume_hint(job.folder)}")
             raise Stopped(services.stop.signal or signal.SIGINT)
     if ranks.rank():
         return 0
     if not repeated or not (job.folder / CURVES).exists():
-        from runner.report.traces import draw_run
+        from runner.report.training_curves import draw_run
 
         draw_run(job.folder, job.option(job.scheduler.part))
     _print_result(job.folder, summary)
@@ -157,32 +129,34 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
             raise ending
         return 0
 
-    from runner.report.publish import mirror_comparison, publish
+    from runner.analysis.ranking import compare
+    from runner.report.publish import log_to_wandb, publish
 
     found = collect([folder]) if folder.is_dir() else None
     statuses = found.statuses if found else set()
     if not found or statuses <= {"skipped"}:
         raise ending or ConfigError("The sweep has no jobs.", "Check what its glob() matches.")
     try:
-        comparison, images = publish(found, keys, folder, report=report)
+        verdict = compare(found, keys)
+        images = publish(verdict, folder, report)
         record = None
-        if not isinstance(ending, Stopped):
+        if verdict.rankings and not isinstance(ending, Stopped):
             listed = (folder / MANIFEST).exists()
             group = read_manifest(folder).group if listed else folder.name
-            record = mirror_comparison(comparison, images, folder, group)
+            record = log_to_wandb(verdict, images, folder, ours(found.runs)[0].job.logger, group)
         if place := wandb_location(folder, record):
             console.say(f"wandb:  {place}")
     except RunnerError as error:
         ending = ending or error
     unfinished = statuses - {"completed", "diverged", "duplicate", "skipped"}
     if unfinished:
-        console.say(f"Not every run finished. {_resume_hint(folder)}")
+        console.say(f"Not every run finished. {resume_hint(folder)}")
     if ending:
         raise ending
     return 0 if "completed" in statuses and not unfinished else 1
 
 
-def _resume_hint(folder: Path) -> str:
+def resume_hint(folder: Path) -> str:
     if ranks.world_size() > 1:
         words = shlex.join(["-m", "runner", "resume", display_path(folder)])
         return f"To go on, give torchrun the same options and:\n  {words}"

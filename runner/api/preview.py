@@ -28,7 +28,7 @@ def preview(words: list[str]) -> int:
     require_safe_to_write(folder, "preview")
     read = composer.read(request.expanded())
 
-    from runner.report.sketches import Sketch, draw, in_terminal
+    from runner.report.preview import Sketch, draw, in_terminal
     from runner.training.shared_services import Services
     from runner.training.startup_message import durations
 

@@ -8,7 +8,8 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from runner.api.launch import conclude_sweep, launch_study, run_alone
+from runner.api.launch import conclude_sweep, run_alone
+from runner.api.study import study_command
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute
@@ -21,7 +22,7 @@ from runner.hydra_app.parse_overrides import normalize_override, single_value
 from runner.store import summary
 from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run, read_config
 from runner.store.sweep_manifest import Manifest, read_manifest
-from runner.study.store import read_charter
+from runner.study.store import read_plan
 from runner.sweep.launch_context import LaunchContext
 
 _HERE = "hydra/launcher=runner"
@@ -44,18 +45,18 @@ def resume(name: str, words: list[str]) -> int:
 
 
 def _study(folder: Path, overrides: list[str]) -> int:
-    """Give its command again, which asks for the runs that it has and then for the rest."""
-    charter = read_charter(folder)
-    if charter.words is None:
+    """Give its command again, which goes on from its log."""
+    plan = read_plan(folder)
+    if plan.words is None:
         raise ConfigError(
             "This study trains a function.",
             "Call runner.run_study again, with the same keys and the same hydra.sweep.dir.",
         )
     given = [*overrides, f"hydra.sweep.dir={literal(str(folder))}"]
-    with _in_project(Origin(working_folder=charter.working_folder, folder=charter.folder), folder):
-        command = ["--", *charter.command] if charter.command else []
-        keys = charter.words[: len(charter.words) - len(command)]
-        return launch_study([*without(keys, *map(key_of, given)), *given, *command])
+    with _in_project(Origin(working_folder=plan.working_folder, folder=plan.folder), folder):
+        command = ["--", *plan.command] if plan.command else []
+        keys = plan.words[: len(plan.words) - len(command)]
+        return study_command([*without(keys, *map(key_of, given)), *given, *command])
 
 
 def _sweep(folder: Path, overrides: list[str]) -> int:

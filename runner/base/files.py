@@ -6,11 +6,10 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from runner.base.errors import ConfigError, WriteError
+from runner.base.errors import WriteError
 
 _USERS_FOLDER: ContextVar[Path] = ContextVar("users_folder")
 
@@ -76,33 +75,6 @@ def writing_to(folder: Path) -> Iterator[None]:
             f"Could not write to {folder}: {cause.strerror or cause}.",
             "Make room there, or make it writable. What was saved before is intact.",
         ) from None
-
-
-def read_record(path: Path, newest_format: int) -> dict[str, Any]:
-    """One of our JSON files, refused if it is damaged or from a later version."""
-    try:
-        record = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError):
-        raise ConfigError(f"{path} is not whole JSON.") from None
-    if not isinstance(record, dict) or not isinstance(record.get("format"), int):
-        raise ConfigError(f"{path} was not written by runner.")
-    require_known_format(path, record["format"], newest_format)
-    return record
-
-
-def known_fields(schema: Any, record: dict[str, Any]) -> dict[str, Any]:
-    """Later versions may add fields without raising the format."""
-    return {f.name: record[f.name] for f in fields(schema) if f.name in record}
-
-
-def require_known_format(path: Path, found: int, newest: int) -> None:
-    if found > newest:
-        raise ConfigError(
-            f"{path} has format {found}, but this version of runner reads up to {newest}.",
-            "Upgrade runner.",
-        )
 
 
 @contextmanager

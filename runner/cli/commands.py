@@ -13,9 +13,9 @@ def launch(words: list[str]) -> int:
 
 
 def study(words: list[str]) -> int:
-    from runner.api.launch import launch_study
+    from runner.api.study import study_command
 
-    return launch_study(words)
+    return study_command(words)
 
 
 def preview(words: list[str]) -> int:

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def aside(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+def in_background(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
     """Starts `work`, and gives a function that waits for its result."""
     # Only a fork has the figures' data already, and it is safe only without other threads.
     if sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2 or threading.active_count() > 1:

@@ -1,21 +1,25 @@
-"""The figures of a comparison."""
+"""The figures of a verdict."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from runner.analysis.ranking import Comparison, Entry, Ranking
+from runner.analysis.verdict import Entry, Ranking, Verdict
 from runner.base.metrics import is_accuracy
 from runner.config.compare_checks import BUDGET
 from runner.report import style
-from runner.report.traces import Trace, read_traces
-from runner.report.wording import MOST_ENTRIES, fate, title
-from runner.store.results import ours
+from runner.report.formatting import title
+from runner.report.table import why_unscored
+from runner.report.training_curves import Trace, read_traces
+
+# In a figure: as many as there are colours.
+MOST_ENTRIES = 15
 
 _WIDTH = 11
 _ROWS_FOR_A_PAPER = 4
@@ -24,12 +28,17 @@ _ROWS_FOR_A_PAPER = 4
 class Figures:
     """Call these inside `style.drawing()`."""
 
-    def __init__(self, comparison: Comparison) -> None:
-        self._comparison = comparison
-        drawn = {entry.label for ranking in comparison.rankings for entry in _drawn(ranking)}
+    def __init__(self, verdict: Verdict) -> None:
+        self._verdict = verdict
+        drawn = {entry.label for ranking in verdict.rankings for entry in _drawn(ranking)}
         # Those that are drawn choose first, so that they do not share a colour.
-        self.looks = style.looks(sorted(comparison.labels, key=lambda label: label not in drawn))
+        self.looks = style.looks(sorted(verdict.labels, key=lambda label: label not in drawn))
         self._curves: dict[int, dict[str, Trace]] = {}
+
+    def of_ranking(self, ranking: Ranking) -> Iterator[tuple[str, Figure]]:
+        yield "results", self.results(ranking)
+        if histories := self.histories(ranking):
+            yield "histories", histories
 
     def results(self, ranking: Ranking) -> Figure:
         figure = style.new_figure(_WIDTH, _height(ranking) + _legend_height([ranking]))
@@ -64,9 +73,11 @@ class Figures:
         return figure
 
     def paper(self) -> Figure:
-        every, series = self._comparison.rankings, self._budget_series()
+        every, series = self._verdict.rankings, self._budget_series()
         rankings = every[:_ROWS_FOR_A_PAPER]
-        heights = [_height(ranking) + 0.3 for ranking in rankings] + [3.4] * bool(series)
+        heights = [_height(ranking) + 0.3 for ranking in rankings]
+        if series:
+            heights.append(3.4)
         figure = style.new_figure(_WIDTH + 1, (sum(heights) or 1) + _legend_height(rankings))
         if not rankings:
             figure.text(0.5, 0.5, "No run has finished.", ha="center")
@@ -77,7 +88,7 @@ class Figures:
             if len(every) > len(rankings):
                 heading += f" (one of {len(every)} rankings)"
             row.suptitle(style.wrapped(heading, 120), x=0.005, ha="left", fontweight="bold")
-            *rates, tuning, scores = row.subplots(1, 3 if ours(ranking.runs) else 2)
+            *rates, tuning, scores = row.subplots(1, 3 if ranking.built_in else 2)
             for axes in rates:
                 self._history(axes, ranking, "lr")
             self._tuning(tuning, ranking)
@@ -93,7 +104,9 @@ class Figures:
             look = self.looks[entry.label]
             if entry.mean is None:
                 place = axes.get_yaxis_transform()
-                axes.text(0.02, row, fate([entry]), transform=place, va="center", color="#555555")
+                axes.text(
+                    0.02, row, why_unscored([entry]), transform=place, va="center", color="#555555"
+                )
                 continue
             seeds = list(entry.scores.values())
             axes.plot(seeds, [row] * len(seeds), "|", color=look.colour, markersize=8, alpha=0.6)
@@ -105,35 +118,33 @@ class Figures:
         axes.set_title("each seed, mean and 95% interval")
         axes.grid(axis="y", visible=False)
         axes.xaxis.set_major_locator(MaxNLocator(5))
-        if is_accuracy(ranking.metric):
+        if is_accuracy(ranking.unit):
             style.as_percent(axes.xaxis)
 
     def _tuning(self, axes: Axes, ranking: Ranking) -> None:
         entries = _drawn(ranking)
-        every = [(_plotted_rate(e, c.rate), c.mean) for e in entries for c in e.candidates]
+        every = [(c.position, c.mean) for e in entries for c in e.candidates]
         # A rate far beyond any that trained would squeeze the others into one spot.
         limit = 10 * max((rate for rate, mean in every if mean is not None), default=0) or math.inf
         marked = 0
         for entry in entries:
             look = self.looks[entry.label]
             tried = [c for c in entry.candidates if c.mean is not None]
-            rates = [_plotted_rate(entry, c.rate) for c in tried]
+            rates = [c.position for c in tried]
             # With another tuned key, a rate has several points, and a line would zigzag.
             kind = {**look.points, **({"linestyle": ""} if len(set(rates)) < len(rates) else {})}
             axes.plot(rates, [c.mean or 0.0 for c in tried], **kind)
             if entry.chosen:
-                place = _plotted_rate(entry, entry.chosen.rate), entry.chosen.mean or 0.0
+                place = entry.chosen.position, entry.chosen.mean or 0.0
                 axes.plot(*place, "o", markersize=12, fillstyle="none", color=look.colour)
-            lost = [
-                min(limit, _plotted_rate(entry, c.rate)) for c in entry.candidates if c.mean is None
-            ]
+            lost = [min(limit, c.position) for c in entry.candidates if c.mean is None]
             if lost:
                 # Along the top, a row for each entry: they have no value to stand at.
                 height, marked = 0.97 - 0.04 * marked, marked + 1
                 top = axes.get_xaxis_transform()
                 axes.plot(lost, [height] * len(lost), "x", color=look.colour, transform=top, mew=2)
         _label_rates(axes, [rate for rate, _ in every], limit)
-        style.scale_metric(axes, ranking.tuned_on)
+        style.scale_metric(axes, ranking.unit and ranking.tuned_on)
         axes.margins(y=0.1)
         means = [mean for _, mean in every if mean is not None]
         if means and max(means) > 100 * min(means) > 0:
@@ -175,7 +186,7 @@ class Figures:
     def _budget_series(self) -> list[list[Ranking]]:
         """Rankings that differ only in their budget."""
         groups = defaultdict(list)
-        for ranking in self._comparison.rankings:
+        for ranking in self._verdict.rankings:
             if ranking.setting.get(BUDGET) and ranking.entries[0].scores:
                 groups[ranking.problem].append(ranking)
         return [group for group in groups.values() if len(group) > 1][:_ROWS_FOR_A_PAPER]
@@ -190,12 +201,16 @@ class Figures:
         cross = Line2D(
             [], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged or failed"
         )
-        style.legend(figure, {e.label: self.looks[e.label] for e in entries}, [cross] * lost)
+        style.legend(
+            figure, {e.label: self.looks[e.label] for e in entries}, [cross] if lost else []
+        )
 
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
         for entry in _drawn(ranking):
             if entry.chosen and id(entry) not in self._curves:
-                folders = [run.folder for run in ours(entry.chosen.runs)]
+                folders = [
+                    Path(r.folder) for r in entry.chosen.runs if r.folder and ranking.built_in
+                ]
                 self._curves[id(entry)] = read_traces(folders, _names(ranking))
         return {entry.label: self._curves[id(entry)] for entry in _drawn(ranking) if entry.chosen}
 
@@ -210,13 +225,6 @@ def _names(ranking: Ranking) -> list[str]:
 
 def _has(curves: dict[str, dict[str, Trace]], key: str) -> bool:
     return any(key in found for found in curves.values())
-
-
-def _plotted_rate(entry: Entry, rate: float) -> float:
-    """A piecewise schedule stands at its highest rate."""
-    pieces = next((r.job.scheduler.keys.get("spec") for r in ours(entry.candidates[0].runs)), None)
-    own_rates = entry.candidates[0].peak is None
-    return rate * max(piece.rate for piece in pieces) if own_rates and pieces else rate
 
 
 def _label_rates(axes: Axes, rates: Sequence[float], limit: float) -> None:

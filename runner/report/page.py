@@ -1,17 +1,46 @@
-"""The HTML pages. Whatever a template prints is escaped."""
+"""report.html: one page that opens offline. Whatever its template prints is escaped."""
 
 import base64
-from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
+from runner.analysis.verdict import Verdict
 from runner.base.files import display_path
-from runner.report import wording
+from runner.config.overrides import command
+from runner.report import sentences, style
+from runner.report.background_plot import in_background
+from runner.report.figures import MOST_ENTRIES, Figures
+from runner.report.formatting import title
+from runner.report.table import table
+
+# Each takes about a second and 150 KB.
+_RANKINGS_WITH_FIGURES = 8
 
 
-def render(template: str, images: Mapping[str, bytes], **values: Any) -> str:
+def render(verdict: Verdict) -> tuple[dict[str, bytes], dict[str, bytes], str]:
+    """The page's figures by name, the figure for a paper by suffix, and the page."""
+    figures, images = Figures(verdict), {}
+    with style.drawing(), in_background(lambda: style.for_a_paper(figures.paper())) as paper:
+        for index, ranking in enumerate(verdict.rankings[:_RANKINGS_WITH_FIGURES]):
+            for name, figure in figures.of_ranking(ranking):
+                images[f"{name}/{index}"] = style.png(figure, small=True)
+        if budgets := figures.budgets():
+            images["budgets"] = style.png(budgets, small=True)
+        for_a_paper = paper()
+    html = _template().render(
+        verdict=verdict,
+        images={name: base64.b64encode(image).decode() for name, image in images.items()},
+        looks=figures.looks,
+        most_entries=MOST_ENTRIES,
+        commands=[command(words) for words in verdict.commands],
+    )
+    return images, for_a_paper, html
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -19,6 +48,5 @@ def render(template: str, images: Mapping[str, bytes], **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    encoded = {name: base64.b64encode(image).decode() for name, image in images.items()}
-    page = environment.get_template(template)
-    return page.render(images=encoded, wording=wording, display_path=display_path, **values)
+    functions = {"say": sentences, "title": title, "table": table, "display_path": display_path}
+    return environment.get_template("report.html.jinja", globals=functions)

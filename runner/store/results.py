@@ -12,7 +12,7 @@ from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.job import PARTS, Job
 from runner.config.roles import FINGERPRINT
 from runner.store.history import last_logged
-from runner.store.run_folder import MANIFEST, is_run, stored_job
+from runner.store.run_folder import MANIFEST, STUDY, STUDY_PLAN, is_run, stored_job
 from runner.store.summary import Summary, read_summary
 from runner.store.sweep_manifest import read_manifest
 
@@ -85,6 +85,7 @@ class Excluded:
     status: str
     reason: str
     name: str = ""
+    of_study: bool = False
 
 
 @dataclass
@@ -94,6 +95,8 @@ class Found:
     runs: list[FinishedRun] = field(default_factory=list)
     failed: list[FinishedRun] = field(default_factory=list)
     excluded: list[Excluded] = field(default_factory=list)
+    # The folders of studies. Their runs are in none of the lists above.
+    studies: list[Path] = field(default_factory=list)
     # The words of each sweep's command.
     commands: list[list[str]] = field(default_factory=list)
 
@@ -109,7 +112,9 @@ def collect(sources: Sequence[Path]) -> Found:
     reads: dict[Path, tuple[Path, Result | Excluded]] = {}
     for source in sources:
         for folder, problem in _walk(source, found, names, _DEEPEST):
-            if (real := folder.resolve()) not in reads:
+            if problem and problem.status == "study":
+                found.studies.append(folder)
+            elif (real := folder.resolve()) not in reads:
                 reads[real] = folder, problem or _read(folder)
     _tell_data_apart([read for _, read in reads.values() if isinstance(read, Result)])
     first: dict[str, Path] = {}
@@ -151,6 +156,9 @@ def _walk(
 ) -> Iterator[tuple[Path, Excluded | None]]:
     if is_run(folder):
         yield folder, None
+        return
+    if (folder / STUDY).is_file() and (folder / STUDY_PLAN).is_file():
+        yield folder, Excluded(folder, "study", "has a verdict of its own")
         return
     try:
         children = sorted(filter(Path.is_dir, folder.iterdir()), key=_natural)

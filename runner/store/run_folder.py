@@ -29,7 +29,7 @@ MODEL = "model.pt"
 CHECKPOINTS = "checkpoints"
 CURVES = "curves.png"
 MANIFEST = "sweep.json"
-STUDY, STUDY_PLAN = "study.json", "study_plan.json"
+STUDY, STUDY_PLAN, STUDY_LOG = "study.json", "study_plan.json", "runs.jsonl"
 
 _LOCK = ".lock"
 _HEADER = "# The resolved config of a run of `runner`.\n"

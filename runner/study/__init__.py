@@ -1,4 +1,5 @@
-"""Chooses the next runs from the results so far. It knows nothing of torch, Hydra or folders.
+"""The study: it tunes each entry's rate, and says which entry is best and how sure that is.
 
-Inside it, a lower score is better, and a run that diverged or failed scores infinity.
+`space` reads what was asked, `planner` chooses the next trials, a backend trains them, and `store`
+logs what came of each. `driver` is the loop that joins those.
 """

@@ -1,198 +1,197 @@
-"""A study from start to end: the method asks, a trainer answers, and the findings are saved."""
+"""The study's one loop: ask the planner, train, log, repeat."""
 
-import hashlib
 import math
 import shlex
-from collections.abc import Collection
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
-from runner.analysis.answer import Rules, Trial
-from runner.analysis.findings import Findings, Point
+from runner.analysis.observations import Observation
+from runner.analysis.study_result import StudyResult, StudyStatus
 from runner.base import console, ranks
 from runner.base.errors import ConfigError, FailFast, RunnerError
 from runner.base.files import absolute, display_path, write_json
 from runner.config.compare_checks import sign_of
-from runner.report.study_publish import publish_study
-from runner.store.run_folder import STUDY, removed_if_empty
-from runner.study.backends.base import Ending, Trainer
-from runner.study.planner import Round, Study
-from runner.study.store import Charter, earlier_charter
+from runner.store.records import write_record
+from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
+from runner.study import planner
+from runner.study.backends.base import Backend
+from runner.study.result import study_result
+from runner.study.store import LoggedRun, Plan, TrialLog, earlier_plan, read_log
+from runner.study.types import Question
 from runner.tracking.progress import StudyProgress
 
 _RUNS_AN_ENTRY = 50
 
 
-def conduct(trainer: Trainer) -> Findings:
-    """Begin the study or go on with it. However it ends, study.json says where it stands."""
-    rules, asked = _rules(trainer), _charter(trainer)
-    earlier = None
-    if not trainer.may_start_over():
-        earlier = trainer.lead(lambda: earlier_charter(trainer.folder, asked))
-    mode = "min" if rules.sign > 0 else "max"
-    findings = Findings(trainer.compare.metric, mode, asked.budgets[-1], trainer.subject)
-    if earlier:
-        asked.budgets, asked.reused = sorted({*earlier.budgets, *asked.budgets}), earlier.reused
-    else:
-        asked.reused = trainer.lead(lambda: _reused(trainer))
-    with removed_if_empty(trainer.folder), trainer:
-        trainer.claim()
-        trainer.lead(lambda: asked.write(trainer.folder))
-        sitting = _Sitting(trainer, rules, asked, findings)
+def run_study(backend: Backend) -> StudyResult:
+    """Begin the study, or go on from its log. However it ends, study.json says where it stands."""
+    folder = backend.space.folder
+    plan, logged = backend.on_rank_zero(partial(_plan_and_log, backend))
+    backend.require_same_entries(logged)
+    with removed_if_empty(folder), backend:
+        backend.open()
+        # Again, now that no other process can add to it.
+        logged = logged and backend.on_rank_zero(partial(read_log, folder))
+        study = _Study(backend, plan, TrialLog(folder, logged))
+        backend.on_rank_zero(partial(write_record, folder / STUDY_PLAN, plan))
         try:
-            if not (trainer.folder / STUDY).exists():
-                sitting.save()
-            sitting.carry_out()
-            findings.status = "completed"
-        except (Exception, FailFast):
-            findings.status = "failed"
+            study.run()
+        except BaseException as error:
+            study.save("failed" if isinstance(error, Exception | FailFast) else "interrupted")
             raise
-        finally:
-            sitting.save()
-    if not ranks.rank():
-        publish_study(findings, trainer.folder, asked, trainer.keys.report, trainer.mirror)
-    return findings
+        return study.save("completed")
 
 
-class _Sitting:
-    def __init__(
-        self, trainer: Trainer, rules: Rules, charter: Charter, findings: Findings
-    ) -> None:
-        self._trainer, self._budgets, self._findings = trainer, charter.budgets, findings
-        self._labels = [contender.label for contender in trainer.contenders]
-        self._points: dict[Trial, Point] = {}
-        for entry, rate, seed, score in charter.reused:
-            status = "diverged" if score is None else "completed"
-            point = Point(self._labels[entry], rate, seed, "reused", status, score)
-            self._points[Trial(entry, rate, seed)] = point
-        self._study = Study(rules, {t: _told(point) or 0.0 for t, point in self._points.items()})
+class _Study:
+    def __init__(self, backend: Backend, plan: Plan, log: TrialLog) -> None:
+        self._backend, self._space, self._plan, self._log = backend, backend.space, plan, log
+        keys = self._space.keys
+        self._question = Question(
+            starts=[entry.start for entry in self._space.entries],
+            budgets=plan.budgets,
+            sign=sign_of(self._space.compare),
+            margin=keys.margin.amount if keys.margin else None,
+            relative=bool(keys.margin and keys.margin.of_peak),
+            lr_range=keys.lr_range,
+            seed=self._space.first_seed,
+        )
 
-    def carry_out(self) -> None:
-        findings, folder = self._findings, display_path(self._trainer.folder)
-        entries = console.count(len(self._labels), "entry", "entries")
-        console.say(f"Study of {entries}, in at most {findings.max_runs:,} runs, in {folder}")
-        with closing(StudyProgress(findings.max_runs)) as progress:
-            for budget in self._budgets:
-                if self._study.answer().decided:
-                    break
-                rounds = self._study.rounds(budget)
-                try:
-                    asked = next(rounds)
-                    while True:
-                        asked = rounds.send(self._play(asked, progress))
-                except StopIteration:
-                    pass
+    def run(self) -> None:
+        space, budget = self._space, self._plan.budgets[-1]
+        entries = console.count(len(space.entries), "entry", "entries")
+        console.say(
+            f"Study of {entries}, in at most {budget:,} runs, in {display_path(space.folder)}"
+        )
+        rounds = [list(runs) for _, runs in groupby(self._log, lambda run: run.round)]
+        unfinished = [runs for runs in rounds if not all(run.finished for run in runs)]
+        with closing(StudyProgress(budget)) as progress:
+            while runs := unfinished.pop(0) if unfinished else self._next_round():
+                result = self.save("running")
+                progress.begin(runs[0].stage, result["recommended"], runs[0].number, len(runs))
+                self._train(runs, progress)
 
-    def save(self) -> None:
-        findings, trainer = self._findings, self._trainer
-        findings.take(self._study.answer(), trainer.contenders, self._points)
+    def save(self, status: StudyStatus) -> StudyResult:
+        observations = self._observations()
+        answer = planner.answer(self._question, observations)
+        result = study_result(self._space, self._plan.budgets[-1], observations, answer, status)
         if not ranks.rank():
-            write_json(trainer.folder / STUDY, asdict(findings))
+            write_json(self._space.folder / STUDY, result)
+        return result
 
-    def _play(self, asked: Round, progress: StudyProgress) -> list[float | None]:
-        first = not self._findings.runs
-        leader = None if asked.leader is None else self._labels[asked.leader]
-        progress.begin(asked.stage, leader, self._findings.runs, len(asked.trials))
-        ended: dict[Trial, Ending] = {}
-        for trial, ending in self._trainer.train(asked.trials):
-            ended[trial] = ending
-            progress.advance()
-            # Two for each entry, since one rate or one entry may fail alone.
-            if first and len(ended) == min(max(4, 2 * len(self._labels)), len(asked.trials)):
-                _require_a_sound_run(ended.values())
-        # In the order asked, not the order in which they happened to end.
-        for trial in asked.trials:
-            self._points[trial] = self._point(trial, asked.stage, ended[trial])
-        self._findings.runs += len(ended)
-        return [_told(self._points[trial]) for trial in asked.trials]
+    def _observations(self) -> list[Observation]:
+        metric = self._space.compare.metric
+        return [run.observation(metric) for run in self._plan.reused] + self._log.observations(
+            metric
+        )
 
-    def _point(self, trial: Trial, stage: str, ending: Ending) -> Point:
-        score = test = None
-        if ending.status == "completed":
-            score = _score(ending, self._findings.metric)
-            test = ending.metrics.get(self._findings.test_metric)
-        status = "diverged" if ending.status == "completed" and score is None else ending.status
-        label = self._labels[trial.entry]
-        return Point(label, trial.rate, trial.seed, stage, status, score, test, ending.folder)
+    def _next_round(self) -> list[LoggedRun]:
+        if not (asked := planner.next_round(self._question, self._observations())):
+            return []
+        entries, fixed = self._space.entries, self._space.fixed
+        params = {
+            trial: {**fixed, **entries[trial.entry].params, "lr": trial.rate, "seed": trial.seed}
+            for trial in asked.trials
+        }
+        return self._log.add_round(asked.stage, params)
+
+    def _train(self, runs: list[LoggedRun], progress: StudyProgress) -> None:
+        # Two for each entry, since one rate or one entry may fail alone.
+        enough = min(max(4, 2 * len(self._space.entries)), len(runs))
+        unproven = not any(run.status in ("completed", "diverged") for run in self._log)
+        ended = []
+        # Our own sweep stops by itself, once the runs that it has begun have ended.
+        fail_fast = self._space.sweep.fail_fast and not self._backend.built_in
+        with closing(self._backend.train(runs)) as observations:
+            for observation in observations:
+                self._log.record(observation)
+                progress.advance()
+                ended.append(observation)
+                if observation.status == "failed" and fail_fast:
+                    raise FailFast
+                if unproven and len(ended) == enough:
+                    _require_one_to_work(ended)
 
 
-def _require_a_sound_run(first: Collection[Ending]) -> None:
-    errors = [ending.error for ending in first if ending.status == "failed"]
-    if errors and not any(ending.status in ("completed", "diverged") for ending in first):
+def _require_one_to_work(first: Sequence[Observation]) -> None:
+    errors = [run.error for run in first if run.status == "failed"]
+    if errors and not any(run.status in ("completed", "diverged") for run in first):
         raise RunnerError(
             f"The study's first {console.count(len(errors), 'run')} all failed: {errors[0]}",
             "Mend that, and give the same command again.",
         )
 
 
-def _told(point: Point) -> float | None:
-    """What the method is told."""
-    return None if point.status == "failed" else math.nan if point.score is None else point.score
+def _plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
+    """What is asked now, joined with what the folder holds."""
+    plan, logged = _new_plan(backend), read_log(backend.space.folder)
+    # Mending a script may well change its command, and a study with no score has nothing to lose.
+    if logged and not (backend.built_in or any(run.finished for run in logged)):
+        logged = []
+    elif earlier := earlier_plan(backend.space.folder, plan):
+        plan.budgets, plan.reused = sorted({*earlier.budgets, *plan.budgets}), earlier.reused
+        return plan, logged
+    plan.reused = _reused_runs(backend)
+    return plan, logged
 
 
-def _score(ending: Ending, metric: str) -> float | None:
-    if metric not in ending.metrics:
+def _new_plan(backend: Backend) -> Plan:
+    space = backend.space
+    keys, entries = space.keys, space.entries
+    budget = keys.max_runs or _RUNS_AN_ENTRY * len(entries)
+    if budget < len(entries):
         raise ConfigError(
-            f"compare.metric={metric} is not a metric of these runs.",
-            f"Use one of: {', '.join(n for n in ending.metrics if not n.startswith('test/'))}.",
+            f"study.max_runs={budget} is less than a run for each of {len(entries)} entries.",
+            f"Raise it. An answer usually takes about {30 * len(entries)}.",
         )
-    return ending.metrics[metric]
-
-
-def _rules(trainer: Trainer) -> Rules:
-    margin = trainer.keys.margin
-    return Rules(
-        starts=[contender.start for contender in trainer.contenders],
-        sign=sign_of(trainer.compare),
-        margin=margin.amount if margin else None,
-        relative=bool(margin and margin.of_peak),
-        lr_range=trainer.keys.lr_range,
-        seed=trainer.seed,
-    )
-
-
-def _charter(trainer: Trainer) -> Charter:
-    keys, contenders = trainer.keys, trainer.contenders
-    budget = keys.max_runs or _RUNS_AN_ENTRY * len(contenders)
-    if budget < len(contenders):
-        raise ConfigError(
-            f"study.max_runs={budget} is less than a run for each of {len(contenders)} entries.",
-            f"Raise it. An answer usually takes about {30 * len(contenders)}.",
-        )
-    identities = "".join(contender.identity for contender in contenders)
     question = {
-        "entries": [contender.label for contender in contenders],
-        "their settings, as a digest": hashlib.sha256(identities.encode()).hexdigest()[:12],
-        "starting rates": [contender.start for contender in contenders],
-        "seed": trainer.seed,
-        "compare.metric": trainer.compare.metric,
-        "compare.mode": "min" if sign_of(trainer.compare) > 0 else "max",
+        "entries": [entry.label for entry in entries],
+        "their settings": dict(space.fixed),
+        "starting rates": [entry.start for entry in entries],
+        "seed": space.first_seed,
+        "compare.metric": space.compare.metric,
+        "compare.mode": "min" if sign_of(space.compare) > 0 else "max",
         "study.margin": keys.margin and [keys.margin.amount, keys.margin.of_peak],
         "study.lr_range": keys.lr_range and list(keys.lr_range),
         "study.reuse": list(keys.reuse),
+        "command": backend.command and shlex.join(backend.command),
     }
-    question["command"] = trainer.command and shlex.join(trainer.command)
-    charter = Charter(question, [budget], trainer.words, str(Path.cwd()), str(trainer.folder))
-    charter.command, charter.function = trainer.command, trainer.function
-    charter.fixed, charter.typed = dict(trainer.fixed), dict(trainer.typed)
-    return charter
+    return Plan(
+        question,
+        [budget],
+        backend.words,
+        working_folder=str(Path.cwd()),
+        folder=str(space.folder),
+        command=backend.command,
+        function=backend.function,
+        fixed=dict(space.fixed),
+        typed=dict(backend.typed),
+    )
 
 
-def _reused(trainer: Trainer) -> list[list[float | None]]:
-    names, metric = trainer.keys.reuse, trainer.compare.metric
-    for name in names:
+def _reused_runs(backend: Backend) -> list[LoggedRun]:
+    keys, metric = backend.space.keys, backend.space.compare.metric
+    for name in keys.reuse:
         if not absolute(name).is_dir():
             raise ConfigError(f"study.reuse holds {name}, which is not a folder.", "Correct it.")
-    low, high = trainer.keys.lr_range or (0, math.inf)
-    found = {
-        trial: ending.metrics.get(metric) if ending.status == "completed" else None
-        for trial, ending in trainer.earlier(list(map(absolute, names)))
-        if (metric in ending.metrics or ending.status == "diverged")
-        and (trial.rate is None or low <= trial.rate <= high)
-    }
+    low, high = keys.lr_range or (0, math.inf)
+    found = {}
+    for run in backend.finished_in(list(map(absolute, keys.reuse))):
+        entry, rate, seed, length = run.trial
+        if (metric in run.metrics or run.status == "diverged") and low <= (rate or low) <= high:
+            score = run.metrics[metric] if run.status == "completed" else None
+            found[run.trial] = LoggedRun(
+                entry,
+                {"lr": rate, "seed": seed},
+                length,
+                stage="reused",
+                status="diverged" if score is None else "completed",
+                metrics={metric: score},
+            )
     if found:
-        console.say(f"Reusing {console.count(len(found), 'earlier run')} for the tuning.")
-    elif names:
+        console.say(f"Reusing {console.count(len(found), 'earlier run')}.")
+    elif keys.reuse:
         console.warn(f"study.reuse holds no run of these entries with {metric}, so none is reused.")
-    return [[*trial, score] for trial, score in found.items()]
+    return list(found.values())

@@ -1,19 +1,20 @@
 """The study: scan, refine, race. It asks for runs and is told their scores.
 
-It draws nothing at random, so the same scores lead to the same requests. That is how a study
-resumes: it starts again, and is told the scores of the runs that are on disk.
+It is a pure function of the observations, and draws nothing at random. Here and in tuning.py, a
+lower score is better, and a run that diverged or failed scores infinity.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, zip_longest
 from statistics import fmean
 
-from runner.analysis.answer import Answer, Rules, Stage, Standing, Trial
+from runner.analysis.observations import Observation, Trial
 from runner.study.race import LOOKS, Comparand, Lag, lags
 from runner.study.rate_curve import near
 from runner.study.tuning import Tuning
+from runner.study.types import Answer, Question, Round, Stage, Standing
 
 _RACE_SHARE = 0.3
 _FIRST_RACE_SEED = 1000
@@ -21,20 +22,40 @@ _FIRST_RACE_SEED = 1000
 _AS_GOOD_AS_INFINITE = 1e100
 
 
-@dataclass(frozen=True)
-class Round:
-    stage: Stage
-    trials: list[Trial]
-    # The entry that is ahead so far.
-    leader: int | None
-
-
 # Send each round's scores, in order: NaN for a run that diverged, and None for one that failed.
 Rounds = Generator[Round, list[float | None], None]
 
 
+def next_round(question: Question, observations: Sequence[Observation]) -> Round | None:
+    """None when the study is decided, or its budget is spent."""
+    return _follow(question, observations)[1]
+
+
+def answer(question: Question, observations: Sequence[Observation]) -> Answer:
+    return _follow(question, observations)[0].answer()
+
+
+def _follow(question: Question, runs: Sequence[Observation]) -> tuple["Study", Round | None]:
+    """Take the method's steps, up to the first that needs a run which has not been made."""
+    scores = {
+        run.trial: None if run.status == "failed" else math.nan if run.score is None else run.score
+        for run in runs
+    }
+    study = Study(question, {r.trial: scores[r.trial] or 0.0 for r in runs if r.stage == "reused"})
+    for budget in question.budgets:
+        if study.answer().decided:
+            break
+        rounds = study.rounds(budget)
+        with suppress(StopIteration):
+            asked = next(rounds)
+            while not (new := [trial for trial in asked.trials if trial not in scores]):
+                asked = rounds.send([scores[trial] for trial in asked.trials])
+            return study, Round(asked.stage, new)
+    return study, None
+
+
 class Study:
-    def __init__(self, rules: Rules, reused: Mapping[Trial, float]) -> None:
+    def __init__(self, rules: Question, reused: Mapping[Trial, float]) -> None:
         """The `reused` scores inform the tuning, and cost nothing."""
         self._rules, self._entries = rules, range(len(rules.starts))
         self._tuned = {trial: self._oriented(score) for trial, score in reused.items()}
@@ -94,7 +115,7 @@ class Study:
                 break
             if trials := self._new(running, seeds):
                 yield from self._ask("race", trials, self._raced)
-            if self._disqualify(self._heats(running, seeds), budget):
+            if self._disqualify(self._race_trials(running, seeds), budget):
                 return True
             self._look(running, seeds)
             unsettled = [entry for entry, lag in self._lags.items() if lag.wants_seeds]
@@ -106,31 +127,33 @@ class Study:
     def _look(self, running: list[int], seeds: int) -> None:
         tuning = self._tuning
         for entry in running:
-            scores = [self._raced[trial] for trial in self._heats([entry], seeds)]
+            scores = [self._raced[trial] for trial in self._race_trials([entry], seeds)]
             # A run that raised is no cliff: its rate may be the better one.
             raised = [trial.rate for trial in self._failed if trial.entry == entry and trial.rate]
-            hemmed = near(tuning.rate(entry) or 1.0, raised, 1.5)
-            bracketed = not (tuning.at_edge(entry) or tuning.profiles[entry].coarse or hemmed)
+            beside_a_failure = near(tuning.rate(entry) or 1.0, raised, 1.5)
+            bracketed = not (
+                tuning.at_edge(entry) or tuning.profiles[entry].coarse or beside_a_failure
+            )
             self._field[entry] = Comparand(scores, tuning.allowance(entry), bracketed)
         self._leader = min(running, key=lambda entry: fmean(self._field[entry].scores))
         if self._margin is not None:
             self._lags = lags(self._field, self._leader, self._margin)
 
-    def _disqualify(self, heats: list[Trial], budget: int) -> bool:
+    def _disqualify(self, trials: list[Trial], budget: int) -> bool:
         """Whether the race has shown a rate to be a bad choice. Its runs then go to the tuning.
 
         That is a rate that diverged, or that fell short of its tuning by far more than the others.
         """
         tuning, short = self._tuning, {}
-        for entry in {trial.entry for trial in heats}:
-            raced = fmean(self._raced[trial] for trial in heats if trial.entry == entry)
+        for entry in {trial.entry for trial in trials}:
+            raced = fmean(self._raced[trial] for trial in trials if trial.entry == entry)
             short[entry] = raced - tuning.scores[entry]
         usual = min(short.values()) + max(3 * (tuning.noise or 0), self._margin or math.inf)
         if self.spent + min(LOOKS) * len(self._entries) > budget:
             usual = math.inf  # There is no room for another race.
         lost = {
             trial: self._raced[trial]
-            for trial in heats
+            for trial in trials
             if short[trial.entry] == math.inf or (trial.rate and short[trial.entry] > usual)
             if trial not in self._tuned
         }
@@ -140,16 +163,16 @@ class Study:
             self._field, self._leader, self._lags = {}, None, {}
         return bool(lost)
 
-    def _heats(self, entries: Iterable[int], seeds: int) -> list[Trial]:
+    def _race_trials(self, entries: Iterable[int], seeds: int) -> list[Trial]:
         """The race's first runs of these entries."""
         rates = {entry: self._tuning.rate(entry) for entry in entries}
         return [Trial(e, rates[e], self._first_seed + n) for n in range(seeds) for e in rates]
 
     def _new(self, entries: Iterable[int], seeds: int) -> list[Trial]:
-        return [trial for trial in self._heats(entries, seeds) if trial not in self._raced]
+        return [trial for trial in self._race_trials(entries, seeds) if trial not in self._raced]
 
     def _ask(self, stage: Stage, trials: list[Trial], into: dict[Trial, float]) -> Rounds:
-        scores = yield Round(stage, trials, self._ahead())
+        scores = yield Round(stage, trials)
         self.spent += len(trials)
         for trial, score in zip(trials, scores, strict=True):
             into[trial] = self._oriented(score)
@@ -180,7 +203,7 @@ class Study:
                     at_edge=eligible and tuning.at_edge(entry),
                     coarse=tuning.profiles[entry].coarse,
                     allowance=tuning.allowance(entry) if eligible else None,
-                    heats=self._heats([entry], seeds) if seeds else [],
+                    race_trials=self._race_trials([entry], seeds) if seeds else [],
                     diff=sign * lag.mean if lag else None,
                     diff_interval=_signed(lag.interval, sign) if lag else None,
                 )

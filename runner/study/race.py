@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from runner.analysis.answer import Call
 from runner.analysis.statistics import ALPHA, Interval, interval
+from runner.analysis.study_result import Call
 
 # The numbers of seeds at which we look, and the share of ALPHA that each look spends.
 LOOKS = {6: 0.3, 8: 0.2, 11: 0.15, 15: 0.1, 20: 0.07, 27: 0.05, 36: 0.04, 50: 0.03}

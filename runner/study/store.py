@@ -1,21 +1,63 @@
-"""study_plan.json: what a study was asked, so that it can go on, and can refuse to be another."""
+"""A study's own files: its plan (study_plan.json) and its log of runs (runs.jsonl)."""
 
-from dataclasses import asdict, dataclass, field
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from runner.analysis.observations import Observation, Status, Trial
+from runner.base import ranks
 from runner.base.errors import ConfigError, show
-from runner.base.files import display_path, known_fields, read_record, write_json
-from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run
-
-FORMAT = 1
+from runner.base.files import display_path, json_safe, write_text, writing_to
+from runner.store.migrate.studies import upgrade_log
+from runner.store.records import parse_record, read_record
+from runner.store.run_folder import MANIFEST, STUDY_LOG, STUDY_PLAN, is_run
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...)."
 
 
+@dataclass(frozen=True)
+class LoggedRun:
+    """A line of runs.jsonl. docs/outputs.md describes each field."""
+
+    entry: int
+    # The entry's keys, with `lr` and `seed`.
+    params: dict[str, Any]
+    length: float = 1.0
+    # From 0, in the order asked.
+    number: int = 0
+    round: int = 0
+    stage: str = ""
+    status: Status | Literal["pending"] = "pending"
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    cost: float = 0.0
+    folder: str | None = None
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.entry, self.params["lr"], self.params["seed"], self.length)
+
+    @property
+    def finished(self) -> bool:
+        """A run that failed is tried again when its study goes on."""
+        return self.status not in ("pending", "failed")
+
+    def observation(self, metric: str) -> Observation:
+        assert self.status != "pending"
+        score = self.metrics.get(metric) if self.status == "completed" else None
+        rest = self.cost, self.stage, self.metrics, self.folder, self.error, self.warnings
+        return Observation(self.trial, self.status, score, *rest)
+
+
 @dataclass
-class Charter:
-    # All that decides which runs it asks for, but for its budget.
+class Plan:
+    """What a study was asked, so that it can go on, and can refuse to become another study."""
+
+    # What must stay the same, by the name that an error gives it.
     question: dict[str, Any]
     # Each study.max_runs that it has been given, in order.
     budgets: list[int]
@@ -23,39 +65,31 @@ class Charter:
     words: list[str] | None
     working_folder: str
     folder: str
-    # (entry, rate, seed, score) of each earlier run, as they were when the study began.
-    reused: list[list[Any]] = field(default_factory=list)
+    # The runs from other folders, as they were when the study began.
+    reused: list[LoggedRun] = field(default_factory=list)
     # What trains, if our loop does not.
     command: list[str] | None = None
     function: str | None = None
     # The keys that all its runs are given, and how the user spelt their values.
     fixed: dict[str, Any] = field(default_factory=dict)
     typed: dict[str, str] = field(default_factory=dict)
-    format: int = FORMAT
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / STUDY_PLAN, asdict(self))
 
 
-def read_charter(folder: Path) -> Charter:
-    try:
-        return Charter(**known_fields(Charter, read_record(folder / STUDY_PLAN, FORMAT)))
-    except TypeError:
-        raise ConfigError(f"{folder / STUDY_PLAN} is not a study's plan.") from None
+def read_plan(folder: Path) -> Plan:
+    return read_record(folder / STUDY_PLAN, Plan)
 
 
-def earlier_charter(folder: Path, asked: Charter) -> Charter | None:
-    """The study that the folder holds already. Refuses anything else."""
-    reuse = f'To learn from its runs, add "study.reuse=[{display_path(folder)}]".'
+def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
+    """That of the study which the folder holds already. Refuses any other study, run or sweep."""
+    name = display_path(folder)
+    fix = f'{_ELSEWHERE} To learn from its runs, add "study.reuse=[{name}]".'
     if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{display_path(folder)} is a file, not a folder.", _ELSEWHERE)
+        raise ConfigError(f"{name} is a file, not a folder.", _ELSEWHERE)
     if not (folder / STUDY_PLAN).exists():
         if is_run(folder) or (folder / MANIFEST).exists():
-            raise ConfigError(
-                f"{display_path(folder)} holds a run or a sweep.", f"{_ELSEWHERE} {reuse}"
-            )
+            raise ConfigError(f"{name} holds a run or a sweep.", fix)
         return None
-    earlier = read_charter(folder)
+    earlier = read_plan(folder)
     changes = [
         f"  {key}: {show(earlier.question.get(key))} -> {show(value)}"
         for key, value in asked.question.items()
@@ -64,8 +98,62 @@ def earlier_charter(folder: Path, asked: Charter) -> Charter | None:
     if asked.budgets[-1] < earlier.budgets[-1]:
         changes.append(f"  study.max_runs: {earlier.budgets[-1]} -> {asked.budgets[-1]}, a cut")
     if changes:
-        problem = "\n".join(
-            [f"{display_path(folder)} holds another study. These differ:", *changes]
-        )
-        raise ConfigError(problem, f"{_ELSEWHERE} {reuse}")
+        raise ConfigError("\n".join([f"{name} holds another study. These differ:", *changes]), fix)
     return earlier
+
+
+def read_log(folder: Path) -> list[LoggedRun]:
+    """The last line of each run, in the order asked."""
+    lines = []
+    with suppress(FileNotFoundError, NotADirectoryError), (folder / STUDY_LOG).open("rb") as file:
+        for text in file:
+            # A kill may have torn a line.
+            with suppress(ValueError):
+                lines.append(json.loads(text))
+    runs = [parse_record(x, LoggedRun, folder / STUDY_LOG) for x in upgrade_log(lines, folder)]
+    return list({run.trial: run for run in runs}.values())
+
+
+class TrialLog:
+    """Adds a line for each run of a round before any trains, and another when one ends.
+
+    So a study that is killed finishes its round first, and then asks what an unbroken one would.
+    """
+
+    def __init__(self, folder: Path, runs: Iterable[LoggedRun]) -> None:
+        """The file begins anew, with these runs."""
+        self._path, self._runs = folder / STUDY_LOG, {run.trial: run for run in runs}
+        if not ranks.rank():
+            write_text(self._path, "".join(map(_line, self)))
+
+    def __iter__(self) -> Iterator[LoggedRun]:
+        return iter(self._runs.values())
+
+    def observations(self, metric: str) -> list[Observation]:
+        """In the order asked, not the order in which the runs happened to end."""
+        return [run.observation(metric) for run in self if run.status != "pending"]
+
+    def add_round(self, stage: str, params: Mapping[Trial, dict[str, Any]]) -> list[LoggedRun]:
+        round = max((run.round + 1 for run in self), default=0)
+        runs = [
+            LoggedRun(trial.entry, own, trial.length, number, round, stage)
+            for number, (trial, own) in enumerate(params.items(), start=len(self._runs))
+        ]
+        self._append(runs)
+        return runs
+
+    def record(self, observation: Observation) -> None:
+        ended = {name: getattr(observation, name) for name in ("status", "cost", "folder", "error")}
+        metrics, warnings = json_safe(dict(observation.metrics)), list(observation.warnings)
+        run = self._runs[observation.trial]
+        self._append([replace(run, metrics=metrics, warnings=warnings, **ended)])
+
+    def _append(self, runs: list[LoggedRun]) -> None:
+        self._runs |= {run.trial: run for run in runs}
+        if not ranks.rank():
+            with writing_to(self._path.parent), self._path.open("a") as file:
+                file.write("".join(map(_line, runs)))
+
+
+def _line(run: LoggedRun) -> str:
+    return json.dumps(vars(run)) + "\n"

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median, variance
 
-from runner.analysis.answer import Rules, Trial
+from runner.analysis.observations import Trial
 from runner.study.rate_curve import Profile, near, rate_at, rung_of
+from runner.study.types import Question
 
 # Every scan covers this. While the best is at an end it goes further, up to the limits.
 _COVERED, _LIMITS = (1e-4, 10.0), (1e-12, 1e6)
@@ -20,7 +21,7 @@ _FINEST, _CLEARANCE = 1 / 60, 0.4
 class Tuning:
     """What the runs so far say about the rates. Make a new one when there are more."""
 
-    def __init__(self, rules: Rules, scores: Mapping[Trial, float]) -> None:
+    def __init__(self, rules: Question, scores: Mapping[Trial, float]) -> None:
         self._rules = rules
         self._runs: list[dict[float, dict[int, float]]] = [defaultdict(dict) for _ in rules.starts]
         for trial, score in scores.items():

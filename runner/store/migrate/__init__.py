@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.errors import ConfigError
-from runner.store.migrate import runs
+from runner.store.migrate import runs, studies
 
 Record = dict[str, Any]
 
@@ -18,6 +18,8 @@ Record = dict[str, Any]
 _STEPS: dict[str, list[Callable[[Record, Path], None]]] = {
     "summary.json": [runs.summary_1_to_2],
     "sweep.json": [runs.manifest_1_to_2],
+    "study.json": [studies.result_1_to_2],
+    "study_plan.json": [studies.plan_1_to_2],
 }
 
 

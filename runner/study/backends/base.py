@@ -1,80 +1,67 @@
 """What a study needs from whatever trains its runs."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from runner.analysis.answer import Trial
-from runner.analysis.findings import Contender
+from runner.analysis.observations import Observation
 from runner.base.errors import ConfigError
-from runner.config.sections import CompareKeys, StudyKeys
+from runner.config.sections import LoggerKeys, StudyKeys
+from runner.study.space import Space
+from runner.study.store import LoggedRun
 
 T = TypeVar("T")
 
-
-class Ending(NamedTuple):
-    # `completed`, `diverged`, `failed` or `refused`.
-    status: str
-    metrics: Mapping[str, float | None]
-    # From the study's folder.
-    folder: str | None = None
-    error: str | None = None
+TrainFunction = Callable[[dict[str, Any]], Any]
 
 
-class Trainer(ExitStack):
+class Backend(ExitStack):
     """Making one checks all that can be checked, and writes nothing. Use it in a `with`."""
 
-    folder: Path
-    keys: StudyKeys
-    compare: CompareKeys
-    contenders: list[Contender]
-    # The first of the tuning's seeds.
-    seed: int
-    # The models, data and budgets, as far as they are known.
-    subject: dict[str, list[Any]]
-    # The words after `python -m runner study`, if a command can repeat it.
-    words: list[str] | None = None
+    # Whether it is our own loop, which runs in the caller's process.
+    built_in: ClassVar[bool] = False
+
+    space: Space
     # The user's command, or the name of their function, if that is what trains.
     command: list[str] | None = None
     function: str | None = None
-    # The keys that it passes to every run.
-    fixed: Mapping[str, Any] = {}
-    # How the user spelt their values.
+    # How the user spelt the values that a command is given.
     typed: Mapping[str, str] = {}
 
-    def may_start_over(self) -> bool:
-        """Whether the folder's study has nothing to lose, so that another may take its place."""
-        return False
+    def __init__(self, words: Sequence[str], train: TrainFunction | None = None) -> None:
+        """`words` are those after `python -m runner study`."""
+        super().__init__()
+        # None if no command line can repeat the study.
+        self.words = None if train else list(words)
 
-    def claim(self) -> None:
-        """Lock the folder, until the `with` ends."""
-        raise NotImplementedError
+    @staticmethod
+    @abstractmethod
+    def accepts(words: Sequence[str], train: TrainFunction | None) -> bool: ...
 
-    def earlier(self, folders: Sequence[Path]) -> Iterator[tuple[Trial, Ending]]:
-        """The finished runs in these folders that are of one of the entries."""
-        raise NotImplementedError
+    @abstractmethod
+    def open(self) -> None:
+        """Lock the study's folder, and start whatever must last until the `with` ends."""
 
-    def train(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Ending]]:
-        """Each as it ends. One that has finished before is not trained again."""
-        raise NotImplementedError
+    @abstractmethod
+    def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
+        """Those of a round's runs that have not finished, each as it ends."""
 
-    def lead(self, work: Callable[[], T]) -> T:
-        """Where several processes share the study, only the first does this work."""
+    @abstractmethod
+    def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
+        """The finished runs in other folders that are of one of this study's entries."""
+
+    def require_same_entries(self, logged: Sequence[LoggedRun]) -> None:
+        """Refuse to go on if these runs were trained otherwise than new ones would be."""
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Where torchrun's processes share the study, one does this, and all get its result."""
         return work()
 
-    def mirror(self, send: Callable[..., Any]) -> None:
-        """If its runs are in wandb, call `send` with their logger's keys and their group."""
-
-
-def refuse_swept(swept: Sequence[str], rate_key: str) -> None:
-    for key in swept:
-        if key in (rate_key, "lr_scale", "seed"):
-            raise ConfigError(
-                f"{key} is swept, but a study chooses its own rates and seeds.",
-                "Give it one value, to start from. study.lr_range=[low,high] limits the rates, and "
-                "study.max_runs the runs.",
-            )
+    def wandb_group(self) -> tuple[LoggerKeys, str] | None:
+        """If its runs are logged to wandb, their logger's keys and their group."""
+        return None
 
 
 def refuse_timeout(keys: StudyKeys) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -11,24 +11,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.analysis import grouping
-from runner.analysis.answer import Trial
-from runner.analysis.findings import Contender
+from runner.analysis.observations import Observation, Status, Trial
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.config.roles import FINGERPRINT
-from runner.config.sections import CompareKeys, StudyKeys
+from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.parse_overrides import expand, single_value, swept_keys
 from runner.hydra_app.plugins import hand_to_launcher, is_ours
 from runner.hydra_app.sweep_composer import SweepComposer
-from runner.store.migrate.configs import stable_keys
 from runner.store.results import Result, collect, ours
-from runner.store.run_folder import require_same_data
+from runner.store.run_folder import MANIFEST, previous_run, require_same_data
 from runner.store.summary import Summary
-from runner.study.backends.base import Ending, Trainer, refuse_swept, refuse_timeout
+from runner.store.sweep_manifest import read_manifest
+from runner.study.backends.base import Backend, TrainFunction, refuse_timeout
+from runner.study.space import EntrySpec, Space, refuse_swept, require_only_the_rate_tuned
+from runner.study.store import LoggedRun, read_log
 from runner.sweep.job_checks import distinct, warn_once
 from runner.sweep.launch_context import Wrapper
 
@@ -39,14 +40,20 @@ _USUAL_ENTRIES = "scheduler=one_cycle,cosine,wsd,constant"
 _CHOSEN = CompareKeys(tune=("optimizer.lr", "lr_scale"))
 
 
-class StudyTrainer(Trainer):
-    def __init__(self, request: CommandLine) -> None:
-        super().__init__()
-        self._request, self.words, self.folder = request, request.words, request.sweep_folder()
-        expanded = request.expanded()
-        self.keys = request.section(StudyKeys, "study")
-        refuse_timeout(self.keys)
+class BuiltInBackend(Backend):
+    built_in = True
+
+    @staticmethod
+    def accepts(words: Sequence[str], train: TrainFunction | None) -> bool:
+        return True
+
+    def __init__(self, words: Sequence[str], train: TrainFunction | None = None) -> None:
+        super().__init__(words, train)
+        self._request = request = CommandLine(list(words))
+        folder, expanded = request.sweep_folder(), request.expanded()
+        refuse_timeout(keys := request.section(StudyKeys, "study"))
         refuse_swept(swept := swept_keys(expanded), "optimizer.lr")
+        require_only_the_rate_tuned(request.section(CompareKeys, "compare"))
         if not swept and not request.keys & {"scheduler", "scheduler._target_"}:
             expanded, swept = expand({}, [_USUAL_ENTRIES, *expanded[0]], None), ["scheduler"]
         self._here = is_ours(request.config)
@@ -59,43 +66,31 @@ class StudyTrainer(Trainer):
 
         self._sweep = Sweep(self._composer, ["study", *request.words])
         self._jobs = jobs = distinct(self._checked(jobs))
-        self.compare, self.seed = jobs[0].compare, jobs[0].seed
         results = [grouping.with_formulas(_as_result(job), _CHOSEN) for job in jobs]
-        self._require_one_question(results)
-        self.subject = grouping.subject(results)
+        self._identities = [_identity(result) for result in results]
         (labels,) = grouping.label_entries([results], _CHOSEN)
-        self.contenders = [_contender(*pair, swept) for pair in zip(labels, results, strict=True)]
+        entries = [_entry(*pair, swept) for pair in zip(labels, jobs, strict=True)]
+        first, subject = jobs[0], grouping.subject(results)
+        self.space = Space(entries, folder, keys, first.compare, first.sweep, first.seed, subject)
+        self._require_one_question(results)
         self._warned = False
 
-    def claim(self) -> None:
+    def open(self) -> None:
         self.enter_context(self._sweep).lock()
         warn_once(self._jobs)
         self.enter_context(self._request.multirun())
 
-    def earlier(self, folders: Sequence[Path]) -> Iterator[tuple[Trial, Ending]]:
-        entries = {contender.identity: entry for entry, contender in enumerate(self.contenders)}
-        for run in ours(collect(folders).runs):
-            entry = entries.get(_identity(grouping.with_formulas(run, _CHOSEN)))
-            if entry is not None and run.job.peak != 0:
-                job, rate = self._jobs[entry], None
-                if run.job.peak:
-                    rate = float(f"{run.job.peak / job.lr_scale:.12g}")
-                same_data = run.summary.data_fingerprint in (None, job.data_fingerprint)
-                same_data = same_data or _data_follows_seed(job)
-                if same_data and (rate or run.job.lr_scale == job.lr_scale):
-                    metrics = {k: v for k, v in run.summary.metrics.items() if k not in run.stale}
-                    yield Trial(entry, rate, run.seed), Ending(run.status, metrics)
-
-    def train(self, trials: Sequence[Trial]) -> Iterator[tuple[Trial, Ending]]:
+    def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
+        # Finished runs too: a stack that was stopped goes on with all its members.
         sweep, jobs = self._sweep, {}
-        for trial in trials:
+        for run in runs:
             try:
-                jobs[trial] = self._job(trial)
+                jobs[run.trial] = self._job(run.trial)
             except ConfigError as error:
                 if not self._warned:
                     console.warn(f"Some rates are left out: {first_line(error)}")
                 self._warned = True
-                yield trial, Ending("refused", {})
+                yield Observation(run.trial, "refused", cost=0, error=first_line(error))
         if not jobs:
             return
         waiting = dict(zip(sweep.add(list(jobs.values())), jobs, strict=True))
@@ -103,31 +98,61 @@ class StudyTrainer(Trainer):
         if self._here:
             sweep.pack(spread=True)
             with closing(sweep.train(left)) as units:
-                for endings in units:
-                    # A run that a signal stopped has no ending yet.
-                    ended = [n for n, summary in endings.items() if not summary or summary.finished]
-                    yield from ((waiting.pop(n), self._ending(n, added[n])) for n in ended)
+                for outcomes in units:
+                    # A run that a signal stopped has not ended.
+                    for n in [
+                        n for n, summary in outcomes.items() if not summary or summary.finished
+                    ]:
+                        yield self._observe(waiting.pop(n), n, added[n])
         else:
             placed = sweep.hand_over()
             # A launcher numbers its jobs in a row.
             for _, row in groupby(enumerate(left), lambda pair: pair[1] - pair[0]):
                 self._launch({number: placed[number] for _, number in row})
-        yield from (
-            (trial, self._ending(number, added[number])) for number, trial in waiting.items()
-        )
+        for number, trial in waiting.items():
+            yield self._observe(trial, number, added[number])
 
-    def lead(self, work: Callable[[], T]) -> T:
+    def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
+        found = collect(folders)
+        in_studies = [s / run.folder for s in found.studies for run in read_log(s) if run.folder]
+        for run in ours([*found.runs, *collect(in_studies).runs]):
+            identity = _identity(grouping.with_formulas(run, _CHOSEN))
+            if identity not in self._identities or run.job.peak == 0:
+                continue
+            job = self._jobs[entry := self._identities.index(identity)]
+            rate = float(f"{run.job.peak / job.lr_scale:.12g}") if run.job.peak else None
+            same_data = run.summary.data_fingerprint in (None, job.data_fingerprint)
+            if (same_data or _data_follows_seed(job)) and (
+                rate or run.job.lr_scale == job.lr_scale
+            ):
+                metrics = {k: v for k, v in run.metrics.items() if k not in run.stale}
+                status: Status = "diverged" if run.status == "diverged" else "completed"
+                yield Observation(Trial(entry, rate, run.seed), status, metrics=metrics)
+
+    def require_same_entries(self, logged: Sequence[LoggedRun]) -> None:
+        """One run of each entry is checked against its folder, as a resumed run is."""
+        for run in {run.entry: run for run in logged if run.folder}.values():
+            job = replace(self._job(run.trial), folder=self.space.folder / str(run.folder))
+            self.on_rank_zero(partial(previous_run, job))
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         with self._sweep.services.processes.sharing_errors():
             return self._sweep.services.processes.on_rank_zero(work)
 
-    def mirror(self, send: Callable[..., Any]) -> None:
-        send(self._jobs[0].logger, self._sweep.wandb_group)
+    def wandb_group(self) -> tuple[LoggerKeys, str]:
+        manifest = self.space.folder / MANIFEST
+        group = (
+            read_manifest(self.space.folder).group if manifest.exists() else self.space.folder.name
+        )
+        return self._jobs[0].logger, group
 
     def _job(self, trial: Trial) -> Job:
-        words = _own_words(self._jobs[trial.entry])
-        chosen = [*[f"optimizer.lr={trial.rate!r}"] * bool(trial.rate), f"seed={trial.seed}"]
-        (job,) = self._checked([self._composer.compose([*words, *chosen])])
-        return replace(job, name=" ".join([self.contenders[trial.entry].label, *chosen]))
+        chosen = [f"seed={trial.seed}"]
+        if trial.rate:
+            chosen.insert(0, f"optimizer.lr={trial.rate!r}")
+        words = [*_own_words(self._jobs[trial.entry]), *chosen]
+        (job,) = self._checked([self._composer.compose(words)])
+        return replace(job, name=" ".join([self.space.entries[trial.entry].label, *chosen]))
 
     def _checked(self, jobs: Sequence[Job]) -> list[Job]:
         with self._sweep.services.processes.sharing_errors():
@@ -137,22 +162,36 @@ class StudyTrainer(Trainer):
         request = self._request
         hand_to_launcher(request.context, request.task, request.config, jobs)
 
-    def _ending(self, number: int, job: Job) -> Ending:
-        result = self._sweep.result(number)
-        if isinstance(result, Result):
-            # Another process may have loaded its data.
-            require_same_data(job, result.summary, job.folder)
-            if (metric := self.compare.metric) in result.stale:
-                raise ConfigError(
-                    f"compare.metric={metric} is not final: {job.name} {result.lacks(metric)}.",
-                    "Log it at the run's end too.",
-                )
-            folder = os.path.relpath(result.job.folder, self.folder)
-            return Ending(result.status, result.summary.metrics, folder)
-        return Ending("failed", {}, os.path.relpath(result.folder, self.folder), result.reason)
+    def _observe(self, trial: Trial, number: int, job: Job) -> Observation:
+        result, metric = self._sweep.result(number), self.space.compare.metric
+        folder = os.path.relpath(result.folder, self.space.folder)
+        if not isinstance(result, Result):
+            return Observation(trial, "failed", folder=folder, error=result.reason)
+        # Another process may have loaded its data.
+        require_same_data(job, result.summary, job.folder)
+        if metric in result.stale:
+            raise ConfigError(
+                f"compare.metric={metric} is not final: {job.name} {result.lacks(metric)}.",
+                "Log it at the run's end too.",
+            )
+        if result.status == "completed" and metric not in result.metrics:
+            names = [name for name in result.metrics if not name.startswith("test/")]
+            raise ConfigError(
+                f"compare.metric={metric} is not a metric of these runs.",
+                f"Use one of: {', '.join(names)}.",
+            )
+        scored = result.status == "completed" and result.metrics[metric] is not None
+        return Observation(
+            trial,
+            "completed" if scored else "diverged",
+            metrics=result.metrics,
+            folder=folder,
+            error=result.summary.error,
+            warnings=result.summary.warnings,
+        )
 
     def _require_one_question(self, results: Sequence[Result]) -> None:
-        metric, services = self.compare.metric, self._sweep.services
+        metric, services = self.space.compare.metric, self._sweep.services
         for job in (result.job for result in results if result.job.steps):
             if metric.startswith("val/") and not job.callbacks and not services.data(job).val:
                 raise ConfigError(
@@ -160,7 +199,7 @@ class StudyTrainer(Trainer):
                     "Hold one out (trainer.val_fraction=0.1), or use compare.metric=train/loss.",
                 )
         sound = [result for result in results if result.job.steps]
-        if len(grouping.into_rankings(sound, replace(self.compare, tune=_CHOSEN.tune))) > 1:
+        if len(grouping.into_rankings(sound, replace(self.space.compare, tune=_CHOSEN.tune))) > 1:
             raise ConfigError(
                 "These entries differ in their data, model, task or budget, and a study has one "
                 "answer.",
@@ -216,12 +255,10 @@ def _data_follows_seed(job: Job) -> bool:
 def _identity(run: Result) -> str:
     chosen = ("seed", FINGERPRINT, *_CHOSEN.tune)
     keys = {key: value for key, value in run.experiment.resolved.items() if key not in chosen}
-    return json.dumps(stable_keys(keys), sort_keys=True)
+    return json.dumps(keys, sort_keys=True)
 
 
-def _contender(label: str, result: Result, swept: Sequence[str]) -> Contender:
-    job = result.job
+def _entry(label: str, job: Job, swept: Sequence[str]) -> EntrySpec:
     words = [word for word in _own_words(job) if not within(key_of(word), ["sweep", "compare"])]
     params = dict(filter(None, (single_value(word) for word in words if key_of(word) in swept)))
-    start = job.lr if job.peak else None
-    return Contender(label, params, start, _identity(result), [*job.origin.flags, *words])
+    return EntrySpec(label, params, job.lr if job.peak else None, [*job.origin.flags, *words])

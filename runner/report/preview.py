@@ -50,7 +50,9 @@ def in_terminal(sketch: Sketch) -> str:
 
 
 def draw(sketches: Sequence[Sketch], path: Path) -> None:
-    labels = [s.label + " (depends on training)" * s.depends_on_training for s in sketches]
+    labels = [
+        f"{s.label} (depends on training)" if s.depends_on_training else s.label for s in sketches
+    ]
     looks = style.looks(labels)
     with style.drawing():
         figure = style.new_figure(11, 4.2 + 0.22 * (len(labels) // 4))

@@ -77,7 +77,7 @@ def _aligned(runs: list[dict[float, float]]) -> Trace:
 
 def draw_run(folder: Path, title: str) -> None:
     curves = read_traces([folder], ["loss", "acc"])
-    panels = ["lr", "loss"] + ["acc"] * ("train/acc" in curves)
+    panels = ["lr", "loss", "acc"] if "train/acc" in curves else ["lr", "loss"]
     looks = style.looks(["train", "val"])
     with style.drawing():
         figure = style.new_figure(3.7 * len(panels), 3.2)

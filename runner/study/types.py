@@ -1,27 +1,22 @@
-"""What a study is asked, and what it answers."""
+"""What the planner is asked, and what it answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from runner.analysis.observations import Trial
 from runner.analysis.statistics import Interval
+from runner.analysis.study_result import Call
 
 Stage = Literal["scan", "refine", "race"]
-Call = Literal["best", "worse", "no_better", "inconclusive"]
-
-
-class Trial(NamedTuple):
-    """A run to ask for. Entries are numbered from 0."""
-
-    entry: int
-    # None for an entry whose rate cannot be tuned.
-    rate: float | None
-    seed: int
 
 
 @dataclass(frozen=True)
-class Rules:
+class Question:
     # For each entry, the rate that its search starts from, or None if it has none to tune.
     starts: list[float | None]
+    # Each study.max_runs that the study has been given, in order.
+    budgets: Sequence[int]
     # 1 if a lower score is better, else -1.
     sign: int = 1
     # None is twice the noise. If `relative`, it is a share of the best score.
@@ -30,6 +25,12 @@ class Rules:
     lr_range: Interval | None = None
     # The first of the tuning's seeds.
     seed: int = 0
+
+
+@dataclass(frozen=True)
+class Round:
+    stage: Stage
+    trials: list[Trial]
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,7 @@ class Standing:
     coarse: bool
     # By how much better tuning might improve it. None if no rate was eligible.
     allowance: float | None
-    # Its runs in the race.
-    heats: list[Trial]
+    race_trials: list[Trial]
     # Its score minus the best entry's, and an interval corrected for all looks and entries.
     diff: float | None
     diff_interval: Interval | None

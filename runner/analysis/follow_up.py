@@ -1,42 +1,29 @@
-"""What to run after a sweep: one study, which reuses its runs."""
+"""The command that turns a sweep into a study, which reuses the sweep's runs."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
-from runner.analysis.ranking import Comparison, Ranking
 from runner.base.errors import show
 from runner.base.files import display_path
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, literal, names_launcher
 from runner.config.sections import CompareKeys
-from runner.store.results import ours
-
-_PENDING = ("interrupted", "running", "not started")
+from runner.store.results import FinishedRun, Found, Result, ours
 
 
-@dataclass(frozen=True)
-class Advice:
-    text: str
-    command: str | None = None
-
-
-def advise(comparison: Comparison) -> Advice | None:
-    if any(run.status in _PENDING for run in comparison.found.excluded):
-        return Advice("Finish the remaining runs before you add any.")
-    if not comparison.rankings:
-        return None
-    ranking, keys = comparison.rankings[0], comparison.keys
-    runs = ours(ranking.runs)
+def study_command(entries: Sequence[FinishedRun], found: Found, keys: CompareKeys) -> str | None:
+    """`entries` has a run of each. None if our loop cannot train them on new seeds."""
+    firsts = ours(entries)
     # A branch must keep its parent's seed.
-    if len(runs) < len(ranking.runs) or any(run.job.branch_from for run in runs):
+    if len(firsts) < len(entries) or any(run.job.branch_from for run in firsts):
         return None
-    job = runs[0].job
+    job = firsts[0].job
     project = _project(job)
     folders = [
         literal(str(path) if project else display_path(path))
-        for path in comparison.found.sources
+        for path in found.sources
         if path.is_dir()
     ]
     judged = [
@@ -45,21 +32,15 @@ def advise(comparison: Comparison) -> Advice | None:
         if key != "tune" and value != getattr(CompareKeys, key)
     ]
     reuse = f"study.reuse=[{','.join(folders)}]"
-    launcher = [w for words in comparison.found.commands[:1] for w in words if names_launcher(w)]
-    line = command(["study", *job.origin.flags, *_entries(ranking), *judged, *launcher, reuse])
-    which = "of the first ranking " * (len(comparison.rankings) > 1)
-    return Advice(
-        f"Other rates, or more seeds, may change this. To tune each entry {which}and race them to "
-        "an answer, starting from these runs:",
-        f"(cd {shlex.quote(project)} && {line})" if project else line,
-    )
+    launcher = [word for words in found.commands[:1] for word in words if names_launcher(word)]
+    line = command(["study", *job.origin.flags, *_overrides(firsts), *judged, *launcher, reuse])
+    return f"(cd {shlex.quote(project)} && {line})" if project else line
 
 
-def _entries(ranking: Ranking) -> list[str]:
-    """The overrides that make its entries."""
+def _overrides(runs: Sequence[Result]) -> list[str]:
+    """Those that make an entry of each of these runs."""
     values: dict[str, dict[str, None]] = {}
-    for entry in sorted(ranking.entries, key=lambda entry: entry.label):
-        run = ours((entry.chosen or entry.candidates[0]).runs)[0]
+    for run in runs:
         words = list(run.job.origin.overrides)
         if not any(key_of(word) in ("scheduler", "scheduler._target_") for word in words):
             # With no swept key, a study would bring its own four schedules.

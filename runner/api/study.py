@@ -1,0 +1,60 @@
+"""`python -m runner study`, and `runner.run_study`."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+
+from runner.analysis.study_result import StudyResult
+from runner.api.launch import resume_hint
+from runner.base import console, ranks
+from runner.base.errors import FailFast, Stopped, WriteError
+from runner.hydra_app.command_line import CommandLine
+from runner.report.publish import log_to_wandb, publish
+from runner.study.backends import backend_for
+from runner.study.backends.base import Backend, TrainFunction
+from runner.study.driver import run_study
+from runner.study.verdict import read_result, read_verdict
+from runner.tracking.wandb_logger import wandb_location
+
+
+def study_command(words: list[str]) -> int:
+    """Returns the exit status."""
+    kind = backend_for(words)
+    if kind.built_in and CommandLine(words).show():
+        return 0
+    backend = kind(words)
+    try:
+        result = _run_and_report(backend)
+    except (Stopped, FailFast, WriteError) as ending:
+        console.say(f"The study is not finished. {resume_hint(backend.space.folder)}")
+        if isinstance(ending, FailFast):
+            return 1
+        raise
+    statuses = {point["status"] for point in result["points"] if point["stage"] != "reused"}
+    if "failed" in statuses:
+        console.say(f"Not every run finished. {resume_hint(backend.space.folder)}")
+    return 0 if "completed" in statuses and "failed" not in statuses else 1
+
+
+def study_call(words: Sequence[str], train: TrainFunction | None) -> StudyResult:
+    kind = backend_for(words, train)
+    with ExitStack() as stack:
+        if kind.built_in:
+            from runner.api.preserve_global_state import preserve_global_state
+
+            stack.enter_context(preserve_global_state())
+        backend = kind(words, train)
+        with suppress(FailFast):
+            _run_and_report(backend)
+    return read_result(backend.space.folder)
+
+
+def _run_and_report(backend: Backend) -> StudyResult:
+    result, folder = run_study(backend), backend.space.folder
+    if not ranks.rank():
+        verdict = read_verdict(folder)
+        images = publish(verdict, folder, backend.space.keys.report)
+        if group := backend.wandb_group():
+            record = log_to_wandb(verdict, images, folder, *group)
+            if place := wandb_location(folder, record):
+                console.say(f"wandb:  {place}")
+    return result

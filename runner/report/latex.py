@@ -1,0 +1,60 @@
+"""comparison.tex: each ranking's table, for a paper."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from runner.analysis.verdict import Verdict
+from runner.report.formatting import about
+from runner.report.sentences import headline
+from runner.report.table import table
+
+_ESCAPES = {letter: "\\" + letter for letter in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    '"': r"\texttt{\char34}",
+    "`": r"\textasciigrave{}",
+    "-": "-{}",
+}
+_OPENING = r"""% Compile this on its own, or \input it into a document that uses booktabs.
+\expandafter\ifx\csname @nodocument\endcsname\relax\def\runnerend{}\else
+\documentclass{article}\usepackage[margin=15mm]{geometry}\usepackage{booktabs}
+\def\runnerend{\end{document}}\begin{document}\fi
+"""
+
+
+def latex(verdict: Verdict) -> str:
+    lines = [_OPENING]
+    for ranking in verdict.rankings:
+        caption, (headings, rows) = f"{about(ranking)}. {headline(ranking)}", table(ranking)
+        lines += [
+            r"\begin{table}[!ht]\centering\small",
+            rf"\caption{{{_escaped(caption)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(headings) - 2)}l}}",
+            *(r"\toprule", _row(headings), r"\midrule", *map(_row, rows), r"\bottomrule"),
+            "\\end{tabular}\n\\end{table}\n",
+        ]
+    if not verdict.rankings:
+        lines.append("No run has finished.")
+    return "\n".join([*lines, "\\runnerend\n"])
+
+
+def _row(cells: Sequence[str]) -> str:
+    # In braces, or a [ or a * that begins a row would belong to the line break before it.
+    return " & ".join([f"{{{_escaped(cells[0])}}}", *map(_escaped, cells[1:])]) + r" \\"
+
+
+def _escaped(text: str) -> str:
+    def letter(given: str) -> str:
+        if given.isascii() and given.isprintable():
+            return _ESCAPES.get(given, given)
+        # pdflatex knows the accented letters of Latin-1. Anything else would stop it.
+        accented = given <= "ÿ" and (given == "ß" or unicodedata.normalize("NFD", given) != given)
+        return given if accented else " " if given.isspace() else f"U+{ord(given):04X}"
+
+    # A hyphen needs its {} only where it would join another into a dash.
+    return re.sub(r"-\{\}(?!-)", "-", "".join(map(letter, text)))

@@ -1,0 +1,50 @@
+"""What is said of a ranking. A grid and a study claim different things, so each has its words."""
+
+from runner.analysis.verdict import Ranking, Verdict
+from runner.report import grid_sentences, study_sentences
+from runner.report.formatting import Quote
+
+_UNFINISHED = ("interrupted", "running", "not started")
+
+
+def headline(ranking: Ranking) -> str:
+    if ranking.study:
+        return study_sentences.headline(ranking, ranking.study)
+    return grid_sentences.headline(ranking)
+
+
+def caveats(ranking: Ranking, verdict: Verdict) -> list[str]:
+    """What weakens the result, or could mislead."""
+    if ranking.study:
+        found = study_sentences.caveats(ranking, ranking.study)
+    else:
+        found = grid_sentences.caveats(ranking, verdict.keys)
+    if ranking.scored_at:
+        step, last = ranking.scored_at
+        found.append(f"The scores are from step {step:,g} of {last:,g}, not from the runs' end.")
+    return [*found, *ranking.warnings]
+
+
+def methods(ranking: Ranking, quote: Quote = str) -> str:
+    """A paragraph for a paper."""
+    if ranking.study:
+        text = study_sentences.methods(ranking, ranking.study, quote)
+    else:
+        text = grid_sentences.methods(ranking, quote)
+    return f"{text} The intervals cover the choice of seed, not the sampling of the data."
+
+
+def legend(ranking: Ranking) -> str:
+    """What the words in the table's last column mean."""
+    return study_sentences.LEGEND if ranking.study else grid_sentences.LEGEND
+
+
+def next_step(ranking: Ranking, verdict: Verdict) -> tuple[str, str | None] | None:
+    """A sentence, and the command that it introduces."""
+    if not ranking.follow_up:
+        return None
+    if ranking.study:
+        return "To go on:", ranking.follow_up
+    if any(run.status in _UNFINISHED for run in verdict.excluded):
+        return "Finish the remaining runs before you add any.", None
+    return grid_sentences.FOLLOW_UP, ranking.follow_up

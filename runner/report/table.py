@@ -1,0 +1,62 @@
+"""A ranking's table, the same in the terminal, on the page and in LaTeX."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from runner.analysis.verdict import Entry, Ranking
+from runner.base.errors import show
+from runner.report.formatting import difference, score
+
+
+class Table(NamedTuple):
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def table(ranking: Ranking) -> Table:
+    """A row for each entry. A column that would be empty is left out."""
+    unit, second, rows = ranking.unit, ranking.second_metric, []
+    for entry in ranking.entries:
+        gap, other = entry.gap, entry.second_mean
+        gap_ends = gap.interval if gap.p_value is None else None
+        rows.append(
+            {
+                "entry": entry.label,
+                "peak lr": _tuned_values(entry, ranking),
+                "seeds": str(len(entry.scores)),
+                ranking.metric: "" if entry.mean is None else score(unit, entry.mean),
+                "95% interval": " to ".join(score(unit, end) for end in entry.interval or ()),
+                second: "" if other is None else score(unit and second, other),
+                "vs best": "" if gap.diff is None else difference(unit, gap.diff),
+                "its interval": " to ".join(difference(unit, end) for end in gap_ends or ()),
+                "p": "" if gap.p_value is None else f"{gap.p_value:.2g}",
+                "verdict": gap.verdict.replace("_", " "),
+            }
+        )
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return Table(headings, [[row[heading] for heading in headings] for row in rows])
+
+
+def why_unscored(entries: Sequence[Entry]) -> str:
+    """`diverged`, `failed` or both, for entries that have no usable rate."""
+    candidates = [candidate for entry in entries for candidate in entry.candidates]
+    return " or ".join(w for w in ("diverged", "failed") if any(getattr(c, w) for c in candidates))
+
+
+def _tuned_values(entry: Entry, ranking: Ranking) -> str:
+    if not (chosen := entry.chosen):
+        return why_unscored([entry])
+    words = []
+    if chosen.lr is not None:
+        words.append(f"{chosen.lr:.4g}")
+    elif chosen.lr_scale is not None:
+        words.append(f"x{chosen.lr_scale:g}")
+    elif ranking.built_in:
+        words.append("its own")
+    if entry.at_edge:
+        words.append("(edge)")
+    for key, value in chosen.tuned.items():
+        varies = any(candidate.tuned.get(key) != value for candidate in entry.candidates)
+        if varies and key not in ("optimizer.lr", "lr_scale"):
+            words.append(f"{key.rpartition('.')[2]}={show(value)}")
+    return " ".join(words)

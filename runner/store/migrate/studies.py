@@ -1,0 +1,78 @@
+"""A study's files of format 1, whose method went on by replaying itself and kept no full log."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+Record = dict[str, Any]
+
+# How a study of our trainer named each of its runs.
+_RUN_NAME = re.compile(r"(?P<label>.*?)(?: optimizer\.lr=(?P<lr>\S+))? seed=(?P<seed>\d+)", re.S)
+
+
+def result_1_to_2(result: Record, folder: Path) -> None:
+    result["warnings"] = []
+
+
+def plan_1_to_2(plan: Record, folder: Path) -> None:
+    question = plan["question"]
+    del question["their settings, as a digest"]
+    question["their settings"] = plan["fixed"]
+    plan["reused"] = [
+        {
+            "entry": entry,
+            "params": {"lr": rate, "seed": seed},
+            "stage": "reused",
+            "status": "diverged" if score is None else "completed",
+            "metrics": {question["compare.metric"]: score},
+        }
+        for entry, rate, seed, score in plan["reused"]
+    ]
+
+
+def upgrade_log(lines: list[Record], folder: Path) -> list[Record]:
+    """The lines of runs.jsonl, as today's. A study of our trainer had no such file."""
+    if any("entry" in line for line in lines) or not (result := _result_of_format_1(folder)):
+        return lines
+    labels = _read(folder / "study_plan.json")["question"]["entries"]
+    params = {entry["label"]: entry["params"] for entry in result["entries"]}
+    points = {point["folder"]: point for point in result["points"]}
+    runs = {}
+    for line in lines or _lines_of_sweep(folder, params):
+        label = next(name for name, own in params.items() if own.items() <= line["params"].items())
+        # study.json has no point for a run of the round that was interrupted.
+        point = points.get(line["folder"], {})
+        if "status" not in line and point:
+            scores = {result["metric"]: point["score"]}
+            scores[f"test/{result['metric'].rpartition('/')[2]}"] = point["test"]
+            line |= {"status": point["status"], "metrics": scores}
+        pending = line.get("status", "running") == "running"
+        runs[line["folder"]] = line | {
+            "entry": labels.index(line.get("label", label)),
+            "round": 0 if point else 1,
+            "stage": point.get("stage", "earlier"),
+            "status": "pending" if pending else line["status"],
+            "cost": 0 if pending else 1,
+        }
+    return [run | {"number": number} for number, run in enumerate(runs.values())]
+
+
+def _lines_of_sweep(folder: Path, params: dict[str, Record]) -> list[Record]:
+    lines = []
+    for run in _read(folder / "sweep.json").get("runs", ()):
+        if name := _RUN_NAME.fullmatch(run["name"]):
+            chosen = {"lr": name["lr"] and float(name["lr"]), "seed": int(name["seed"])}
+            own = params[name["label"]] | chosen
+            lines.append({"folder": run["folder"], "label": name["label"], "params": own})
+    return lines
+
+
+def _result_of_format_1(folder: Path) -> Record | None:
+    result = _read(folder / "study.json")
+    return result if result.get("format") == 1 else None
+
+
+def _read(path: Path) -> Record:
+    record: Record = json.loads(path.read_bytes()) if path.is_file() else {}
+    return record

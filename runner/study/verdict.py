@@ -1,0 +1,125 @@
+"""A study's folder as the Verdict that the report takes."""
+
+import shlex
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from runner.analysis.observations import Observation, Trial
+from runner.analysis.statistics import Gap, Interval
+from runner.analysis.study_result import StudyEntry, StudyResult, metric_on_test
+from runner.analysis.verdict import Candidate, Entry, Ranking, Verdict
+from runner.base.files import display_path
+from runner.config.overrides import command, filled
+from runner.config.sections import CompareKeys
+from runner.store.records import read_record
+from runner.store.results import Excluded
+from runner.store.run_folder import STUDY
+from runner.study.store import Plan, read_log, read_plan
+
+
+def read_result(folder: Path) -> StudyResult:
+    return read_record(folder / STUDY, StudyResult)
+
+
+def read_verdict(folder: Path) -> Verdict:
+    result, plan = read_result(folder), read_plan(folder)
+    subject, metric = result["subject"], result["metric"]
+    if plan.command:
+        subject = {"command": [shlex.join(plan.command)]}
+    elif plan.function:
+        subject = {"function": [plan.function]}
+    ranking = Ranking(
+        setting={name: values[0] for name, values in subject.items() if values},
+        subject=subject,
+        tuned_on=metric,
+        metric=metric,
+        second_metric=metric_on_test(metric),
+        sign=1 if result["mode"] == "min" else -1,
+        entries=[_entry(number, result, folder) for number in range(len(result["entries"]))],
+        built_in=not (plan.command or plan.function),
+        warnings=result["warnings"],
+        study=result,
+        train_command=_train_command(result, plan),
+        follow_up=None if plan.words is None else _resume_command(result, folder),
+    )
+    errors = {run.folder: run.error for run in read_log(folder)}
+    excluded = [
+        Excluded(folder / name, status, errors.get(name) or status, point["label"], of_study=True)
+        for point in result["points"]
+        if (name := point["folder"]) and (status := point["status"]) != "completed"
+    ]
+    commands = [] if plan.words is None else [["study", *plan.words]]
+    keys = CompareKeys(metric, result["mode"])
+    return Verdict(keys, [ranking], excluded, plan.question["entries"], commands)
+
+
+def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
+    entry, metric = result["entries"][number], result["metric"]
+    by_rate = defaultdict(list)
+    for point in result["points"]:
+        if point["label"] == entry["label"] and point["status"] != "refused":
+            by_rate[point["lr"]].append(
+                Observation(
+                    Trial(number, point["lr"], point["seed"]),
+                    point["status"],
+                    point["score"],
+                    stage=point["stage"],
+                    metrics={metric: point["score"]},
+                    folder=point["folder"] and str(folder / point["folder"]),
+                )
+            )
+    candidates = [_candidate(by_rate[rate]) for rate in sorted(by_rate, key=lambda r: r or 0)]
+    chosen = next((c for c in candidates if c.lr == entry["lr"] and c.mean is not None), None)
+    # The runs that its mean rests on are its last at that rate.
+    scores = list(chosen.values(metric).items())[-entry["n"] :] if chosen and entry["n"] else []
+    diff = None if entry["verdict"] == "best" else entry["diff"]
+    return Entry(
+        entry["label"],
+        entry["params"].get("scheduler"),
+        candidates,
+        chosen,
+        at_edge=entry["lr_at_edge"],
+        scores=dict(scores),
+        mean=entry["mean"],
+        interval=_interval(entry["ci95"]),
+        gap=Gap(entry["verdict"], entry["n"], diff, _interval(entry["diff_ci95"])),
+        second_mean=entry["test_mean"],
+    )
+
+
+def _candidate(runs: list[Observation]) -> Candidate:
+    rate, scores = runs[0].trial.rate, [run.score for run in runs if run.score is not None]
+    ended = [run for run in runs if run.status != "failed"]
+    mean = fmean(scores) if scores and len(scores) == len(ended) else None
+    return Candidate(ended, rate, position=rate or 1.0, mean=mean, failed=len(runs) - len(ended))
+
+
+def _interval(ends: list[float] | None) -> Interval | None:
+    return (ends[0], ends[1]) if ends else None
+
+
+def _train_command(result: StudyResult, plan: Plan) -> str | None:
+    best: StudyEntry = result["entries"][0]
+    if result["status"] != "completed" or not result["recommended"]:
+        return None
+    if plan.command:
+        values = {
+            **plan.fixed,
+            **best["params"],
+            "lr": best["lr"],
+            "seed": 0,
+            "dir": "outputs/best",
+        }
+        return shlex.join(filled(plan.command, values, plan.typed))
+    return None if best["command"] is None else command(best["command"])
+
+
+def _resume_command(result: StudyResult, folder: Path) -> str | None:
+    """None if going on could not help."""
+    if result["status"] != "completed":
+        return command(["resume", display_path(folder)])
+    if result["decided"] or not result["recommended"]:
+        return None
+    budget = max(2 * result["max_runs"], 50 * len(result["entries"]))
+    return command(["resume", display_path(folder), f"study.max_runs={budget}"])
