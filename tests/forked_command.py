@@ -19,7 +19,6 @@ _PRELOADED = [
     "runner.sweep.driver",
     "runner.cli",
     "torch._dynamo",
-    "wandb",
     "scipy.stats",
     "matplotlib.figure",
 ]
@@ -75,6 +74,7 @@ def _drain(stream):
 
 def _run(words, environment, pipes, before):
     os.setpgid(0, 0)
+    atexit._clear()
     os.environ.clear()
     os.environ.update(environment)
     for number, pipe in enumerate(pipes, start=1):
