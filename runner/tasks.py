@@ -68,7 +68,7 @@ def classification(
             logits, targets = logits.reshape(-1, logits.shape[-1]), targets.reshape(-1).long()
         if ignore_index != IGNORED_TARGET:
             targets = targets.masked_fill(targets == ignore_index, IGNORED_TARGET)
-        weights = class_weights and _weights(class_weights, logits)
+        weights = _weights(class_weights, logits) if class_weights else None
         try:
             loss_sum = torch.nn.functional.cross_entropy(
                 logits, targets, weights, reduction="sum", label_smoothing=label_smoothing
@@ -81,7 +81,7 @@ def classification(
             ) from None
         correct = (_guesses(logits.detach()) == targets).sum()
         counted = targets != IGNORED_TARGET
-        weight = (weights[targets.clamp(min=0)] * counted).sum() if class_weights else None
+        weight = (weights[targets.clamp(min=0)] * counted).sum() if weights is not None else None
         return BatchResult(loss_sum, counted.sum(), {"acc": correct}, logits, targets, weight)
 
     return score

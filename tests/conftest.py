@@ -81,7 +81,7 @@ def interrupt(monkeypatch):
 
     monkeypatch.setattr(History, "append", spy)
     # So that a stack logs each step before it makes the next.
-    monkeypatch.setattr("runner.stacking.engine._LONGEST_BLOCK", 1)
+    monkeypatch.setattr("runner.stacking.engine._MAX_BLOCK_SIZE", 1)
     return lambda step, number=signal.SIGINT: pending.update({step: number})
 
 

@@ -128,16 +128,16 @@ def test_a_stack_of_seeds_resumes_exactly(sweep, cli, interrupt, monkeypatch, mo
 
 
 def test_a_signal_within_a_block_ends_it_after_that_update(sweep, monkeypatch):
-    rates_for, take, lengths = Run.rates_for, Run.take, []
+    rates_for, take, lengths = Run.rates_for, Run.record, []
 
     def signalling(run, step):
         if (step, run.slot) == (7, 0):
             os.kill(os.getpid(), signal.SIGTERM)
         return rates_for(run, step)
 
-    monkeypatch.setattr("runner.stacking.engine._SECONDS_A_BLOCK", 1000)
+    monkeypatch.setattr("runner.stacking.engine._SECONDS_PER_BLOCK", 1000)
     monkeypatch.setattr(Run, "rates_for", signalling)
-    monkeypatch.setattr(Run, "take", lambda run, got: lengths.append(len(got)) or take(run, got))
+    monkeypatch.setattr(Run, "record", lambda run, got: lengths.append(len(got)) or take(run, got))
     result = sweep("seed=0,1", "trainer.max_steps=90", "trainer.eval_every=90", STACK, status=143)
     assert lengths == [1, 1, 6, 6]
     assert [run.checkpoints for run in result.runs] == [[7], [7]]

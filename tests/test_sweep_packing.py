@@ -110,7 +110,7 @@ def test_one_run_diverging_leaves_the_others_untouched(sweep):
     ],
 )
 def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
-    monkeypatch.setattr("runner.sweep.capacity._KEPT", 2**23)
+    monkeypatch.setattr("runner.sweep.capacity._KEPT_BY_MALLOC", 2**23)
     result = sweep(*words.split(), "lr_scale=0.5,1")
     assert reason in result.out.partition("Not stacked: ")[2].splitlines()[0]
     assert [run.summary["stack"] for run in result.runs] == [None, None]
@@ -173,11 +173,11 @@ def test_a_stack_that_fails_falls_back_to_lone_runs(sweep):
 def test_the_length_of_a_block_changes_nothing(sweep, monkeypatch, together):
     words = (*HARD, "optimizer=sgd", "optimizer.lr=0.1,1e38,0.2", "trainer.max_steps=20", together)
     words += ("trainer.eval_every=9", "trainer.keep_checkpoints=[4]")
-    single, lengths, take = sweep(*words), set(), Run.take
+    single, lengths, take = sweep(*words), set(), Run.record
     for engine in (EagerEngine, StackedEngine):
         five = property(lambda self: 5, lambda self, value: None)
-        monkeypatch.setattr(engine, "longest_block", five, raising=False)
-    monkeypatch.setattr(Run, "take", lambda run, got: lengths.add(len(got)) or take(run, got))
+        monkeypatch.setattr(engine, "max_block_size", five, raising=False)
+    monkeypatch.setattr(Run, "record", lambda run, got: lengths.add(len(got)) or take(run, got))
     blocks = sweep(*words)
     # Steps 1-4, 5-9, 10-14, 15-18 and 19-20.
     assert lengths == {4, 5, 2}

@@ -1,4 +1,4 @@
-"""Training inside someone's program or notebook, and leaving it as it was."""
+"""Restoring the caller's random generators and logging after training inside their program."""
 
 import logging
 import random

@@ -1,4 +1,4 @@
-"""What a user's object holds, to tell whether using it has changed it."""
+"""Snapshots of a user's object. Compare two of them to tell whether using it has changed it."""
 
 import random
 import sys
@@ -21,12 +21,12 @@ _GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
 
 def state_of(owner: Any) -> list[Any]:
-    """Equal at two times if no attribute has changed. Of a module, those that it would not save."""
+    """A snapshot of its attributes. For a module, of those that `state_dict` leaves out."""
     return [_mark(value) for value in _held(owner, _DEEPEST, set())]
 
 
 def generators_of(owner: Any) -> list[Any]:
-    """Equal at two times if it has not drawn from a generator of its own."""
+    """A snapshot of the random generators that it holds, other than the global ones."""
     return [_mark(v) for v in _held(owner, _DEEPEST, set()) if isinstance(v, _GENERATORS)]
 
 
@@ -60,7 +60,7 @@ def python_generators() -> list[Any]:
 
 
 def outline_of(owner: Any) -> list[Any]:
-    """Equal at two times if it has gained nothing, such as an open file. It reads no array."""
+    """A snapshot of its attributes' types, which shows if it has gained one, like an open file."""
     return list(map(type, _held(owner, _DEEPEST, set())))
 
 

@@ -1,4 +1,4 @@
-"""Randomness is derived from where a run is, never carried along.
+"""Every seed is derived from a position in the run, such as (seed, step). No state is kept.
 
 So runs that share a seed differ only in what was swept, and a run can continue from any step.
 """
@@ -11,7 +11,7 @@ import torch
 
 
 def derive(*place: int | str) -> int:
-    """A seed for one place, such as ("order", seed, epoch)."""
+    """The seed for one position, such as ("order", seed, epoch)."""
     return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=8).digest())
 
 
@@ -31,7 +31,7 @@ def permutation(size: int, *place: int | str) -> torch.Tensor:
 
 
 def draws(weights: torch.Tensor, *place: int | str) -> torch.Tensor:
-    """As many indices as weights, with replacement. torch.multinomial takes at most 2^24."""
+    """Sample `len(weights)` indices with replacement. torch.multinomial takes at most 2^24."""
     generator, ends = torch.Generator().manual_seed(derive(*place)), weights.cumsum(0)
     points = torch.rand(len(ends), generator=generator, dtype=ends.dtype) * ends[-1]
     return torch.searchsorted(ends, points, right=True).clamp(max=len(ends) - 1)

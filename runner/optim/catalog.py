@@ -1,6 +1,6 @@
 """The built-in optimizers, and one table of their traits.
 
-Some come from their makers' packages, which are extras. Each is imported when it is built.
+Some come from other packages, which are extras. Each is imported when it is built.
 """
 
 import math
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 __all__ = ["adafactor", "dadapt_adam", "muon", "prodigy", "reference_adamw", "schedule_free"]
 __all__ += ["sgd", "torch_adamw"]
 
-# One that has no row has the defaults of `Traits`.
+# An optimizer that is not listed has the defaults of `Traits`.
 TRAITS = {
     "torch_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay"), direct=True),
     "reference_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay")),
@@ -173,5 +173,5 @@ def schedule_free(
 
 
 def _from_package(name: str, arguments: dict[str, Any]) -> "Optimizer":
-    """Our keys have the names of its makers' arguments."""
+    """Our keys have the names of that class's arguments."""
     return pkgutil.resolve_name(name)(**arguments)  # type: ignore[no-any-return]

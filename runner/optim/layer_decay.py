@@ -8,7 +8,7 @@ from torch import nn
 def by_layer(
     groups: list[dict[str, Any]], model: nn.Module, factor: float, lr: float
 ) -> list[dict[str, Any]]:
-    """Each group as one for each layer, from the head down, at `factor` times the last's rate."""
+    """Split each group by layer. Each layer's rate is `factor` times that of the one above it."""
     below = _layers_below_head(model)
     return [
         group | {"params": [p for p in group["params"] if below[p] == n], "lr": lr * factor**n}
@@ -20,7 +20,7 @@ def by_layer(
 def _layers_below_head(model: nn.Module) -> dict[nn.Parameter, int]:
     """What comes before the first block is one layer, and so is what follows the last."""
     blocks = _blocks(model, nn.ModuleList) or _blocks(model, nn.Sequential) or model.children()
-    # A block that shares the embedding's weight is no reason to move that.
+    # A weight that several blocks share belongs to the first of them.
     owner = {p: block for block in reversed(list(blocks)) for p in block.parameters()}
     numbers: dict[nn.Module, int] = {}
     depth = {}

@@ -1,4 +1,4 @@
-"""torch's Muon on the matrices that it suits, with AdamW on the rest."""
+"""torch's Muon on hidden weight matrices, with AdamW on all other parameters."""
 
 from typing import Any
 

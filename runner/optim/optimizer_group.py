@@ -18,7 +18,7 @@ def column(group: str) -> str:
 
 
 def set_rate(group: dict[str, Any], rate: float) -> None:
-    # A new tensor, not an assignment into the old: groups that took the default share one.
+    # Make a new tensor, since the groups that took the default rate share the old one.
     tensor = isinstance(group["lr"], torch.Tensor)
     group["lr"] = torch.full_like(group["lr"], rate) if tensor else rate
 
@@ -36,7 +36,7 @@ def ratio(rate: Any, peak: float) -> float:
 
 
 class ScheduledOptimizer:
-    """One optimizer. Groups that a user's target made itself keep the ratios it gave them."""
+    """One optimizer. Parameter groups that a user's optimizer made keep their rates' ratios."""
 
     def __init__(
         self,
@@ -58,9 +58,9 @@ class ScheduledOptimizer:
         # Schedule-free optimizers step at one point and are evaluated at another.
         self.has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         if self.has_modes:
-            self.switch("train")
+            self.set_mode("train")
 
-    def set(self, rates: Rates) -> None:
+    def set_rates(self, rates: Rates) -> None:
         groups = zip(self.optimizer.param_groups, self._built, self._ratios, strict=True)
         for group, built, share in groups:
             lr, momentum = rates[group.get(TAG, self.name)]
@@ -72,18 +72,18 @@ class ScheduledOptimizer:
             elif built.get("cycled"):
                 group.update({k: built[k] for k in built.keys() & {"betas", "momentum"}})
 
-    def step(self, unless: torch.Tensor | None) -> None:
-        if unless is None:
+    def step(self, skip: torch.Tensor | None) -> None:
+        if skip is None:
             (self._direct or self.optimizer).step()
         else:
-            vars(self.optimizer).update(found_inf=unless, grad_scale=None)
+            vars(self.optimizer).update(found_inf=skip, grad_scale=None)
             self.optimizer.step()
 
-    def switch(self, mode: str) -> None:
+    def set_mode(self, mode: str) -> None:
         getattr(self.optimizer, mode)()
 
     def load(self, saved: Mapping[str, Any]) -> None:
-        """Take the optimizer's memory, keeping this run's settings: a branch may have its own."""
+        """Load the optimizer's state, but keep this run's settings: a branch may change them."""
         groups = [
             {**ours, **theirs, **{key: ours[key] for key in ours.keys() & self._keys}}
             for theirs, ours in zip(saved["param_groups"], self._built, strict=True)
@@ -103,9 +103,9 @@ class OptimizerGroup:
     ) -> None:
         self._members, self.parameters = members, parameters
         self._ema, self._average = ema, list[torch.Tensor]()
-        # The face that torch's loss scaler needs.
+        # `GradScaler.unscale_` takes this object for an optimizer, and reads this.
         self.param_groups = [{"params": parameters}]
-        # Whether the weights that are judged are other than those that train.
+        # Whether the weights that are evaluated differ from those that are trained.
         self.has_modes = ema is not None or any(member.has_modes for member in members)
         # Not fused SGD: told to skip its first step, it keeps a momentum that was never set.
         self.fused = all(
@@ -120,17 +120,17 @@ class OptimizerGroup:
             parameter.grad = None
         logged = {column(name): rate.lr for name, rate in rates.items()}
         for member in self._members:
-            member.set(rates)
+            member.set_rates(rates)
             # Before the step, which uses this d and then grows it.
             if "d" in (group := member.optimizer.param_groups[0]):
                 name = "lr/d*lr" if member.name == MAIN else f"lr/{member.name}/d*lr"
                 logged[name] = float(group["d"]) * (rates.get(member.name, GroupRate(0)).lr or 0)
         return logged
 
-    def step(self, unless: torch.Tensor | None = None) -> None:
-        """A fused optimizer can be told to do nothing by a flag that stays on the device."""
+    def step(self, skip: torch.Tensor | None = None) -> None:
+        """`skip` is a flag on the GPU that makes a fused optimizer do nothing."""
         for member in self._members:
-            member.step(unless)
+            member.step(skip)
 
     def update_average(self) -> None:
         """As torch.optim.swa_utils: it starts from the weights after the first update."""
@@ -156,29 +156,32 @@ class OptimizerGroup:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """The weights to be judged and saved. Switching back rounds, so the old ones are kept."""
+        """Swap in the weights to evaluate and save: the EMA's, or a schedule-free optimizer's.
+
+        The training weights come back from a copy, since switching modes back would round them.
+        """
         switching = [member for member in self._members if member.has_modes]
         before = self.training_weights()
         self._restore(self._average)
         for member in switching:
-            member.switch("eval")
+            member.set_mode("eval")
         try:
             yield
         finally:
             for member in switching:
-                member.switch("train")
+                member.set_mode("train")
             self._restore(before)
 
     def training_weights(self) -> list[torch.Tensor]:
         return [p.detach().clone() for p in self.parameters] if self.has_modes else []
 
     def resume(self, training_weights: list[torch.Tensor]) -> None:
-        """The model holds the weights that were judged."""
+        """Call this after the model has loaded a checkpoint's evaluation weights."""
         self._average = self.training_weights() if self._ema is not None else []
         self._restore(training_weights)
 
-    def retire(self) -> None:
-        """From now on the model is judged as it is."""
+    def keep_current_weights(self) -> None:
+        """Stop swapping in averaged weights: from now on the model is evaluated as it is."""
         self._members, self._average, self.has_modes = [], [], False
 
     def _restore(self, weights: list[torch.Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Our schedules in someone else's loop."""
+"""Our schedules as torch `LRScheduler`s, for use in another training loop."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -22,11 +22,11 @@ class Scheduler(LRScheduler):
     def __init__(self, optimizer: torch.optim.Optimizer, schedule: Callable[[int], float]) -> None:
         rates = [float(group.get("initial_lr", group["lr"])) for group in optimizer.param_groups]
         self._given, self._highest = schedule, max(rates)
-        self._draw()
+        self._build()
         self._seen: list[tuple[int, float]] = []
         peak = getattr(self._fresh, "peak", None)
-        self._leader = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
-        self._ratios = [ratio(rate, self._leader) for rate in rates]
+        self._main_rate = next((r for r in rates if peak and ratio(r, peak) == 1), max(rates))
+        self._ratios = [ratio(rate, self._main_rate) for rate in rates]
         for group in optimizer.param_groups:
             if isinstance(group["lr"], torch.Tensor):
                 # Groups that took the default share one tensor, and torch writes into it.
@@ -42,7 +42,7 @@ class Scheduler(LRScheduler):
 
     def get_lr(self) -> list[float | torch.Tensor]:
         added = self.optimizer.param_groups[len(self._ratios) :]
-        self._ratios += [ratio(group["lr"], self._leader) for group in added]
+        self._ratios += [ratio(group["lr"], self._main_rate) for group in added]
         rate = self._schedule(self.last_epoch)
         return [rate * share for share in self._ratios]
 
@@ -63,11 +63,11 @@ class Scheduler(LRScheduler):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _seen=[])
-        self._draw()
+        self._build()
         for step, metric in state["_seen"]:
             self._observe(step, metric)
 
-    def _draw(self) -> None:
+    def _build(self) -> None:
         given = self._given
         self._fresh = given.under(self._highest) if isinstance(given, Built) else given
         # Copied, so that one plateau schedule can serve several optimizers.

@@ -1,1 +1,1 @@
-"""Several runs as one batched computation."""
+"""Training several runs as one batched computation, a stack, under `torch.vmap`."""

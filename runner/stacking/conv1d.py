@@ -1,4 +1,4 @@
-"""Under vmap a convolution becomes a grouped one, which is slow. A matrix product is not.
+"""A 1-D convolution as a matrix product. vmap would make it a grouped one, which is slow.
 
 The examples are kept in the last dimension, so that every copy moves long runs of memory.
 """

@@ -30,27 +30,27 @@ from runner.training.engine import Outcome, Step
 from runner.training.eval_metrics import EvalMetrics
 
 # A GPU may be a whole block behind the host when a signal comes.
-_SECONDS_A_BLOCK, _LONGEST_BLOCK = 0.25, 100
+_SECONDS_PER_BLOCK, _MAX_BLOCK_SIZE = 0.25, 100
 # An epoch's last update has a shape of its own. Many more would not repay their recordings.
-_MOST_SHAPES = 4
+_MAX_RECORDINGS = 4
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def build_stack(
     unit: Unit, members: Sequence[Job], data: Data, placement: Placement
 ) -> tuple["StackedEngine", BatchLoader]:
-    """An engine with a slot for each job, and the feed that suits it."""
+    """Build an engine with a slot for each job, and its batch loader."""
     engine = StackedEngine(members, data, placement, unit)
     given = members[0], placement.data(data), 0, placement.device
     if unit.form == "called":
         return engine, BatchLoader(*given)
-    feed = MultiSeedBatchLoader(*given, engine.seeds)
+    loader = MultiSeedBatchLoader(*given, engine.seeds)
     if unit.form == "compiled":
-        # Both shapes of an epoch now, while a signal need not wait for an update.
-        for step in (1, min(feed.timeline.steps_per_epoch, members[0].updates)):
-            (batches,) = feed.updates(range(step, step + 1))
+        # Compile for an epoch's full and last batch now, while a signal can still interrupt it.
+        for step in (1, min(loader.timeline.steps_per_epoch, members[0].updates)):
+            (batches,) = loader.updates(range(step, step + 1))
             engine.prepare(placement.batch(batches))
-    return engine, feed
+    return engine, loader
 
 
 class StackedEngine:
@@ -64,7 +64,7 @@ class StackedEngine:
         self, members: Sequence[Job], data: Data, placement: Placement, unit: Unit
     ) -> None:
         self._job, self._placement, self._form = members[0], placement, unit.form
-        self.longest_block, self.parallel = 1, Strategy(Processes())
+        self.max_block_size, self.strategy = 1, Strategy(Processes())
         self.stack = stack = StackedModel(members, data, placement, unit.fast_layers)
         self.model, self.task = stack.model, stack.task
         self._weights = ModelState(stack.model, self._job.trainer.save == "trainable")
@@ -73,7 +73,7 @@ class StackedEngine:
 
         self.seeds = list(dict.fromkeys(job.seed for job in members))
         self._seed_of_row = [self.seeds.index(job.seed) for job in members]
-        self._spread = torch.tensor(self._seed_of_row, device=placement.device)
+        self._seed_index = torch.tensor(self._seed_of_row, device=placement.device)
         clips = [member.trainer.clip_grad_norm for member in members]
         limits = stack.rows.new_tensor([clip or torch.inf for clip in clips])
         self._clip = limits if any(clips) else None
@@ -89,34 +89,35 @@ class StackedEngine:
             made.append((rates, *update(step.number, placement.batch(step.batches), table)))
 
         outcomes: dict[int, list[Outcome]] = defaultdict(list)
-        fetched = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
-        for slot, values in enumerate(map(iter, fetched)):
+        on_host = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
+        for slot, values in enumerate(map(iter, on_host)):
             for rates, names, _ in made if slot in made[0][0] else ():
                 norm, nonzero, count = next(values), next(values), next(values)
                 totals = Totals(count, {name: next(values) for name in names})
                 lr = {"lr": rates[slot].lr}
                 outcomes[slot].append(Outcome(lr, totals, norm, nonzero_share=nonzero))
         # Where a block ends changes no result, so this may look at a clock.
-        fitting = len(made) * _SECONDS_A_BLOCK / (time.monotonic() - clock + 1e-9)
-        self.longest_block = max(1, min(int(fitting), _LONGEST_BLOCK))
+        fitting = len(made) * _SECONDS_PER_BLOCK / (time.monotonic() - clock + 1e-9)
+        self.max_block_size = max(1, min(int(fitting), _MAX_BLOCK_SIZE))
         return outcomes
 
     def _update(
         self, state: Any, batches: Sequence[Any], table: Tensor, begin: Callable[[int], None]
     ) -> tuple[list[str], Tensor]:
-        """As training/update.py, for every row at once. `begin` is told each batch's index.
+        """The update of training/update.py, for all rows at once.
 
+        `table` has each row's rate and momentum, and `begin` is called with each batch's index.
         Returns the sums' names, and for each run a row of numbers: the gradient's norm, its share
         of non-zero entries, the count and the sums.
         """
-        (rows, others, moments), own_batches = state, self._form != "called"
+        (rows, others, moments), batch_per_row = state, self._form != "called"
         leaves = [part.requires_grad_() for part in columns(rows, self.stack.shapes)]
         totals, gradient = Totals(), None
         for index, batch in enumerate(batches):
             begin(index)
-            if own_batches:
-                batch = tree_map(lambda tensor: tensor.index_select(0, self._spread), batch)
-            count, sums, _ = self.stack.score([*leaves, *others], batch, own_batches)
+            if batch_per_row:
+                batch = tree_map(lambda tensor: tensor.index_select(0, self._seed_index), batch)
+            count, sums, _ = self.stack.score([*leaves, *others], batch, batch_per_row)
             before, loss = totals.count, sums["loss"]
             totals.add(_totals(count, sums))
             if not loss.requires_grad:
@@ -126,7 +127,8 @@ class StackedEngine:
             if any(part is None for part in parts):
                 raise Unstackable("some of its parameters get no gradient")
             new = torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1)
-            # A mean over no items is NaN, and so is its gradient. Only an integer times 0 is 0.
+            # Zero the rows with an empty batch, whose gradient may be NaN. NaN times 0 is NaN, so
+            # multiply the bits as integers.
             new.view(_INTEGERS[new.element_size()]).mul_((count != 0)[:, None])
             # A running mean, as in the eager engine.
             if gradient is not None:
@@ -153,7 +155,9 @@ class StackedEngine:
 
     def _replay(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
         replay, names = self.prepare(batches)
-        return names, replay([*tree_leaves(batches), table, *self._noise(replay.draws, step)])[0]
+        return names, replay(
+            [*tree_leaves(batches), table, *self._random_inputs(replay.draws, step)]
+        )[0]
 
     def prepare(self, batches: Sequence[Any]) -> tuple[Replay, list[str]]:
         """The replay for batches of these shapes, and the names of its sums."""
@@ -164,9 +168,9 @@ class StackedEngine:
         return self._replays[shapes]
 
     def _record(self, batches: Sequence[Any], table: Tensor) -> tuple[Replay, list[str]]:
-        if len(self._replays) == _MOST_SHAPES:
+        if len(self._replays) == _MAX_RECORDINGS:
             raise Unstackable("its batches have many shapes")
-        # On copies, so that every update is a replay, the first after a resume too.
+        # Record on copies of the state. Then every real update is a replay, also after a resume.
         tensors, structure = tree_flatten((self._state, batches, table))
         copies = [tensor.clone() for tensor in tensors]
         state, batches, table = tree_unflatten(copies, structure)
@@ -175,8 +179,8 @@ class StackedEngine:
         state, compiled = tree_leaves(self._state), self._form == "compiled"
         return Replay(recorder.finish([numbers]), state, compiled), names
 
-    def _noise(self, draws: Sequence[RandomDraw], step: int) -> list[Tensor]:
-        """What each row would draw alone."""
+    def _random_inputs(self, draws: Sequence[RandomDraw], step: int) -> list[Tensor]:
+        """The random values, such as dropout masks, that each row would draw in a lone run."""
         drawn: list[list[Tensor]] = []
         for seed in self.seeds if draws else ():
             drawn.append([])
@@ -192,28 +196,23 @@ class StackedEngine:
 
     def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
         tensors, placement, totals = self.stack.tensors, self._placement, Totals()
-        slot_metrics, predict = (
-            [EvalMetrics(self._job) for _ in self._seed_of_row],
-            bool(self._job.metrics),
-        )
+        metrics = [EvalMetrics(self._job) for _ in self._seed_of_row]
+        predict = bool(self._job.metrics)
         with evaluating(self.model):
             for index, batch in enumerate(batches):
                 reseed("evaluation", index, 0, device=placement.device)
-                count, sums, offered = self.stack.score(
+                count, sums, outputs = self.stack.score(
                     tensors, placement.batch(batch), False, predict
                 )
                 totals.add(_totals(count, sums))
-                for slot, metrics in enumerate(slot_metrics if predict else ()):
-                    metrics.add(*[rows[slot] for rows in offered] or (None, None))
+                for slot, own in enumerate(metrics if predict else ()):
+                    own.add(*[rows[slot] for rows in outputs] or (None, None))
         table = torch.stack([totals.count, *totals.sums.values()], dim=1).tolist()
         each = [Totals(count, dict(zip(totals.sums, sums, strict=True))) for count, *sums in table]
-        return [
-            metrics.beside(own, Processes())
-            for metrics, own in zip(slot_metrics, each, strict=True)
-        ]
+        return [own.compute(sums, Processes()) for own, sums in zip(metrics, each, strict=True)]
 
     def weights(self, slot: int) -> dict[str, Any]:
-        self.stack.show(slot)
+        self.stack.row_to_model(slot)
         return self._weights.export()
 
     def export(self, slot: int) -> dict[str, Any]:
@@ -225,14 +224,14 @@ class StackedEngine:
             "callbacks": {},
         }
 
-    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+    def load_weights(self, slot: int, weights: dict[str, Any]) -> None:
         # First, since trainer.save=trainable leaves some tensors out.
-        self.stack.show(slot)
+        self.stack.row_to_model(slot)
         self._weights.load(weights)
-        self.stack.keep(slot)
+        self.stack.model_to_row(slot)
 
     def load(self, slot: int, state: Mapping[str, Any]) -> None:
-        self.adopt(slot, state["model"])
+        self.load_weights(slot, state["model"])
         self._optimizer.load(slot, state["optimizers"][MAIN])
 
 

@@ -1,6 +1,7 @@
-"""Faster ways to compute torch's functions for a stack. They serve any model that calls them.
+"""Replacements for torch's functions that are faster under vmap, in any model that calls them.
 
-A substitute takes its function's arguments, and returns NotImplemented to leave a call to vmap.
+Each takes the arguments of the function that it replaces, and returns NotImplemented to leave a
+call to vmap.
 """
 
 from collections.abc import Callable
@@ -17,15 +18,14 @@ from runner.stacking.recording import Unstackable
 
 
 class FastOps(TorchFunctionMode):
-    """If `fast_layers`, results may have another layout than torch's, which a model can tell."""
+    """With `fast_layers`, results may have other strides than torch's, which a model can notice."""
 
     def __init__(self, device: torch.device, fast_layers: bool) -> None:
         super().__init__()
         self._fast_layers, self._reshaped = fast_layers, list[tuple[Tensor, int]]()
         on_a_cpu = _FAST_LAYERS_ON_A_CPU if device.type == "cpu" else {}
-        self._table = _ALWAYS | (
-            _FAST_LAYERS | on_a_cpu if fast_layers else {functional.dropout: _dropout}
-        )
+        optional = _FAST_LAYERS | on_a_cpu if fast_layers else {functional.dropout: _dropout}
+        self._table = _ALWAYS | optional
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, substitute = kwargs or {}, self._table.get(func)
@@ -46,7 +46,7 @@ def _below_vmap(tensor: Tensor) -> Tensor:
     return functorch.get_unwrapped(tensor) if functorch.is_batchedtensor(tensor) else tensor
 
 
-class _WithRows(torch.autograd.Function):
+class _CallWithRows(torch.autograd.Function):
     """Calls a function below vmap, where each tensor has the rows as its first dimension."""
 
     @staticmethod
@@ -68,11 +68,11 @@ class _WithRows(torch.autograd.Function):
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """With the examples last, so that the weight's gradient comes out in the weight's layout."""
+    """Computed transposed, so that the weight's gradient comes out in the weight's layout."""
     if weight.ndim != 2:
         return NotImplemented
     if x.ndim != 2:
-        return _WithRows.apply(_linear_of_rows, x, weight, bias)
+        return _CallWithRows.apply(_linear_of_rows, x, weight, bias)
     y = torch.mm(weight, x.t())
     return (y if bias is None else y + bias.to(y.dtype).unsqueeze(1)).t()
 
@@ -97,7 +97,7 @@ def _cross_entropy(
         logits.float() if logits.element_size() < 4 else logits,
         target == ignore_index,
     )
-    # Along the memory, whichever way that runs.
+    # Take the softmax along whichever dimension keeps the tensor contiguous.
     classes = 0 if logits.stride(0) == 1 else 1
     scores = (logits if classes else logits.t()).log_softmax(classes)
     right = scores.gather(classes, target.masked_fill(ignored, 0).unsqueeze(classes))
@@ -105,12 +105,12 @@ def _cross_entropy(
 
 
 def _argmax(x: Tensor, dim: int | None = None, keepdim: bool = False, **others: Any) -> Any:
-    """torch's is slow across the memory, and `max` is not."""
+    """`argmax` is slow along a dimension that is not contiguous, and `max` is not."""
     return NotImplemented if dim is None or others else x.max(dim, keepdim).indices
 
 
 def _view(x: Tensor, *shape: Any, **keys: Any) -> Any:
-    """The layouts here are not always those that the model's author could count on."""
+    """`reshape` in place of `view`, since the fast layers' outputs may not be contiguous."""
     return NotImplemented if keys or isinstance(shape[0], torch.dtype) else x.reshape(*shape)
 
 
@@ -131,7 +131,7 @@ def _by_channel(function: Callable[..., Tensor], x: Tensor, *tensors: Tensor | N
         y = function(images, *(None if t is None else t.flatten(0, 1) for t in tensors))
         return torch.unflatten(y, 1, (len(x), -1)).transpose(0, 1)
 
-    return _WithRows.apply(side_by_side, x, *tensors) if x.ndim == 4 else NotImplemented
+    return _CallWithRows.apply(side_by_side, x, *tensors) if x.ndim == 4 else NotImplemented
 
 
 def _conv2d(
@@ -166,7 +166,7 @@ def _embedding(ids: Tensor, weight: Tensor, **keys: Any) -> Any:
     def each(ids: Tensor, weights: Tensor) -> Tensor:
         return torch.stack(list(map(partial(functional.embedding, **keys), ids, weights)))
 
-    return NotImplemented if keys.get("max_norm") else _WithRows.apply(each, ids, weight)
+    return NotImplemented if keys.get("max_norm") else _CallWithRows.apply(each, ids, weight)
 
 
 def _attention(*given: Any, attn_mask: Tensor | None = None, **keys: Any) -> Any:
@@ -181,11 +181,12 @@ def _attention(*given: Any, attn_mask: Tensor | None = None, **keys: Any) -> Any
         y: Tensor = functional.scaled_dot_product_attention(q, k, v, mask, **keys)  # type: ignore[arg-type]
         return torch.unflatten(y, 0, (len(tensors[0]), -1))
 
-    return _WithRows.apply(joined, *given, attn_mask)
+    return _CallWithRows.apply(joined, *given, attn_mask)
 
 
 _POOLS = (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d)
-# Which of the two these give depends on the layout, and decides where a later write goes.
+# These return a view or a copy, depending on the strides. So a later in-place write may reach the
+# original in a lone run and not in a stack, or the other way round.
 _VIEWS_OR_COPIES = {"view", "reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _ALWAYS: dict[Any, Callable[..., Any]] = {
     functional.embedding: _embedding,

@@ -1,4 +1,4 @@
-"""The models of several runs as one: their tensors with a row for each run, under vmap."""
+"""The models of several runs as one: each tensor has a row for each run, and vmap calls it."""
 
 import warnings
 from collections.abc import Sequence
@@ -14,27 +14,30 @@ from runner.data.splits import Data
 from runner.stacking.fast_ops import FastOps
 from runner.stacking.optimizer import columns
 from runner.stacking.recording import Unstackable
-from runner.training.batch_results import sums_of
+from runner.training.batch_results import checked_sums
 from runner.training.build_parts import build_model, build_task
 from runner.training.devices import Placement
 
 
 class StackedModel:
-    """`rows` is a matrix of the trainable weights. `others` are the rest that are a row's own."""
+    """`rows` is a matrix of the trainable weights, with one run in each row.
+
+    `others` are the buffers, and any frozen weights that differ between the runs.
+    """
 
     def __init__(
         self, members: Sequence[Job], data: Data, placement: Placement, fast_layers: bool
     ) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self._placement, self._fast_layers, built, traits = placement, fast_layers, {}, []
+        self._placement, self._fast_layers, built, states = placement, fast_layers, {}, []
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
             built[seed] = [*model.parameters(), *model.buffers()]
-            traits.append(_all_but_tensors(model, task))
-            if traits[-1] != traits[0]:
+            states.append(_shared_state(model, task))
+            if states[-1] != states[0]:
                 raise Unstackable("its seed changes more than its state_dict")
-        # They lend their code to the stack, and the model its state_dict to one row at a time.
+        # The last model and task run for all rows. The model also exports one row at a time.
         self.model, self.task = model, task
         if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
             raise Unstackable("its parameters are of several types")
@@ -52,19 +55,19 @@ class StackedModel:
         self.rows = torch.cat(list(trained.values()), dim=1)
         self.others, self.shapes = list(others.values()), [own.shape for own in trained]
         self._own = [*trained, *others]
-        self._places = _places(model, self._own)
+        self._places = _slots_in_modules(model, self._own)
 
     def score(
-        self, tensors: Sequence[Tensor], batch: Any, own_batches: bool, predict: bool = False
+        self, tensors: Sequence[Tensor], batch: Any, batch_per_row: bool, predict: bool = False
     ) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
-        """Each row's count and sums and, to `predict`, its predictions and targets.
+        """Call the task for each row. Returns the counts, the sums, and the outputs if `predict`.
 
-        With `own_batches` the batch has rows too, and so has whatever is drawn at random.
+        With `batch_per_row`, each row has its own batch and its own random numbers.
         """
         each_row = torch.vmap(
             partial(self._one_row, predict),
-            in_dims=(0, 0 if own_batches else None),
-            randomness="different" if own_batches else "same",
+            in_dims=(0, 0 if batch_per_row else None),
+            randomness="different" if batch_per_row else "same",
         )
         with self._placement.autocast():
             return each_row(list(tensors), batch)
@@ -81,10 +84,11 @@ class StackedModel:
         finally:
             for table, name, index in self._places:
                 table[name] = self._own[index]
-        count, sums = sums_of(result)
-        offered = [result.predictions, result.targets]
-        offered *= predict and all(isinstance(each, Tensor) for each in offered)
-        return self._scalar(count), {k: self._scalar(v) for k, v in sums.items()}, offered
+        count, sums = checked_sums(result)
+        outputs = [result.predictions, result.targets]
+        if not (predict and all(isinstance(each, Tensor) for each in outputs)):
+            outputs = []
+        return self._scalar(count), {k: self._scalar(v) for k, v in sums.items()}, outputs
 
     def _scalar(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
@@ -95,20 +99,18 @@ class StackedModel:
     def tensors(self) -> list[Tensor]:
         return [*columns(self.rows, self.shapes), *self.others]
 
-    def show(self, row: int) -> None:
-        """Put a row into the model."""
+    def row_to_model(self, row: int) -> None:
         for own, stacked in zip(self._own, self.tensors, strict=True):
             # Through `data`, so that frozen weights do not count as written to.
             own.data.copy_(stacked[row])
 
-    def keep(self, row: int) -> None:
-        """Put the model into a row."""
+    def model_to_row(self, row: int) -> None:
         for own, stacked in zip(self._own, self.tensors, strict=True):
             stacked[row].copy_(own.detach())
 
 
-def _all_but_tensors(model: nn.Module, task: Any) -> list[Any]:
-    """What the rows must agree on, since one model's code runs for them all."""
+def _shared_state(model: nn.Module, task: Any) -> list[Any]:
+    """What must be equal for all seeds, since one model object runs for all rows."""
     held = [*model.named_parameters(), *model.named_buffers()]
     own = [*task.parameters(), *task.buffers()] if isinstance(task, nn.Module) else []
     return [
@@ -117,8 +119,10 @@ def _all_but_tensors(model: nn.Module, task: Any) -> list[Any]:
     ]
 
 
-def _places(model: nn.Module, tensors: Sequence[Tensor]) -> list[tuple[dict[str, Any], str, int]]:
-    """Every table, and name in it, under which the model holds one of these tensors."""
+def _slots_in_modules(
+    model: nn.Module, tensors: Sequence[Tensor]
+) -> list[tuple[dict[str, Any], str, int]]:
+    """Where the modules hold these tensors: (`_parameters` or `_buffers`, name, tensor's index)."""
     index = {id(tensor): position for position, tensor in enumerate(tensors)}
     return [
         (table, name, index[id(value)])

@@ -11,7 +11,7 @@ from runner.schedules.group_schedules import GroupRate
 
 
 def columns(matrix: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
-    """Each parameter's columns, in its own shape after the rows."""
+    """Split a matrix with a row for each run into views of shape (runs, *parameter's shape)."""
     parts = matrix.split([shape.numel() for shape in shapes], dim=-1)
     pairs = zip(parts, shapes, strict=True)
     return [part.view((*matrix.shape[:-1], *shape)).detach() for part, shape in pairs]
@@ -23,7 +23,7 @@ class StackedOptimizer:
         self._keys = keys = [member.optimizer.keys for member in members]
         # Named as the lone optimizers name them, since a checkpoint serves both.
         names = ["momentum_buffer"] if self._kind == "sgd" else ["exp_avg", "exp_avg_sq"]
-        self._names = names + ["max_exp_avg_sq"] * keys[0].get("amsgrad", False)
+        self._names = [*names, "max_exp_avg_sq"] if keys[0].get("amsgrad") else names
         self.state = {name: torch.zeros_like(rows) for name in self._names}
         self.state["step"] = step = rows.new_zeros(len(rows), 1, dtype=torch.float64)
 
@@ -47,7 +47,10 @@ class StackedOptimizer:
     def step(
         self, rows: Tensor, state: Mapping[str, Tensor], g: Tensor, table: Tensor, counted: Tensor
     ) -> None:
-        """Uses up the gradient `g`. A row that `counted` nothing has g = 0, and stays as it is."""
+        """Update `rows` in place, overwriting the gradient `g`.
+
+        A row for which `counted` is false had no items in its batch, and does not change.
+        """
         lr, momentum = table.split(1, dim=1)
         moves = counted[:, None].to(table.dtype)
         state["step"].add_(moves)
@@ -58,20 +61,20 @@ class StackedOptimizer:
     def _adamw(
         self, rows: Tensor, state: Any, g: Tensor, lr: Tensor, beta1: Tensor, moves: Tensor
     ) -> None:
-        n, theirs = state["step"].clamp(min=1), self._kind == "torch_adamw"
+        n, as_torch = state["step"].clamp(min=1), self._kind == "torch_adamw"
         root = (1 - self._beta2**n).sqrt()
         size = lr * root / (1 - beta1**n) if self._keys[0].get("correct_bias", True) else lr
         # torch adds eps after dividing √v by this root.
-        eps = self._eps * root if theirs else self._eps
+        eps = self._eps * root if as_torch else self._eps
         scalars = (1 - beta1) * moves, (1 - self._beta2) * moves, eps, -size, 1 - lr * self._decay
         rest1, rest2, eps, size, keep = torch.stack(scalars).to(g.dtype)
 
         m = state["exp_avg"].lerp_(g, rest1)
         v = state["exp_avg_sq"].lerp_(g.mul_(g), rest2)
-        if (highest := state.get("max_exp_avg_sq")) is not None:
-            v = highest.clamp_(min=v)
+        if (max_v := state.get("max_exp_avg_sq")) is not None:
+            v = max_v.clamp_(min=v)
         direction = m / v.sqrt().add_(eps)
-        if theirs:
+        if as_torch:
             rows.mul_(keep).addcmul_(direction, size)
         else:
             rows.addcmul_(direction, size).mul_(keep)

@@ -1,4 +1,4 @@
-"""A trial of a model, to see how much memory it takes and in which form it can be stacked."""
+"""Trying a model on a few batches, to find its memory use and how it can be stacked."""
 
 import textwrap
 import warnings
@@ -18,70 +18,71 @@ from runner.schedules.group_schedules import MAIN, GroupRate
 from runner.stacking.engine import build_stack
 from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit
-from runner.training.batch_results import evaluating, sums_of
+from runner.training.batch_results import checked_sums, evaluating
 from runner.training.build_parts import build_model, build_task
 from runner.training.devices import Placement
 from runner.training.engine import Step
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
-_MOST_STEPS = 20
+_MAX_STEPS = 20
 _FORMS: tuple[Form, ...] = ("recorded", "called")
-# Relative: for a value, and for a gradient, which jumps where rounding flips a ReLU.
+# Relative tolerances for a value, and for a gradient, which jumps where rounding flips a ReLU.
 _TOLERANCES = {"fp64": (1e-10, 1e-10), "fp32": (2e-5, 0.005)}
 
 
 @dataclass(frozen=True)
 class Probe:
-    # For one run: its weights and optimizer state, and what a batch keeps for the backward pass.
+    # The bytes of one run: its weights, optimizer state and saved activations.
     size: int
     # Why it cannot be stacked at all, if that was asked and it cannot.
     obstacle: str | None = None
     # Why its update cannot be recorded, which a stack of several seeds needs.
     unrecordable: str | None = None
     fast_layers: bool = False
-    convolves: bool = False
+    has_convolutions: bool = False
 
 
 @refusing_exit()
 def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Probe:
-    """Stacking is tried only for a run smaller than `stack_below` bytes."""
-    # With no rate, momentum, decay or clipping, what an optimizer keeps is the last gradient.
+    """Measure a run. If it is under `stack_below` bytes, compare each form of stack with it."""
+    # With no rate, momentum, decay or clipping, the optimizer's state is the last gradient.
     optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
     job = replace(
         job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None, num_workers=0)
     )
     with placement.configured():
-        alone = _Alone(job, data, placement)
+        alone = _LoneRun(job, data, placement)
         if alone.size >= stack_below:
             return Probe(alone.size)
-        if obstacle := alone.complete():
+        if obstacle := alone.finish():
             return Probe(alone.size, obstacle)
-        # The fastest that computes the same. Why the last of a form failed is its plainest reason.
+        # Take the fastest form that matches. If a form fails both ways, the failure without the
+        # fast layers gives the clearer reason.
         reasons = {"recorded": alone.unrecordable}
         for form in _FORMS[bool(alone.unrecordable) :]:
             for fast_layers in (True, False):
                 reasons[form] = _mismatch(alone, Unit([], True, form, fast_layers))
                 if not reasons[form]:
                     return Probe(
-                        alone.size, None, reasons["recorded"], fast_layers, alone.convolves
+                        alone.size, None, reasons["recorded"], fast_layers, alone.has_convolutions
                     )
     return Probe(alone.size, reasons["called"])
 
 
-class _Alone:
+class _LoneRun:
     """What a lone run computes from the first batch of each of its first updates."""
 
     def __init__(self, job: Job, data: Data, placement: Placement) -> None:
         self.job, self.data, self.placement, self.step = job, data, placement, 0
-        self._feed = BatchLoader(job, placement.data(data), 0, placement.device)
+        self._loader = BatchLoader(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
         self._task = build_task(job, data, placement)
         self._owners = code_of(model, self._task)
         self._generators = list(map(generators_of, self._owners))
         self._python = surroundings_of(self._owners)
         self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
-        self.convolves = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules())
+        self.has_convolutions = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules())
         self.unrecordable = None
         if data.stream or data.train.collate:
             self.unrecordable = "its batches come from a stream or a collate_fn"
@@ -101,14 +102,14 @@ class _Alone:
         if frozen > 4 * trained:
             self.unrecordable = "it is mostly frozen, and runs of one seed share that work"
 
-    def complete(self) -> str | None:
-        """Find a later gradient, and a loss in evaluation. Returns what forbids any stack."""
-        # Not the first, which a recording is made from, nor one that counts nothing.
-        while not (loss := self._next_loss()).isfinite() and self.step < _MOST_STEPS:
+    def finish(self) -> str | None:
+        """Compute a gradient and an evaluation to compare with. Returns what forbids any stack."""
+        # Skip the first batch, which a recording is made from, and any that counts no item.
+        while not (loss := self._next_loss()).isfinite() and self.step < _MAX_STEPS:
             pass
         loss.backward()
         with evaluating(self._model):
-            self.found = {
+            self.expected = {
                 "gradient": [p.grad for p in self._model.parameters() if p.grad is not None],
                 "loss": [loss, self._loss("evaluation", 0, 0)],
                 "state": list(self._model.buffers()),
@@ -123,26 +124,26 @@ class _Alone:
 
     def _next_loss(self) -> Tensor:
         self.step += 1
-        ((self.batch, *_),) = self._feed.updates(range(self.step, self.step + 1))
+        ((self.batch, *_),) = self._loader.updates(range(self.step, self.step + 1))
         return self._loss("dropout", self.job.seed, self.step, 0, 0)
 
     def _loss(self, *place: int | str) -> Tensor:
         reseed(*place, device=self.placement.device)
         with self.placement.autocast():
-            count, sums = sums_of(self._task(self._model, self.placement.batch(self.batch)))
+            count, sums = checked_sums(self._task(self._model, self.placement.batch(self.batch)))
         return sums["loss"] / count  # type: ignore[no-any-return]
 
 
-def _mismatch(alone: _Alone, unit: Unit) -> str | None:
-    """Why the first row of such a stack does not compute what the lone run does, if it does not."""
+def _mismatch(alone: _LoneRun, unit: Unit) -> str | None:
+    """How the first row of such a stack differs from the lone run, or None if it does not."""
     job, placement, steps = alone.job, alone.placement, range(1, alone.step + 1)
     rates = {slot: {MAIN: GroupRate(0.0, 0.0)} for slot in (0, 1)}
-    # The last lends its code to both.
+    # The last member's model object runs for both rows, so row 0 tests the other seed.
     members = [job, job if unit.form == "called" else replace(job, seed=job.seed + 1)]
     try:
         with warnings.catch_warnings(action="ignore"):
-            engine, feed = build_stack(unit, members, alone.data, placement)
-            updates = zip(steps, feed.updates(steps), strict=True)
+            engine, loader = build_stack(unit, members, alone.data, placement)
+            updates = zip(steps, loader.updates(steps), strict=True)
             made = engine.advance(Step(n, 1, batches[:1], rates) for n, batches in updates)
             totals = made[0][-1].totals, engine.evaluate([alone.batch])[0]
     except Unstackable as error:
@@ -159,14 +160,14 @@ def _mismatch(alone: _Alone, unit: Unit) -> str | None:
     }
     tolerances = _TOLERANCES.get("tf32" if job.trainer.tf32 else placement.precision, (0.05, 0.05))
     for name, tensors in found.items():
-        stacked, lone = _joined(tensors), _joined(alone.found[name])
+        stacked, lone = _flattened(tensors), _flattened(alone.expected[name])
         tolerance = tolerances[name == "gradient"] * lone.norm()
         if stacked.shape != lone.shape or not (stacked - lone).norm() <= tolerance:
             return f"its {name} comes out differently in a stack"
     return None
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
-    """An infinity, as in a mask, counts as 0."""
+def _flattened(tensors: Sequence[Tensor]) -> Tensor:
+    """All values in one vector. An infinity, as in an attention mask, counts as 0."""
     flat = [tensor.detach().to_dense().flatten().cpu().double() for tensor in tensors]
     return torch.cat([torch.zeros(0), *flat]).nan_to_num(torch.nan, 0, 0)

@@ -1,4 +1,4 @@
-"""Writing down the kernels that a function runs, to run them again without its Python.
+"""Recording the kernels that a function runs, so that they can be replayed without its Python.
 
 The recording is made below vmap and autograd, so it holds the backward pass too. torch's make_fx
 does the same, but takes seconds to import, and cannot give each row its own randomness.
@@ -20,7 +20,7 @@ from runner.base.errors import RunnerError
 from runner.base.mutation_check import code_of, python_generators, surroundings_of
 
 aten = torch.ops.aten
-# Random values that depend on no tensor's values: by the shape of a tensor, or by a size.
+# Random draws that depend on no tensor's values, only on a tensor's shape or on a size.
 _DRAWN_LIKE = {
     *(aten.bernoulli.p, aten.bernoulli_.float, aten.uniform_.default, aten.normal_.default),
     *(aten.rand_like.default, aten.randn_like.default, aten.native_dropout.default),
@@ -29,7 +29,7 @@ _DRAWN_BY_SIZE = {aten.rand.default, aten.randn.default}
 
 
 class Unstackable(RunnerError):
-    """Something that these runs do only works for one at a time."""
+    """The model or task does something that works only for one run at a time."""
 
 
 @contextmanager
@@ -56,16 +56,16 @@ class RandomDraw:
 class Recording:
     # Takes the constants, the function's tensors, and then each draw with a row for each run.
     program: fx.GraphModule
-    # All of those, as they were recorded.
+    # The tensors that it was recorded with, in that order.
     inputs: list[Tensor]
     constants: list[Tensor]
     draws: list[RandomDraw]
-    # Those that its kernels write to.
+    # The devices of its kernels' results.
     devices: set[torch.device]
 
 
 class KernelRecorder(TorchDispatchMode):
-    """Run the function within it, once, on `inputs`. Other tensors are kept as constants."""
+    """Records what runs in its `with` block. Tensors other than `inputs` become constants."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class KernelRecorder(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op in _DRAWN_LIKE or op in _DRAWN_BY_SIZE:
-            return self._drawn(op, args, kwargs)
+            return self._record_draw(op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             raise Unstackable("it reads a tensor's values in Python")
         before = _random_states(args) if torch.Tag.nondeterministic_seeded in op.tags else None
@@ -128,8 +128,8 @@ class KernelRecorder(TorchDispatchMode):
                 self._nodes[part] = self._graph.call_function(operator.getitem, (node, index))
         return result
 
-    def _drawn(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """vmap has put the rows first. The values become an input, so that each row has its own."""
+    def _record_draw(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Turn a random draw into an input of the recording, so that each row can have its own."""
         first, *rest = args
         if kwargs.get("generator"):
             raise Unstackable("it draws from a generator of its own")
@@ -143,7 +143,7 @@ class KernelRecorder(TorchDispatchMode):
         self._draws.append(RandomDraw(self._batch, make))
         noise = self._add(torch.stack([make()] * rows), self._inputs)
         if op is aten.native_dropout.default:
-            # What its gradient does to a gradient: mask it, and scale what is left.
+            # This kernel masks a tensor and scales the rest, which is dropout with a given mask.
             scale = 1 / (1 - rest[0])
             return self._call(aten.native_dropout_backward.default, first, noise, scale), noise
         return self._call(aten.copy_.default, first, noise) if op._schema.is_mutable else noise

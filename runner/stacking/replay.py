@@ -15,7 +15,7 @@ from runner.stacking.recording import Recording
 
 Program = Callable[..., Sequence[Tensor]]
 
-# By their source, since a sweep's stacks are mostly alike.
+# Compiled programs by their source, since the stacks of a sweep are mostly alike.
 _compiled: dict[str, Program | None] = {}
 
 
@@ -76,7 +76,7 @@ def _compile(recording: Recording) -> Program | None:
 
 
 def _direct(program: fx.GraphModule) -> Program:
-    """Each kernel is called without being looked up, which takes longer than a small one does."""
+    """The program with its kernels bound in advance: a lookup takes longer than a small kernel."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(program.graph, {}))
     for node in graph.nodes:

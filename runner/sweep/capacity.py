@@ -16,9 +16,9 @@ from runner.training.shared_services import Services
 MB = 2**20
 # A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
 # has to fault its pages in anew.
-_CACHE, _KEPT = 32 * MB, 256 * MB
+_CACHE, _KEPT_BY_MALLOC = 32 * MB, 256 * MB
 # Without the faster layers, a stack shares only overhead, which a larger run has little of.
-_GAINS_UNAIDED = 4 * MB
+_LARGEST_WITHOUT_FAST_LAYERS = 4 * MB
 
 
 class Node(NamedTuple):
@@ -48,8 +48,8 @@ class Capacity:
         return self._job.sweep.workers or usual
 
     @cached_property
-    def room(self) -> int:
-        """For one worker: a power of two, so that a plan seldom depends on other programs."""
+    def memory_per_worker(self) -> int:
+        """In bytes, rounded down to a power of two, so that other programs seldom change a plan."""
         free, sharing = free_memory(), self.max_workers
         if self.node:
             free, sharing = self.node.memory, 1
@@ -64,22 +64,30 @@ class Capacity:
     @property
     def largest(self) -> int:
         """The size from which a run is not stacked."""
-        return (min(self.room, _KEPT) if self._minds_the_cache else self.room) // 2
+        return (
+            min(self.memory_per_worker, _KEPT_BY_MALLOC)
+            if self._limited_by_cache
+            else self.memory_per_worker
+        ) // 2
 
-    def too_large(self, found: Probe) -> bool:
+    def too_large(self, trial: Probe) -> bool:
         """Whether a stack of such runs would not fit, or not gain."""
         # Matrix products that large are as fast alone. Only convolutions still gain.
-        aided = math.inf if found.convolves else _CACHE // 2
-        slow = self._minds_the_cache and found.size >= (
-            aided if found.fast_layers else _GAINS_UNAIDED
-        )
-        return slow or found.size >= self.largest
+        limit = math.inf if trial.has_convolutions else _CACHE // 2
+        if not trial.fast_layers:
+            limit = _LARGEST_WITHOUT_FAST_LAYERS
+        slow = self._limited_by_cache and trial.size >= limit
+        return slow or trial.size >= self.largest
 
-    def rows(self, found: Probe) -> int:
+    def rows(self, trial: Probe) -> int:
         """How many such runs one stack has room for."""
-        room = min(self.room, _CACHE) if self._minds_the_cache else self.room
-        return room // max(1, found.size)
+        memory_per_worker = (
+            min(self.memory_per_worker, _CACHE)
+            if self._limited_by_cache
+            else self.memory_per_worker
+        )
+        return memory_per_worker // max(1, trial.size)
 
     @property
-    def _minds_the_cache(self) -> bool:
+    def _limited_by_cache(self) -> bool:
         return not (self.on_gpu or self._job.sweep.stack)

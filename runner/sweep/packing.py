@@ -1,7 +1,8 @@
 """Which of a sweep's runs train together, and on how many workers.
 
-Every rule here is fixed, and none looks at a clock, so that a sweep repeats exactly while it has
-memory to spare.
+Runs train together as a stack (one batched computation) or as a tree (their common first updates
+are computed once, and they fork from there). No rule here looks at a clock, so a sweep repeats
+exactly unless memory is short.
 """
 
 import json
@@ -28,10 +29,10 @@ from runner.training.devices import gpu_count
 from runner.training.shared_prefix import group_by_prefix, sample, updates_needed
 from runner.training.shared_services import Services
 
-_WIDEST = 24
-# Work is a run's size times its updates. For each worker, this much repays a cold compilation.
+_MAX_RUNS_TOGETHER = 24
+# Work is a run's size times its updates. This much for each worker repays compiling.
 _WORK_TO_COMPILE = 100_000 * MB
-# And this much in all, about two seconds, repays starting workers.
+# This much in all, about two seconds of training, repays starting workers.
 _WORK_FOR_WORKERS = 2500 * MB
 _FEWEST_UPDATES_TO_STACK = 200
 # A tree that computes less than this share of its runs' updates beats a stack.
@@ -40,7 +41,7 @@ _FEWEST_UPDATES_FOR_WORKERS = 5000
 
 _SCHEDULE = keys_with(Role.SCHEDULE)
 # Schedule keys that a share of the run turns into different numbers of steps.
-_SPANS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
+_DURATION_KEYS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
 
 
 class Packer:
@@ -55,38 +56,39 @@ class Packer:
 
         With a `node` they train there, and their models are tried on this machine's CPU.
         """
-        self._jobs, self._services, self._solitary = jobs, services, in_process
+        self._jobs, self._services, self._in_process = jobs, services, in_process
         self._first = next(iter(jobs.values()))
         self._capacity = Capacity(self._first, services, node)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
-        self._apart = dict(zip(jobs, differences(list(jobs.values())), strict=True))
+        self._differences = dict(zip(jobs, differences(list(jobs.values())), strict=True))
         self._probes: dict[str, Probe] = {}
         self._notes: list[str] = []
 
     def units(self, numbers: Collection[int]) -> list[Unit]:
+        """Divide these jobs into stacks, trees and lone runs."""
         keys = self._first.sweep
-        sound = [number for number in numbers if self._may_join(number)]
-        trees = self._trees(sound) if keys.share_prefix else []
+        joinable = [number for number in numbers if self._can_train_together(number)]
+        trees = self._trees(joinable) if keys.share_prefix else []
         stacks: list[Unit] = []
         if keys.stack is not False:
-            lean = [t for t in trees if self._cost(t) < _TREE_BEATS_STACK * self._length(t)]
-            taken = set() if keys.stack else {number for tree in lean for number in tree}
-            stacks = self._stacks([n for n in sound if n not in taken], forced=bool(keys.stack))
+            cheap = [t for t in trees if self._cost(t) < _TREE_BEATS_STACK * self._length(t)]
+            taken = set() if keys.stack else {number for tree in cheap for number in tree}
+            stacks = self._stacks([n for n in joinable if n not in taken], forced=bool(keys.stack))
             stacked = {number for stack in stacks for number in stack.runs}
             trees = [[number for number in tree if number not in stacked] for tree in trees]
         units = stacks + [Unit(t) for t in trees if t]
         placed = {number for unit in units for number in unit.runs}
         units += [Unit([number]) for number in numbers if number not in placed]
         if keys.share_prefix:
-            self._suggest_a_warmup_in_steps(sound)
+            self._suggest_a_warmup_in_steps(joinable)
         return sorted(units, key=lambda unit: unit.runs[0])
 
     def spread(self, units: list[Unit]) -> list[Unit]:
-        """With the widest stacks halved, until there are as many units for each worker."""
+        """Halve the widest stacks until every worker gets the same number of units."""
         max_workers = self._capacity.max_workers
         while len(units) % max_workers and len(units) < 2 * max_workers:
-            widest = max(units, key=lambda unit: unit.stacked * len(unit.runs))
+            widest = max(units, key=lambda unit: len(unit.runs) if unit.stacked else 0)
             if not widest.stacked or len(widest.runs) < 4:
                 break
             halves = [
@@ -98,29 +100,33 @@ class Packer:
 
     def workers(self, units: Collection[Unit]) -> int:
         job = self._first
-        if self._solitary or self._capacity.node or job.processes > 1:
+        if self._in_process or self._capacity.node or job.processes > 1:
             return 1
         if job.sweep.workers:
             return min(job.sweep.workers, len(units))
         if self._capacity.on_gpu:
             return 1 if ":" in job.trainer.device else min(gpu_count(), len(units))
         workers = min(torch.get_num_threads(), len(units))
-        sound = [number for number, each in self._jobs.items() if each.steps]
-        if workers == 1 or not sound or self._length(sound) < _FEWEST_UPDATES_TO_STACK:
+        valid = [number for number, each in self._jobs.items() if each.steps]
+        if workers == 1 or not valid or self._length(valid) < _FEWEST_UPDATES_TO_STACK:
             return 1
-        sizes = [self._probe(number, 0).size for number in sound]
-        work = sum(size * self._length([n]) for size, n in zip(sizes, sound, strict=True))
-        long = self._length(sound) >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
-        return workers if long and max(sizes) < self._capacity.room else 1
+        sizes = [self._probe(number, 0).size for number in valid]
+        work = sum(size * self._length([n]) for size, n in zip(sizes, valid, strict=True))
+        long = self._length(valid) >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
+        return workers if long and max(sizes) < self._capacity.memory_per_worker else 1
 
     def _cost(self, tree: list[int]) -> int:
         """The updates that a tree computes."""
         return updates_needed(list(map(self._schedules, tree)), self._origin(tree[0]))
 
-    def _may_join(self, number: int) -> bool:
+    def _can_train_together(self, number: int) -> bool:
         job = self._jobs[number]
-        why = self._solitary or "a key holds each run's own folder" * job.origin.uses_own_folder
-        if why := why or "reading the data changes it" * self._services.data_cache.is_stateful(job):
+        why = self._in_process
+        if not why and job.origin.uses_own_folder:
+            why = "a key holds each run's own folder"
+        if not why and self._services.data_cache.is_stateful(job):
+            why = "reading the data changes it"
+        if why:
             self._notes.append(f"Runs train one at a time: {why}.")
             return False
         if job.steps and not all(scheduling.kind for scheduling in job.schedulers):
@@ -135,7 +141,7 @@ class Packer:
 
     def _trees(self, numbers: Iterable[int]) -> list[list[int]]:
         def free(job: Job) -> tuple[str, ...]:
-            return (*_SCHEDULE, *["optimizer.lr"] * bool(job.optimizer.built_in))
+            return (*_SCHEDULE, "optimizer.lr") if job.optimizer.built_in else _SCHEDULE
 
         known = [
             number
@@ -150,7 +156,7 @@ class Packer:
             worthwhile = max(2, min(self._length([number]) for number in family) // 50)
             until = origin + worthwhile
             for tree in group_by_prefix(family, self._schedules, origin, until, sampled=True):
-                trees += _split(tree, _WIDEST) if len(tree) > 1 else []
+                trees += _split(tree, _MAX_RUNS_TOGETHER) if len(tree) > 1 else []
         return trees
 
     def _stacks(self, numbers: Iterable[int], forced: bool) -> list[Unit]:
@@ -166,19 +172,19 @@ class Packer:
             if obstacle := self._obstacle(family, forced):
                 self._notes.append(f"Not stacked: {obstacle}.")
                 continue
-            found = self._probe(family[0], self._capacity.largest)
+            trial = self._probe(family[0], self._capacity.largest)
             # Rows of one seed share the work of making their batches and their dropout.
             family.sort(key=lambda number: self._jobs[number].seed)
             groups = [family]
-            if found.unrecordable:
+            if trial.unrecordable:
                 groups = [list(own) for _, own in groupby(family, lambda n: self._jobs[n].seed)]
             if len(groups) > 1:
-                why = f"{self._model(family[0])}: {found.unrecordable}"
+                why = f"{self._model_label(family[0])}: {trial.unrecordable}"
                 self._notes.append(f"Not stacked across seeds: {why}.")
-            form = self._form(family, found)
-            width = max(2, min(_WIDEST, self._capacity.rows(found)))
+            form = self._form(family, trial)
+            width = max(2, min(_MAX_RUNS_TOGETHER, self._capacity.rows(trial)))
             parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
-            stacks += [Unit(part, True, form, found.fast_layers) for part in parts]
+            stacks += [Unit(part, True, form, trial.fast_layers) for part in parts]
         return stacks
 
     def _obstacle(self, family: list[int], forced: bool) -> str | None:
@@ -197,26 +203,26 @@ class Packer:
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
-        found, model = self._probe(family[0], self._capacity.largest), self._model(family[0])
-        if obstacle := found.obstacle or (found.unrecordable if trainer.compile else None):
+        trial, model = self._probe(family[0], self._capacity.largest), self._model_label(family[0])
+        if obstacle := trial.obstacle or (trial.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
-        if self._capacity.too_large(found):
-            fits = 2 * found.size < self._capacity.room
+        if self._capacity.too_large(trial):
+            fits = 2 * trial.size < self._capacity.memory_per_worker
             outcome = "would not gain" if fits else "would not fit in memory"
-            return f"{model} takes {found.size / MB:,.0f} MB a run, so a stack {outcome}"
+            return f"{model} takes {trial.size / MB:,.0f} MB a run, so a stack {outcome}"
         return None
 
-    def _model(self, number: int) -> str:
-        job, apart = self._jobs[number], self._apart[number]
-        keys = [word for word in apart if word.startswith("model.")]
-        task = [f"task={job.option(job.task)}"] * (not job.task.built_in)
+    def _model_label(self, number: int) -> str:
+        job, swept = self._jobs[number], self._differences[number]
+        keys = [word for word in swept if word.startswith("model.")]
+        task = [] if job.task.built_in else [f"task={job.option(job.task)}"]
         return " ".join([f"model={job.option(job.model)}", *keys, *task])
 
-    def _form(self, family: list[int], found: Probe) -> Form:
+    def _form(self, family: list[int], trial: Probe) -> Form:
         job = self._jobs[family[0]]
-        if found.unrecordable:
+        if trial.unrecordable:
             return "called"
-        work = found.size * self._length(family) / self._capacity.max_workers
+        work = trial.size * self._length(family) / self._capacity.max_workers
         repays = not self._capacity.on_gpu and work >= _WORK_TO_COMPILE
         wanted = job.trainer.compile or (repays if job.sweep.compile is None else job.sweep.compile)
         return "compiled" if wanted else "recorded"
@@ -242,7 +248,7 @@ class Packer:
         free: Callable[[Job], tuple[str, ...]],
         by_length: bool = False,
     ) -> list[list[int]]:
-        """The runs that differ only in their `free` keys."""
+        """Group the runs that differ only in the keys that `free` returns."""
         families = defaultdict(list)
         for number in numbers:
             job = self._jobs[number]
@@ -250,12 +256,12 @@ class Packer:
             fixed = {k: v for k, v in self._resolved[number].items() if not within(k, names)}
             how = attrgetter(*keys_with(Role.ROUNDING), "trainer.save", "trainer.num_workers")(job)
             how += (job.config.get("metrics"),)
-            length = by_length and self._length([number])
+            length = self._length([number]) if by_length else None
             families[json.dumps([fixed, how, length], sort_keys=True)].append(number)
         return list(families.values())
 
     def _suggest_a_warmup_in_steps(self, numbers: Iterable[int]) -> None:
-        free = (*keys_with(Role.LENGTH), "trainer.eval_every", *_SPANS)
+        free = (*keys_with(Role.LENGTH), "trainer.eval_every", *_DURATION_KEYS)
         for family in self._families(numbers, lambda _: free):
             scheduler = self._jobs[family[0]].scheduler
             warmups = {self._schedules(number).main.params.warmup for number in family}
@@ -278,7 +284,7 @@ class Packer:
         lines = []
         if stacks := [unit.runs for unit in units if unit.stacked]:
             runs = console.count(sum(map(len, stacks)), "run")
-            compiled = ", compiled" * any(unit.form == "compiled" for unit in units)
+            compiled = ", compiled" if any(unit.form == "compiled" for unit in units) else ""
             lines.append(f"{runs} train in {console.count(len(stacks), 'stack')}{compiled}.")
         if trees := [unit.runs for unit in units if len(unit.runs) > 1 and not unit.stacked]:
             whole, computed = sum(map(self._length, trees)), sum(map(self._cost, trees))
@@ -295,6 +301,6 @@ class Packer:
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:
-    """Into the fewest parts of about one size."""
+    """Split into the fewest parts of at most `most`, all of about one size."""
     size = math.ceil(len(numbers) / math.ceil(len(numbers) / most))
     return [numbers[start : start + size] for start in range(0, len(numbers), size)]

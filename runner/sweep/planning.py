@@ -1,4 +1,4 @@
-"""Where a sweep is packed: so that trying its models takes no memory from those who train them."""
+"""Planning a sweep. With several GPU workers a subprocess does it, to leave no CUDA context."""
 
 import multiprocessing
 from collections.abc import Collection, Mapping
@@ -40,7 +40,9 @@ def plan(
     # A process keeps its CUDA context, with its memory, until it ends.
     start = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, start, serve_parent, SIGNALS) as helper:
-        return helper.submit(_plan_apart, jobs, numbers, services.data_cache, spread).result()
+        return helper.submit(
+            _plan_in_subprocess, jobs, numbers, services.data_cache, spread
+        ).result()
 
 
 def _plan(packer: Packer, numbers: Collection[int], spread: bool) -> Plan:
@@ -50,7 +52,7 @@ def _plan(packer: Packer, numbers: Collection[int], spread: bool) -> Plan:
     return Plan(units, packer.workers(units), packer.describe(units), packer.notes)
 
 
-def _plan_apart(
+def _plan_in_subprocess(
     jobs: Mapping[int, Job], numbers: Collection[int], data_cache: DataCache, spread: bool
 ) -> Plan:
     return _plan(Packer(jobs, Services(data_cache=data_cache), None), numbers, spread)

@@ -1,4 +1,4 @@
-"""Calling a task, and checking what it returns."""
+"""Checking the `BatchResult` that a task returns, and turning it into totals."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,8 +14,8 @@ from runner.tasks import BatchResult
 _FIX = "Return runner.BatchResult(loss_sum, count, metrics), each sum a single number."
 
 
-def sums_of(result: Any) -> tuple[Any, dict[str, Any]]:
-    """What the loss's mean divides by, and the loss and the metrics as the task gave them."""
+def checked_sums(result: Any) -> tuple[Any, dict[str, Any]]:
+    """Validate a task's result. Returns the loss's divisor, and the sums by name."""
     if not isinstance(result, BatchResult):
         raise ConfigError(f"The task returned a {type(result).__name__}.", _FIX)
     if not isinstance(result.loss_sum, torch.Tensor) or not isinstance(result.metrics, Mapping):
@@ -35,8 +35,8 @@ def sums_of(result: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def totals_of(result: Any, on_device: bool) -> Totals:
-    """As floats or, `on_device`, leaving tensors where they are so that nothing waits for them."""
-    (count, sums), convert = sums_of(result), _detached if on_device else number
+    """A task's result as floats. With `on_device`, tensors stay tensors, so nothing waits."""
+    (count, sums), convert = checked_sums(result), _detached if on_device else number
     count = convert(count)
     # A mean over no items is NaN, and so is a sum made from one.
     if isinstance(count, torch.Tensor):
@@ -47,7 +47,7 @@ def totals_of(result: Any, on_device: bool) -> Totals:
 
 
 class EmptyBatchMask:
-    """Lets no gradient through from a batch that counts nothing, without the host looking.
+    """Zeroes the gradient of a batch with no counted item, without reading from the GPU.
 
     A mean over no items is NaN, and its gradient would spoil that of the update's other batches.
     """
@@ -67,7 +67,7 @@ def number(value: Any) -> float:
     return float(value.item() if isinstance(value, torch.Tensor) else value)
 
 
-def fetched(totals: Totals) -> Totals:
+def on_host(totals: Totals) -> Totals:
     return Totals(number(totals.count), {k: number(value) for k, value in totals.sums.items()})
 
 
@@ -77,7 +77,8 @@ def _detached(value: Any) -> Any:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    # Each module's own flag: a frozen backbone may be kept in eval mode while training.
+    """`model.eval()` and `no_grad`, after which each module gets its own mode back."""
+    # A frozen backbone may be kept in eval mode while training.
     modes = {module: module.training for module in model.modules()}
     model.eval()
     with torch.no_grad():

@@ -28,7 +28,7 @@ FROM_DATA = ("input_shape", "num_classes")
 
 
 class Learner:
-    """The parts that an update works with."""
+    """One run's model, task, optimizers and callbacks, on their device."""
 
     def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
         self.job, self.placement, self.processes = job, placement, processes
@@ -37,36 +37,38 @@ class Learner:
         whole = not job.sharded or any(map(is_lazy, model.parameters()))
         (placement.module if whole else placement.cast)(model)
         self.task = build_task(job, data, placement)
-        self.parallel = _spread(self, data) if processes.size > 1 else Strategy(processes)
+        self.strategy = _distribute(self, data) if processes.size > 1 else Strategy(processes)
         self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
         self.forward: Any = torch.compile(model) if job.trainer.compile else model
         fp16 = placement.precision == "fp16"
         self.scaler = torch.GradScaler(placement.device.type) if fp16 else None
         self.weights = ModelState(model, job.trainer.save == "trainable")
-        # Whether an update can be left to run on the device, without the host reading anything.
-        read = job.callbacks or job.sharded
-        self.deferred = placement.is_async and self.optimizers.fused and not read
-        # The built-in tasks sum, and so never divide by a count of 0.
-        mixes = job.trainer.gradient_accumulation_steps * job.processes > 1
-        gated = self.optimizers.parameters if self.deferred and mixes else []
-        self.gate = EmptyBatchMask(p for p in gated if not (job.task.built_in or is_lazy(p)))
+        # A deferred update is queued on the GPU, and the host reads its results later.
+        needs_results = job.callbacks or job.sharded
+        self.deferred = placement.is_async and self.optimizers.fused and not needs_results
+        # The built-in tasks need no mask: they sum their loss, and never divide by 0.
+        several_batches = job.trainer.gradient_accumulation_steps * job.processes > 1
+        masked = self.optimizers.parameters if self.deferred and several_batches else []
+        self.empty_batch_mask = EmptyBatchMask(
+            p for p in masked if not (job.task.built_in or is_lazy(p))
+        )
 
     def unsaved_state(self) -> list[Any]:
-        """What no checkpoint holds, as far as it shows: if this changes, a fork would lose it."""
+        """A snapshot of the state that no checkpoint holds. If it changes, a fork would lose it."""
         owners: list[Any] = [*self.model.modules(), self.task, *self.callbacks.stateless]
         if isinstance(self.task, torch.nn.Module):
             owners += [*self.task.modules(), *self.task.buffers()]
-        # A `state_dict` seldom holds a generator.
+        # These have a `state_dict`, but that seldom includes a generator.
         saving = [self.callbacks, self.optimizers]
         trainable = [parameter.requires_grad for parameter in self.model.parameters()]
         return [trainable, *map(state_of, owners), *map(generators_of, saving)]
 
 
-def _spread(learner: Learner, data: Data) -> Strategy:
-    """Over several processes, which all start from rank 0's weights."""
+def _distribute(learner: Learner, data: Data) -> Strategy:
+    """Wrap the model for several processes, which all start from rank 0's weights."""
     job, model, processes = learner.job, learner.model, connect()
     require_trainable(job, model)
-    _give_shapes(learner, data)
+    _initialize_lazy_layers(learner, data)
     processes.broadcast(model.parameters())
     if not job.sharded:
         return DDP(model, processes)
@@ -76,12 +78,12 @@ def _spread(learner: Learner, data: Data) -> Strategy:
     return FSDP(model, processes, learner.placement.device)
 
 
-def _give_shapes(learner: Learner, data: Data) -> None:
-    """Lazy layers draw their weights in their first call, which must come before ranks agree."""
+def _initialize_lazy_layers(learner: Learner, data: Data) -> None:
+    """Call the model once, so that its lazy layers have weights for rank 0 to broadcast."""
     job, model, placement = learner.job, learner.model, learner.placement
     if any(map(is_lazy, model.parameters())):
         batch = placement.batch(data.train.batch(data.train.rows[:1], "inspect"))
-        # The stream that one process draws them from.
+        # Seeded as the first update of a single process is, so the weights are the same.
         reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
         with evaluating(model), placement.autocast():
             learner.task(model, batch)
@@ -106,11 +108,11 @@ def build_task(job: Job, data: Data, placement: Placement) -> Task:
 
 
 def class_counts(job: Job, data: Data, key: str) -> list[int]:
-    """Of the training targets. `key` is the one that is set to `balanced`."""
+    """The training examples in each class. `key` names the setting to blame in an error."""
     targets = data.train.targets
     if targets.is_floating_point():
         raise ConfigError(f"{key}=balanced needs classes as targets.", "Leave it out.")
-    classes = job.model.keys.get("num_classes") or _fact("num_classes", job, data)
+    classes = job.model.keys.get("num_classes") or _infer_from_data("num_classes", job, data)
     counted = targets[(targets != job.ignored_target) & (targets >= 0)]
     counts: list[int] = counted.long().bincount(minlength=classes).tolist()
     if empty := [n for n, count in enumerate(counts) if not count and n != job.ignored_target]:
@@ -124,10 +126,12 @@ def class_counts(job: Job, data: Data, key: str) -> list[int]:
 def build_model(job: Job, data: Data) -> torch.nn.Module:
     part = job.model
     named = targets.parameters(part) or {}
-    facts = {k: _fact(k, job, data) for k in FROM_DATA if k in named and k not in part.keys}
+    inferred = {
+        k: _infer_from_data(k, job, data) for k in FROM_DATA if k in named and k not in part.keys
+    }
     # On the CPU, so that a seed gives the same weights on every device.
     reseed("weights", job.seed)
-    model = targets.bind(part, **facts)()
+    model = targets.bind(part, **inferred)()
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(
             f"{part} returned a {type(model).__name__}.", "It must return a torch.nn.Module."
@@ -136,8 +140,8 @@ def build_model(job: Job, data: Data) -> torch.nn.Module:
     return model if model.training else model.train()
 
 
-def _fact(key: str, job: Job, data: Data) -> Any:
-    """`input_shape`, or `num_classes`: for targets that are not classes, their size."""
+def _infer_from_data(key: str, job: Job, data: Data) -> Any:
+    """`input_shape` or `num_classes`. For regression, the latter is the size of a target."""
     if key == "input_shape":
         return tuple(data.example(0, key).shape)
     if names := data.label_names:
@@ -145,7 +149,7 @@ def _fact(key: str, job: Job, data: Data) -> Any:
     target = data.example(1, key)
     if job.task.built_in in (regression, multilabel) or target.is_floating_point():
         return math.prod(target.shape)
-    # An ignored token is still embedded.
+    # In a language model the ignored token can be an input, so it counts as a class.
     inputs = data.example(0, key) if target.ndim == 1 and job.ignored_target >= 0 else None
     tokens = inputs is not None and inputs.shape == target.shape and not inputs.is_floating_point()
     return 1 + int(max(data.labels - (set() if tokens else {job.ignored_target}), default=0))

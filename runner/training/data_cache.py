@@ -16,7 +16,7 @@ from runner.tasks import classification
 
 T = TypeVar("T")
 
-# What is kept beside a data set that is about to be loaded.
+# What is kept compute a data set that is about to be loaded.
 _KEPT_BYTES, _KEPT_SETS = 2**29, 16
 _STATEFUL_WARNING = (
     "Reading the data changes it, as a generator of its own would. So each run loads it again and "
@@ -50,7 +50,7 @@ class DataCache:
         return _key(job) in self._stateful
 
     def drop_stateful(self) -> None:
-        """So that a run never depends on what was read before it."""
+        """Drop data that reading has changed, so that no run depends on the one before it."""
         self._kept = {key: kept for key, kept in self._kept.items() if key not in self._stateful}
 
     def _load(self, job: Job, key: str) -> Data:
@@ -70,7 +70,7 @@ class DataCache:
 
 
 def grouped_by_data(items: Iterable[T], job_of: Callable[[T], Job]) -> list[T]:
-    """With those of one data set together, so that even a large one is loaded once for them."""
+    """Reorder items so that those of one data set are adjacent, and it is loaded once."""
     groups: dict[str, list[T]] = {}
     for item in items:
         groups.setdefault(_key(job_of(item)), []).append(item)

@@ -23,6 +23,8 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Placement:
+    """A run's device and precision."""
+
     device: torch.device
     trainer: TrainerKeys
 
@@ -38,7 +40,7 @@ class Placement:
 
     @property
     def is_async(self) -> bool:
-        """Whether the device works on while the host queues more, so that reading a value waits."""
+        """Whether the device runs kernels asynchronously, so that reading a value waits for it."""
         return self.device.type == "cuda"
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -49,8 +51,8 @@ class Placement:
     def configured(self) -> Iterator[None]:
         """Set torch's global switches for one run, and explain running out of memory."""
         trainer, cudnn, matmul = self.trainer, torch.backends.cudnn, torch.backends.cuda.matmul
-        # Written the old way, which sets both of torch's interfaces, and read the new way:
-        # reading allow_tf32 raises once a user's code has set fp32_precision.
+        # Write allow_tf32, which sets both of torch's interfaces, but read fp32_precision: reading
+        # allow_tf32 raises once a user's code has set fp32_precision.
         convolutions: Any = cudnn.conv  # type: ignore[attr-defined]
         before = matmul.fp32_precision == "tf32", convolutions.fp32_precision == "tf32"
         matmul.allow_tf32 = cudnn.allow_tf32 = trainer.tf32
@@ -124,7 +126,7 @@ def _out_of_memory(placement: Placement) -> RunnerError:
     problem = f"{placement.name} ran out of memory at trainer.batch_size={size}."
     if size == 1:
         return RunnerError(problem, "Try trainer.precision=bf16, or a smaller model.")
-    # A divisor, so that an update keeps its examples.
+    # Divide the batch size exactly, so that an update keeps its examples.
     factor = next(n for n in range(2, size + 1) if size % n == 0)
     accumulation = placement.trainer.gradient_accumulation_steps * factor
     return RunnerError(
@@ -149,7 +151,7 @@ def gpu_count() -> int:
 
 
 def place(trainer: TrainerKeys, gpu: int = 0) -> Placement:
-    """`gpu` is the one that this process takes unless trainer.device names another.
+    """Choose the device: GPU number `gpu`, unless trainer.device names another.
 
     This makes no CUDA context, which would take memory from the GPU until the process ends.
     """

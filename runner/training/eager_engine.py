@@ -9,7 +9,7 @@ import torch
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
 from runner.store.history import Row
-from runner.training.batch_results import evaluating, fetched
+from runner.training.batch_results import evaluating, on_host
 from runner.training.build_parts import Learner
 from runner.training.callbacks import Context
 from runner.training.checkpoint import files
@@ -23,13 +23,13 @@ _UPDATES_PER_FETCH = 50
 
 
 class EagerEngine:
-    """It has one slot, 0."""
+    """An `Engine` with a single slot, number 0."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner, self.model, self.task = learner, learner.model, learner.task
-        self.parallel = learner.parallel
-        self.longest_block = _UPDATES_PER_FETCH if learner.deferred else 1
-        # A state that no checkpoint can hold is refused now, not minutes into the run.
+        self.strategy = learner.strategy
+        self.max_block_size = _UPDATES_PER_FETCH if learner.deferred else 1
+        # Refuse a callback state that cannot be saved now, not minutes into the run.
         files.pack(learner.callbacks.state_dict(), "callbacks")
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
@@ -59,19 +59,19 @@ class EagerEngine:
         # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
         processes.broadcast(learner.model.buffers())
         with evaluating(learner.model), learner.optimizers.evaluating():
-            for result, scores in self.parallel.evaluations(batches, score):
+            for result, scores in self.strategy.evaluations(batches, score):
                 totals.add(scores)
                 metrics.add(result.predictions, result.targets)
-        return [metrics.beside(processes.total(fetched(totals)), processes)]
+        return [metrics.compute(processes.total(on_host(totals)), processes)]
 
     def weights(self, slot: int) -> dict[str, Any]:
         with self._learner.optimizers.evaluating():
             weights = self._learner.weights.export()
             return deepcopy(weights) if self._learner.optimizers.has_modes else weights
 
-    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
+    def load_weights(self, slot: int, weights: dict[str, Any]) -> None:
         self._learner.weights.load(weights)
-        self._learner.optimizers.retire()
+        self._learner.optimizers.keep_current_weights()
 
     def export(self, slot: int) -> dict[str, Any]:
         learner = self._learner

@@ -1,4 +1,4 @@
-"""`trainer.select=best` and `trainer.early_stopping`: what a run remembers of its evaluations."""
+"""The best evaluation so far, for `trainer.early_stopping` and `trainer.select=best`."""
 
 import math
 from collections.abc import Callable, Collection
@@ -15,13 +15,13 @@ from runner.training.devices import map_tensors
 
 @dataclass
 class BestEvaluation:
-    """All of it goes into a checkpoint."""
+    """Its fields go into a checkpoint under these names."""
 
     # The best so far, with the sign that makes lower better.
     lowest: float = math.inf
     # The evaluations since then.
     waited: int = 0
-    # The run's metrics and weights at that time, if it is to end with them.
+    # Under `select=best`, the run's metrics and weights at that evaluation.
     row: Row = field(default_factory=dict)
     weights: dict[str, Any] | None = None
 

@@ -1,4 +1,8 @@
-"""An engine holds the weights and optimizer state of some runs, each in a numbered slot."""
+"""The interface between the training loop and what computes its updates.
+
+An engine holds the weights and optimizer state of some runs, each in a numbered slot.
+eager_engine.py has one slot, and stacking/engine.py has one for each run of a stack.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,7 +19,7 @@ from runner.training.distributed.strategy import Strategy
 
 
 class Step(NamedTuple):
-    """An update to make."""
+    """The inputs of one update."""
 
     number: int
     epoch: int
@@ -26,16 +30,16 @@ class Step(NamedTuple):
 
 @dataclass
 class Outcome:
-    """What one update did to one slot. Its numbers may be tensors until they are fetched."""
+    """What one update did to one slot. On a GPU its numbers are tensors until they are read."""
 
-    # By their names in a row.
+    # The learning rates, by their column names in metrics.jsonl.
     rates: dict[str, float | None]
     totals: Totals
     grad_norm: Any = 0.0
     loss_scale: Any = 1.0
     # The share of the gradient's entries that are not zero. Counted for trainer.stop_if_dead.
     nonzero_share: Any = 1.0
-    # By callbacks.
+    # What callbacks logged.
     logged: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -44,16 +48,16 @@ class Outcome:
 
     @property
     def skipped(self) -> bool:
-        """An overflow that a smaller loss scale may cure is no divergence."""
+        """Whether the gradient overflowed in fp16. A lower loss scale may cure that."""
         return self.loss_scale > 1 and self.totals.finite and not self.finite
 
 
 class Engine(Protocol):
     # The most updates that it should make before the loop sees their outcomes.
-    longest_block: int
+    max_block_size: int
     model: nn.Module
     task: Task
-    parallel: Strategy
+    strategy: Strategy
 
     def advance(self, block: Iterable[Step]) -> Mapping[int, Sequence[Outcome]]:
         """Make these updates. Returns each slot's outcomes, in order, as plain numbers."""
@@ -62,15 +66,15 @@ class Engine(Protocol):
         """Tell the callbacks that this row's update ended an epoch. Returns what they logged."""
 
     def evaluate(self, batches: Iterable[Any]) -> Sequence[Totals]:
-        """By slot."""
+        """Each slot's totals over these batches."""
 
     def weights(self, slot: int) -> dict[str, Any]:
         """What goes into model.pt."""
 
-    def adopt(self, slot: int, weights: dict[str, Any]) -> None:
-        """Evaluate and give these `weights` from now on."""
+    def load_weights(self, slot: int, weights: dict[str, Any]) -> None:
+        """Replace a slot's weights by these, for evaluation and for model.pt."""
 
     def export(self, slot: int) -> dict[str, Any]:
-        """A slot's state, in the one form that every engine loads."""
+        """A slot's state for a checkpoint, in a form that every engine can load."""
 
     def load(self, slot: int, state: Mapping[str, Any]) -> None: ...

@@ -20,20 +20,22 @@ from runner.training.distributed.processes import Processes
 
 
 @dataclass
-class Scores(Totals):
-    whole: dict[str, float] = field(default_factory=dict)
+class _TotalsWithMetrics(Totals):
+    values: dict[str, float] = field(default_factory=dict)
 
     def means(self, prefix: str) -> dict[str, float]:
-        return super().means(prefix) | {prefix + name: v for name, v in self.whole.items()}
+        return super().means(prefix) | {prefix + name: v for name, v in self.values.items()}
 
 
 class EvalMetrics:
-    """One run's predictions in one evaluation."""
+    """Collects one run's predictions during one evaluation."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         # These are means over items, so a language model's logits need not be kept.
-        self._summed = [name for name, part in job.metrics.items() if not part and _adds_up(name)]
+        self._summed = [
+            name for name, part in job.metrics.items() if not part and _is_mean_over_items(name)
+        ]
         self._sums, self._kept = Totals(), list[tuple[Tensor, Tensor]]()
 
     def add(self, predictions: Any, targets: Any) -> None:
@@ -46,17 +48,18 @@ class EvalMetrics:
             means = {name: _mean_of(name, predictions, targets) for name in self._summed}
             self._sums.add(Totals(count, {name: count * mean for name, mean in means.items()}))
 
-    def beside(self, totals: Totals, processes: Processes) -> Totals:
+    def compute(self, totals: Totals, processes: Processes) -> Totals:
+        """`totals`, extended by the metrics over the predictions of all processes."""
         if not self._job.metrics:
             return totals
         sums, kept = Totals(), []
         for own_sums, own_kept in processes.all_gather((self._sums, self._kept)):
             sums.add(own_sums)
             kept += own_kept
-        whole = dict.fromkeys(self._job.metrics, math.nan) | sums.means("")
+        values = dict.fromkeys(self._job.metrics, math.nan) | sums.means("")
         if "perplexity" in self._summed:
-            whole["perplexity"] = (
-                torch.tensor(whole["perplexity"], dtype=torch.float64).exp().item()
+            values["perplexity"] = (
+                torch.tensor(values["perplexity"], dtype=torch.float64).exp().item()
             )
         predictions, targets = map(torch.cat, zip(*kept, strict=True)) if kept else [Tensor()] * 2
         if len(targets) > 1 and predictions.isfinite().all():
@@ -64,16 +67,16 @@ class EvalMetrics:
             with warnings.catch_warnings(action="ignore"):
                 for name, part in self._job.metrics.items():
                     if name not in self._summed:
-                        whole[name] = split.by_target(part) if part else split.by_name(name)
-        return Scores(totals.count, totals.sums, whole)
+                        values[name] = split.by_target(part) if part else split.by_name(name)
+        return _TotalsWithMetrics(totals.count, totals.sums, values)
 
 
-def _adds_up(name: str) -> bool:
+def _is_mean_over_items(name: str) -> bool:
     return name == "perplexity" or bool(TOP_K.fullmatch(name))
 
 
 def _as_rows(predictions: Any, targets: Any, job: Job) -> tuple[Tensor, Tensor]:
-    """(items, classes) against (items,), or else two of (items, outputs)."""
+    """Reshape to logits (items, classes) and targets (items,), or to two of (items, outputs)."""
     if not (isinstance(predictions, Tensor) and isinstance(targets, Tensor)):
         raise ConfigError(
             f"metrics=[{','.join(job.metrics)}] needs predictions, and {job.task} gives none.",
@@ -102,7 +105,7 @@ def _mean_of(name: str, logits: Tensor, targets: Tensor) -> float:
     from torchmetrics import functional
 
     if targets.ndim > 1:
-        raise _unfit(name, "a logit for each class")
+        raise _unsuitable(name, "a logit for each class")
     # On the host: these check their arguments, which waits for a GPU anyway.
     logits, targets, classes = logits.double().cpu(), targets.long().cpu(), logits.shape[1]
     if name == "perplexity":
@@ -113,7 +116,7 @@ def _mean_of(name: str, logits: Tensor, targets: Tensor) -> float:
     )
 
 
-def _unfit(name: str, needs: str) -> ConfigError:
+def _unsuitable(name: str, needs: str) -> ConfigError:
     return ConfigError(f"metrics holds {name}, which needs {needs}.", "Choose another metric.")
 
 
@@ -126,18 +129,19 @@ class _WholeSplit:
             classes = max(2, 1 + int(max(predictions.max(), targets.max())))
             scores = torch.nn.functional.one_hot(predictions[:, 0].long(), classes).double()
             targets = targets[:, 0]
-        one_class = targets.ndim == 1
-        # Decided once, on all of them: torchmetrics would decide for each batch.
-        chances = not job.task.built_in and bool(((scores >= 0) & (scores <= 1)).all())
-        if not chances or (one_class and (scores.sum(dim=1) - 1).abs().max() > 0.02):
-            scores = scores.softmax(dim=1) if one_class else scores.sigmoid()
+        single_label = targets.ndim == 1
+        # A user's task may give probabilities. Decide that once for the whole split: torchmetrics
+        # would decide for each batch.
+        are_probabilities = not job.task.built_in and bool(((scores >= 0) & (scores <= 1)).all())
+        if not are_probabilities or (single_label and (scores.sum(dim=1) - 1).abs().max() > 0.02):
+            scores = scores.softmax(dim=1) if single_label else scores.sigmoid()
         self._all_scores, width = scores, scores.shape[1]
-        self._guesses = scores.argmax(dim=1) if one_class else (scores > 0.5).long()
+        self._guesses = scores.argmax(dim=1) if single_label else (scores > 0.5).long()
         self._kind: dict[str, Any] = {"task": "multilabel", "num_labels": width}
-        if width == 1 + one_class:
+        if width == 1 + single_label:
             self._kind, scores = {"task": "binary"}, scores[:, -1]
             self._guesses, targets = self._guesses.flatten(), targets.flatten()
-        elif one_class:
+        elif single_label:
             self._kind = {"task": "multiclass", "num_classes": width}
         self._scores, self._targets = scores, targets
 
@@ -148,7 +152,7 @@ class _WholeSplit:
             return self._of_numbers(name)
         guesses, truth, kind = self._guesses, self._targets, self._kind
         if truth.min() < 0 or (kind["task"] != "multiclass" and truth.max() > 1):
-            raise _unfit(name, "classes as its targets")
+            raise _unsuitable(name, "classes as its targets")
         if name in ("auroc", "average_precision"):
             # The mean over the classes that have examples on both sides.
             each = getattr(f, name)(self._scores, truth, average="none", **kind).reshape(-1)
@@ -158,7 +162,7 @@ class _WholeSplit:
             return float(each[(members > 0) & (members < len(truth))].double().mean())
         if name == "balanced_acc":
             if truth.ndim > 1:
-                raise _unfit(name, "one class for each example")
+                raise _unsuitable(name, "one class for each example")
             classes = kind.get("num_classes", 2)
             each = f.recall(guesses, truth, "multiclass", num_classes=classes, average="none")
             return float(each[truth.unique()].double().mean())
@@ -174,7 +178,7 @@ class _WholeSplit:
         from torchmetrics import functional as f
 
         if self._outputs.shape != self._numbers.shape:
-            raise _unfit(name, "numbers as its targets, not classes")
+            raise _unsuitable(name, "numbers as its targets, not classes")
         functions: dict[str, Any] = {
             "r2": f.r2_score,
             "rmse": lambda ours, theirs: f.mean_squared_error(ours, theirs, squared=False),
@@ -186,7 +190,10 @@ class _WholeSplit:
         return fmean(float(functions[name](a.contiguous(), b.contiguous())) for a, b in columns)
 
     def by_target(self, part: Part) -> float:
-        """One of torchmetrics' for classes gets probabilities. Others get the task's outputs."""
+        """Call a metric that is given by its `_target_`.
+
+        torchmetrics' classification metrics get probabilities. Others get the task's outputs.
+        """
         metric = parts.function(part, arguments=2)
         kind, given = type(metric), (self._outputs.squeeze(1), self._numbers.squeeze(-1))
         if kind.__module__.startswith("torchmetrics.classification"):

@@ -1,4 +1,4 @@
-"""The training loop: when to evaluate, log and save. There is no other. update.py has the rest."""
+"""The one training loop: when to update, evaluate, log and save. update.py makes an update."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -13,53 +13,53 @@ from runner.training.run import Run
 def advance(
     runs: Sequence[Run],
     engine: Engine,
-    feed: BatchLoader,
+    loader: BatchLoader,
     until: int,
     show: Callable[[Row], None],
     should_stop: Callable[[], bool],
 ) -> None:
-    """Take runs that stand at one step and share their batches to step `until`.
+    """Train runs that are at the same step and share their batches, up to step `until`.
 
-    A run that diverges drops out, and the others go on. When one stops early, all pause, so that
-    it can be concluded. Runs whose updates are identical may share a slot.
+    A run that diverges drops out, and the others go on. When one stops early this returns, so that
+    the caller can test and close it. Runs whose updates are identical may share a slot.
     """
 
     def block(updates: Iterator[list[Any]]) -> Iterator[Step]:
-        """The updates up to where something needs their results, so that a GPU can run ahead."""
+        """Yield updates until something needs their results. A GPU can queue all of them."""
         first = runs[0].step + 1
-        last = min(until, first + engine.longest_block - 1)
+        last = min(until, first + engine.max_block_size - 1)
         for step in range(first, last + 1):
             rates = {run.slot: run.rates_for(step) for run in runs}
-            yield Step(step, feed.timeline.epoch(step), next(updates), rates)
-            if step == last or any(run.pauses_after(step) for run in runs) or should_stop():
+            yield Step(step, loader.timeline.epoch(step), next(updates), rates)
+            if step == last or any(run.needs_results_after(step) for run in runs) or should_stop():
                 return
 
-    with closing(feed.updates(range(runs[0].step + 1, until + 1))) as updates:
+    with closing(loader.updates(range(runs[0].step + 1, until + 1))) as updates:
         while runs and runs[0].step < min(until, *(run.end for run in runs)) and not should_stop():
             # Update.
             outcomes = engine.advance(block(updates))
             for run in runs:
-                run.take(outcomes[run.slot])
+                run.record(outcomes[run.slot])
 
             # Evaluate.
-            sound = [run for run in runs if not run.divergence]
-            if sound and feed.timeline.ends_epoch(sound[0].step):
-                logged = engine.end_epoch(sound[0].row)
-                for run in sound:
+            alive = [run for run in runs if not run.divergence]
+            if alive and loader.timeline.ends_epoch(alive[0].step):
+                logged = engine.end_epoch(alive[0].row)
+                for run in alive:
                     run.add(logged)
-            if feed.data.val and (due := [run for run in sound if run.evaluates_after(run.step)]):
-                totals = engine.evaluate(feed.held_out(feed.data.val, capped=True))
+            if loader.data.val and (due := [run for run in alive if run.evaluates_after(run.step)]):
+                totals = engine.evaluate(loader.held_out(loader.data.val, capped=True))
                 for run in due:
                     run.add_validation(totals[run.slot])
 
             # Log.
             for run in runs:
                 run.end_row()
-                run.watch(engine)
+                run.track_best(engine)
             show(runs[0].row)
 
             # Save: all or none, so that runs that train together can continue together.
             if any(run.checkpoint_due() for run in runs):
                 for run in runs:
-                    run.save(engine, feed)
+                    run.save(engine, loader)
             runs = [run for run in runs if not run.divergence]

@@ -1,4 +1,7 @@
-"""glibc hands large freed blocks back to the system, so every update faults its pages in anew."""
+"""Tuning glibc's malloc, which by default returns large freed blocks to the system.
+
+Every update would then have to fault its memory pages in again.
+"""
 
 import ctypes
 import os
@@ -11,7 +14,7 @@ _MB = 2**20
 
 @cache
 def keep_freed_memory() -> None:
-    """For the rest of the process, unless the user has tuned the allocator."""
+    """Keep freed blocks for the rest of the process, unless the user has tuned malloc."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
         libc = ctypes.CDLL(None)

@@ -55,11 +55,11 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
     smoother = Smoother()
     with placement.configured(), closing(Progress(job.timeline, 0, steps, True)) as progress:
         engine = EagerEngine(Learner(job, data, placement, processes))
-        engine.longest_block = 1
+        engine.max_block_size = 1
         if job.branch_from:
-            path = processes.on_rank_zero(lambda: find_parent(job, goes_on=False).checkpoint)
-            engine.load(0, engine.parallel.read(path)["engine"])
-        feed = BatchLoader(
+            path = processes.on_rank_zero(lambda: find_parent(job, continues=False).checkpoint)
+            engine.load(0, engine.strategy.read(path)["engine"])
+        loader = BatchLoader(
             job, placement.data(replace(data, val=None)), processes.rank, placement.device
         )
 
@@ -69,5 +69,5 @@ def range_test(job: Job, start: float, end: float, steps: int) -> tuple[list[flo
             losses.append(row["train/cur_loss"])
             smoother.add(losses[-1])
 
-        advance([run], engine, feed, steps, note, lambda: smoother.blown_up)
+        advance([run], engine, loader, steps, note, lambda: smoother.blown_up)
     return rates, losses

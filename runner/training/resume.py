@@ -1,4 +1,4 @@
-"""Where a run starts: at its own checkpoint, at its parent's, or from nothing."""
+"""Where a run starts: at its own checkpoint, at its parent's, or at step 0."""
 
 from collections.abc import Sequence
 
@@ -17,14 +17,14 @@ from runner.training.shared_services import Services
 
 
 def find_starts(
-    jobs: Sequence[Job], earlier: Sequence[Summary | None], alike: bool
+    jobs: Sequence[Job], earlier: Sequence[Summary | None], same_step: bool
 ) -> list[tuple[int, Parent | None]]:
-    """Each job's step, and its parent if it starts there. A stack needs the steps `alike`."""
+    """Each job's starting step, and its parent if it branches. A stack needs the `same_step`."""
     usable = [
         files.usable_steps(job.folder) if previous else iter(())
         for job, previous in zip(jobs, earlier, strict=True)
     ]
-    if alike:
+    if same_step:
         saved = [set(found) for found in usable]
         steps = [max(set.intersection(*saved), default=0)] * len(jobs)
         if (newest := max(set.union(*saved), default=0)) > steps[0]:
@@ -43,19 +43,22 @@ def find_starts(
 
 
 def restore(
-    run: Run, engine: Engine, feed: BatchLoader, services: Services, fill_slot: bool
+    run: Run, engine: Engine, loader: BatchLoader, services: Services, fill_slot: bool
 ) -> None:
-    """Load a state, copy the history and open the records. Nothing is written before all loads."""
+    """Load the checkpoint and open the run's records. Nothing is written until all has loaded.
+
+    `fill_slot` is false if another run has already loaded the same weights into the slot.
+    """
     folder, parent = run.job.folder, run.parent
     if run.first_step:
         path = parent.checkpoint if parent else files.path_of(folder, run.first_step)
-        state = engine.parallel.read(path)
+        state = engine.strategy.read(path)
         if fill_slot:
             engine.load(run.slot, state["engine"])
         run.load(state)
-        feed.go_to(state)
+        loader.go_to(state)
         run.saved_step = 0 if parent else run.first_step
-    run.note_position()
+    run.update_summary()
     if parent and run.recorder.writes:
         run.recorder.summary.parent = parent.record()
         with writing_to(folder):
@@ -66,5 +69,5 @@ def restore(
     elif run.first_step and not parent:
         console.say(f"Continuing {display_path(folder)} after step {run.first_step:,}.")
     run.recorder.open(services.wandb)
-    # A branch's first checkpoint frees it from its parent.
-    run.save(engine, feed)
+    # With a checkpoint of its own, a branch no longer needs its parent's folder.
+    run.save(engine, loader)

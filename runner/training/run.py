@@ -29,17 +29,17 @@ class Run:
     ) -> None:
         self.job, self.schedules, self.recorder = job, schedules, recorder
         self._timeline, self._processes = job.timeline, processes
-        # Whether a schedule's cuts get a line in the terminal.
+        # Whether to print a line when the schedule cuts the rate.
         self.announces = False
         self.slot = self.step = self.first_step = 0
-        # Set if it starts from a parent's state, which is not yet in its own folder.
+        # Set for a branch that has no checkpoint of its own yet.
         self.parent: Parent | None = None
         self.row: Row = {}
         # Why it diverged, if it has.
         self.divergence: str | None = None
         self._epoch, self._skipped = Totals(), 0
         self._latest: Row = {}
-        self._watch = BestEvaluation()
+        self._best = BestEvaluation()
         self._dead_run = DeadRunDetector()
 
         trainer, timeline = job.trainer, self._timeline
@@ -52,13 +52,13 @@ class Run:
         self._saved_at, self._savable = time.monotonic(), recorder.writes or job.sharded
 
     @property
-    def goes_on(self) -> bool:
+    def continues(self) -> bool:
         return not self.divergence and self.step < self.end
 
     def evaluates_after(self, step: int) -> bool:
         return step % self._eval_every == 0 or step == self.end
 
-    def pauses_after(self, step: int) -> bool:
+    def needs_results_after(self, step: int) -> bool:
         return self.evaluates_after(step) or self._saves_after(step)
 
     def rates_for(self, step: int) -> Rates:
@@ -66,8 +66,11 @@ class Run:
             console.say(f"lr is {self.schedules.main(step - 1):g} from step {step:,}")
         return self.schedules.at(step - 1)
 
-    def take(self, outcomes: Sequence[Outcome]) -> None:
-        """Record a block's updates, up to any divergence. The last row stays open for more."""
+    def record(self, outcomes: Sequence[Outcome]) -> None:
+        """Log the outcomes of a block of updates, up to the first that diverged.
+
+        The last row stays open, so that an evaluation can add to it before `end_row`.
+        """
         self._begin_row(outcomes[0])
         for outcome in outcomes[1:]:
             if not self.divergence:
@@ -122,33 +125,34 @@ class Run:
     def end_row(self) -> None:
         self._latest.update(self.row)
         if self.schedules.monitors and self.evaluates_after(self.step) and not self.divergence:
-            # Rank 0's, in case a callback logs another value on each.
+            # Use rank 0's values, in case a callback logs a different value on each rank.
             self.schedules.observe(self.step, self._processes.on_rank_zero(lambda: self._latest))
         self.recorder.append(self.row)
         if self.divergence and self.recorder.is_open:
-            # Now, or after a kill the rest of its stack would go back to a step that it has.
-            self.note_position()
+            # Close it at once. If it were still open after a kill, the rest of its stack would go
+            # back to its last checkpoint.
+            self.update_summary()
             self.recorder.close("diverged", self.divergence)
 
-    def watch(self, engine: Engine) -> None:
-        """Note the best evaluation so far, and end the run if it has waited long enough."""
+    def track_best(self, engine: Engine) -> None:
+        """Remember the best evaluation so far, and stop early once patience runs out."""
         keys = self.job.trainer
         if keys.watches and self.evaluates_after(self.step) and not self.divergence:
             row = self._processes.on_rank_zero(lambda: self._latest)
-            self._watch.see(keys, row, lambda: engine.weights(self.slot))
-            self._stop_if_due()
+            self._best.see(keys, row, lambda: engine.weights(self.slot))
+            self._stop_early_if_due()
 
-    def _stop_if_due(self) -> None:
-        if self._watch.out_of_patience(self.job.trainer):
+    def _stop_early_if_due(self) -> None:
+        if self._best.out_of_patience(self.job.trainer):
             self.end = self.step
 
-    def select(self, engine: Engine) -> None:
-        """Go back to the best evaluation, if it is to. The slot can train no further."""
-        if self._watch.weights is not None:
-            engine.adopt(self.slot, self._watch.weights)
-            self._latest = dict(self._watch.row)
+    def restore_best(self, engine: Engine) -> None:
+        """Under `trainer.select=best`, load the best weights. The slot cannot train after this."""
+        if self._best.weights is not None:
+            engine.load_weights(self.slot, self._best.weights)
+            self._latest = dict(self._best.row)
             self.recorder.summary.selected_step = self._latest["step"]
-            self.note_position()
+            self.update_summary()
 
     def add_test(self, totals: Totals) -> None:
         self._latest.update(totals.means("test/"))
@@ -158,21 +162,23 @@ class Run:
     def checkpoint_due(self) -> bool:
         waited = time.monotonic() - self._saved_at > _SECONDS_BETWEEN_CHECKPOINTS
         if self.job.sharded and not self._save_every:
-            # Every process saves, and each has its own clock.
+            # All ranks must save at the same step, so rank 0's clock decides.
             waited = self._processes.all_gather(waited)[0]
         return self._saves_after(self.step) or (waited and not self._save_every)
 
     def _saves_after(self, step: int) -> bool:
         return step in self._kept or bool(self._save_every and step % self._save_every == 0)
 
-    def save(self, engine: Engine, feed: BatchLoader) -> None:
+    def save(self, engine: Engine, loader: BatchLoader) -> None:
         self._saved_at = time.monotonic()
         if self.step == self.saved_step or self.divergence or not self._savable:
             return
         self.recorder.sync()
         try:
-            engine.parallel.write(self.job.folder, self._export(engine) | feed.bookmark(self.step))
-        except files.Unsavable as error:
+            engine.strategy.write(
+                self.job.folder, self._export(engine) | loader.bookmark(self.step)
+            )
+        except files.UnsavableState as error:
             self._savable = False
             console.warn(f"{error}\nTraining goes on, with no further checkpoints.")
             return
@@ -180,10 +186,10 @@ class Run:
         if self.step in self._kept and self.step not in kept:
             # Remembered, since a resume may come without trainer.keep_checkpoints.
             kept.append(self.step)
-        # The one before stays too, in case the disk damages this one.
+        # Keep the previous checkpoint too, in case this one gets corrupted.
         self.prune(also_keep=self.saved_step)
         self.saved_step = self.step
-        self.note_position()
+        self.update_summary()
         self.recorder.save()
 
     def prune(self, also_keep: int = 0) -> None:
@@ -199,13 +205,13 @@ class Run:
             "schedules": self.schedules.seen,
         }
         if self.job.trainer.watches:
-            run["watch"] = vars(self._watch)
+            run["watch"] = vars(self._best)
         if self.job.trainer.stop_if_dead:
             run["dead_run"] = asdict(self._dead_run)
         return {"step": self.step, "run": run, "engine": engine.export(self.slot)}
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """The run's part of a checkpoint. The engine loads the rest."""
+        """Load the run's part of a checkpoint. The engine loads the weights and optimizers."""
         run = state["run"]
         self.step, self._latest = state["step"], dict(run["latest"])
         self._epoch, self._skipped = Totals(**run["epoch"]), run["skipped"]
@@ -215,10 +221,10 @@ class Run:
         if self.parent:
             self._latest = {k: v for k, v in self._latest.items() if not k.startswith("val/")}
         else:
-            self._watch = BestEvaluation(**run.get("watch", {}))
-            self._stop_if_due()
+            self._best = BestEvaluation(**run.get("watch", {}))
+            self._stop_early_if_due()
 
-    def note_position(self) -> None:
+    def update_summary(self) -> None:
         summary, splits = self.recorder.summary, ("train/", "val/", "test/")
         summary.steps = self.step
         summary.examples_seen = self._timeline.examples_seen(self.step)

@@ -1,6 +1,7 @@
-"""How far runs that differ only in their schedules make the very same updates.
+"""The first updates that runs have in common, when they differ only in their schedules.
 
-Training compares every step. A plan compares a `sample` of them, and so may overestimate.
+Training compares the schedules at every step. Planning compares a `sample` of the steps, and so may
+overestimate what is shared.
 """
 
 from bisect import bisect_left
@@ -15,14 +16,14 @@ _SAMPLED = 256
 
 
 def sample(steps: range) -> list[int]:
-    """The first ones, the last, and some evenly spread."""
+    """The first 256 steps, the last one, and about 256 that are evenly spread."""
     return sorted({*steps[:_SAMPLED], *steps[:: 1 + len(steps) // _SAMPLED], *steps[-1:]})
 
 
 def shared_until(
     schedules: Sequence[Schedules], origin: int, limit: int | None = None, sampled: bool = False
 ) -> int:
-    """The last step through which they all agree, given that they start together at `origin`."""
+    """The last step up to which all schedules agree, if they start together at `origin`."""
     first, *others = schedules
     end = min(each.main.end for each in schedules)
     end = end if limit is None else min(end, limit)

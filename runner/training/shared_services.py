@@ -30,7 +30,7 @@ class Services:
     gpu: int = field(default_factory=ranks.local_rank)
     data_cache: DataCache = field(default_factory=DataCache)
     user_code: UserCode = field(default_factory=UserCode)
-    # So that a sweep gives each warning once.
+    # The warnings given so far, so that a sweep gives each only once.
     warned: set[str] = field(default_factory=set)
 
     def stopping(self) -> bool:
@@ -40,8 +40,8 @@ class Services:
             self.stop.signal = agreed
         return agreed is not None
 
-    def stopping_soon(self) -> Callable[[], bool]:
-        """`stopping`, to ask after every update. Several processes answer twice a second."""
+    def throttled_stopping(self) -> Callable[[], bool]:
+        """Like `stopping`, but cheap enough for every update: ranks confer only twice a second."""
         calls, every, asked_at = 0, 1, -math.inf
 
         def ask() -> bool:

@@ -1,4 +1,4 @@
-"""What a lone run says before it trains."""
+"""The plan that a single run prints before it trains."""
 
 from runner.base import console
 from runner.config.job import Job
@@ -14,17 +14,18 @@ def startup_message(job: Job, schedules: Schedules, data: Data, placement: Place
     timeline, end = job.timeline, schedules.main.end
     splits = {"train": data.train, "val": data.val, "test": data.test}
     parts = (job.model, job.data, job.scheduler.part, job.optimizer)
-    ending = f"; scheduler.spec ends the run there, before its {timeline.total_steps:,}"
     sizes = {name: f"{len(split):,} {name}" for name, split in splits.items() if split}
-    pace = f"{timeline.steps_per_epoch:,} an epoch, " * (not job.streams)
+    if job.streams:
+        sizes["train"] = "a stream"
+    pace = "" if job.streams else f"{timeline.steps_per_epoch:,} an epoch, "
     if job.tokens:
         pace += f"{job.tokens * timeline.examples_per_update:,} tokens in "
+    updates = f"{end:,} ({pace}{console.count(timeline.examples_per_update, 'example')} each)"
+    if end < timeline.total_steps:
+        updates += f"; scheduler.spec ends the run there, before its {timeline.total_steps:,}"
     rows = {
-        "examples": ", ".join((sizes | ({"train": "a stream"} if job.streams else {})).values()),
-        "updates": f"{end:,} ({pace}"
-        f"{console.count(timeline.examples_per_update, 'example')} each)"
-        + ending
-        * (end < timeline.total_steps),
+        "examples": ", ".join(sizes.values()),
+        "updates": updates,
         "peak lr": ", ".join(
             f"{'chosen by Adafactor' if peak is None else format(peak, 'g')} {name}".strip()
             for name, peak in schedules.peaks().items()
@@ -39,7 +40,7 @@ def startup_message(job: Job, schedules: Schedules, data: Data, placement: Place
 
 
 def durations(job: Job, schedule: Schedule, data: Data) -> str:
-    """Each duration in steps."""
+    """A line that gives each duration of the config in steps."""
     params, timeline = schedule.params, job.timeline
     found = []
     for key, value in job.scheduler.keys.items():

@@ -1,4 +1,4 @@
-"""Some jobs from start to end: open their folders, take up where they stand, advance, close."""
+"""Training jobs from start to end: lock their folders, resume, run the loop, test and close."""
 
 import time
 import traceback
@@ -35,25 +35,25 @@ from runner.training.startup_message import startup_message
 # Comparing a long run's schedules to their end would hold up its first update.
 _STEPS_COMPARED_AT_ONCE = 20_000
 
-# Makes an engine with a slot for each job, and its feed.
+# Makes an engine with a slot for each job, and its loader.
 Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Engine, BatchLoader]]
 
 
 def train(
     jobs: Sequence[Job], services: Services, stacker: Stacker | None = None, *, quiet: bool = False
 ) -> list[Summary | None]:
-    """Returns once each run is finished or interrupted. A failure is recorded, then raised.
+    """Train until each run has finished or is interrupted, and return their summaries.
 
-    A run that a signal kept from starting has no summary.
-    Several jobs must differ only in what lets a `stacker` stack them, or else share prefixes.
-    `quiet` is for a sweep, which has shown the plans and their warnings already.
+    A failure is recorded, then raised. A run that a signal kept from starting has no summary.
+    Several jobs train as one stack if there is a `stacker`, and otherwise share their first
+    updates. A sweep passes `quiet`, since it has printed the plans and their warnings already.
     """
     processes = services.processes
-    with ExitStack() as held:
+    with ExitStack() as locks:
 
-        def claim() -> list[Summary | None]:
+        def lock_folders() -> list[Summary | None]:
             for job in jobs:
-                held.enter_context(run_folder.locked(job.folder))
+                locks.enter_context(run_folder.locked(job.folder))
             earlier = [run_folder.previous_run(job) for job in jobs]
             # A sweep, whose jobs have names, has checked them all before it began.
             if jobs[0].name is None:
@@ -61,26 +61,28 @@ def train(
             return earlier
 
         with processes.sharing_errors():
-            earlier = processes.on_rank_zero(claim)
-        work = _Work(jobs, earlier, services, quiet)
+            earlier = processes.on_rank_zero(lock_folders)
+        trainer = _Trainer(jobs, earlier, services, quiet)
         try:
             with processes.sharing_errors(), refusing_exit():
-                work.carry_out(stacker)
+                trainer.run(stacker)
         except Exception as error:
             if processes.rank == 0:
-                work.fail(error)
+                trainer.record_failure(error)
             raise
         finally:
-            work.settle()
-        return work.summaries()
+            trainer.flush_wandb()
+        return trainer.summaries()
 
 
-class _Work:
+class _Trainer:
     def __init__(
         self, jobs: Sequence[Job], earlier: list[Summary | None], services: Services, quiet: bool
     ) -> None:
         self._jobs, self._earlier, self._services, self._quiet = jobs, earlier, services, quiet
-        self._left = [i for i, before in enumerate(earlier) if not (before and before.finished)]
+        self._unfinished = [
+            i for i, before in enumerate(earlier) if not (before and before.finished)
+        ]
         self._runs: dict[int, Run] = {}
         self._own_wandb = not (jobs[0].folder / "wandb").exists()
 
@@ -88,29 +90,28 @@ class _Work:
         begun = {i: run.recorder.summary for i, run in self._runs.items() if run.recorder.opened}
         return [begun.get(index, before) for index, before in enumerate(self._earlier)]
 
-    def settle(self) -> None:
+    def flush_wandb(self) -> None:
         for run in self._runs.values():
             with suppress(WriteError):
                 run.recorder.settle()
 
-    def carry_out(self, stacker: Stacker | None) -> None:
-        if not self._left:
+    def run(self, stacker: Stacker | None) -> None:
+        if not self._unfinished:
             return
         services, processes = self._services, self._services.processes
         placement = place(self._jobs[0].trainer, services.gpu)
         services.data_cache.drop_stateful()
-        jobs = [check_job(self._jobs[index], services) for index in self._left]
-        data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._left]
+        jobs = [check_job(self._jobs[index], services) for index in self._unfinished]
+        data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._unfinished]
 
-        def look() -> list[tuple[int, Parent | None]]:
+        def find_checkpoints() -> list[tuple[int, Parent | None]]:
             for job, previous in zip(jobs, earlier, strict=True):
                 if previous:
                     run_folder.previous_run(job)
-            return find_starts(jobs, earlier, alike=bool(stacker))
+            return find_starts(jobs, earlier, same_step=bool(stacker))
 
-        for index, job, (step, parent) in zip(
-            self._left, jobs, processes.on_rank_zero(look), strict=True
-        ):
+        starts = processes.on_rank_zero(find_checkpoints)
+        for index, job, (step, parent) in zip(self._unfinished, jobs, starts, strict=True):
             recorder = Recorder(
                 job,
                 self._earlier[index],
@@ -132,81 +133,90 @@ class _Work:
             run.slot, run.parent = index if stacker else 0, parent
             run.step = run.first_step = step
             if not self._quiet:
-                _introduce(run, data, placement)
+                _print_startup(run, data, placement)
 
         runs = list(self._runs.values())
         with placement.configured():
             if stacker:
-                # With a slot for each finished run too: the stack's width decides its rounding.
-                checked = dict(zip(self._left, jobs, strict=True))
+                # Finished runs keep their slots, since the width of a stack affects its rounding.
+                checked = dict(zip(self._unfinished, jobs, strict=True))
                 members = [
                     checked.get(i) or check_job(j, services) for i, j in enumerate(self._jobs)
                 ]
                 with services.stop.obeying():
-                    engine, feed = stacker(members, data, placement)
-                self._inspect(jobs[0], engine, data, feed, placement)
+                    engine, loader = stacker(members, data, placement)
+                self._check_model(jobs[0], engine, data, loader, placement)
                 with services.stop.deferring():
                     for run in runs:
-                        restore(run, engine, feed, services, fill_slot=True)
-                    self._stack(runs, engine, feed, placement)
+                        restore(run, engine, loader, services, fill_slot=True)
+                    self._train_stack(runs, engine, loader, placement)
             else:
-                feed = BatchLoader(jobs[0], placement.data(data), processes.rank, placement.device)
-                self._fork(runs, data, feed, placement)
+                loader = BatchLoader(
+                    jobs[0], placement.data(data), processes.rank, placement.device
+                )
+                self._train_sharing_prefixes(runs, data, loader, placement)
         for run in runs:
             if run.recorder.is_open:
                 run.recorder.close("interrupted")
 
-    def _stack(
-        self, runs: list[Run], engine: Engine, feed: BatchLoader, placement: Placement
+    def _train_stack(
+        self, runs: list[Run], engine: Engine, loader: BatchLoader, placement: Placement
     ) -> None:
         while runs:
-            self._advance(runs, engine, feed, placement, max(run.end for run in runs))
-            self._conclude(runs, engine, feed)
-            runs = [run for run in runs if run.goes_on and not self._services.stopping()]
+            self._advance(runs, engine, loader, placement, max(run.end for run in runs))
+            self._close_ended(runs, engine, loader)
+            runs = [run for run in runs if run.continues and not self._services.stopping()]
 
-    def _fork(self, runs: list[Run], data: Data, feed: BatchLoader, placement: Placement) -> None:
-        """Runs whose updates are identical share a slot, and part ways from a checkpoint."""
-        pending, services = self._alike(runs, from_origin=True), self._services
+    def _train_sharing_prefixes(
+        self, runs: list[Run], data: Data, loader: BatchLoader, placement: Placement
+    ) -> None:
+        """Train each stretch that several runs share once. They then fork from its checkpoint.
+
+        A lone run is the case of one run, and one stretch.
+        """
+        pending, services = self._groups(runs, from_origin=True), self._services
         while pending and not services.stopping():
             group = pending.pop(0)
             learner = Learner(group[0].job, data, placement, services.processes)
             engine = EagerEngine(learner)
-            self._inspect(max(group, key=lambda run: run.end).job, engine, data, feed, placement)
+            self._check_model(
+                max(group, key=lambda run: run.end).job, engine, data, loader, placement
+            )
             with services.stop.deferring():
                 if group[0].recorder.is_open:
                     path = files.path_of(group[0].job.folder, group[0].step)
-                    state = engine.parallel.read(path)
+                    state = engine.strategy.read(path)
                     engine.load(0, state.pop("engine"))
-                    feed.go_to(state)
+                    loader.go_to(state)
                 else:
                     for run in group:
-                        restore(run, engine, feed, services, run is group[0])
+                        restore(run, engine, loader, services, run is group[0])
                 unsaved = learner.unsaved_state() if len(group) > 1 else None
                 step = group[0].step
                 limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
                 until = shared_until([run.schedules for run in group], step, limit)
-                self._advance(group, engine, feed, placement, until)
+                self._advance(group, engine, loader, placement, until)
                 if unsaved and not services.stopping() and learner.unsaved_state() != unsaved:
-                    # So that each goes on from where it stood, not from a checkpoint that lacks it.
+                    # The new checkpoints lack that state, so the runs must not resume from them.
                     for run in (run for run in group if run.recorder.writes):
                         files.prune(run.job.folder, range(run.first_step + 1))
                     raise RunnerError("a part keeps state that a checkpoint does not hold")
-                self._conclude(group, engine, feed)
-            pending[:0] = self._alike([run for run in group if run.goes_on])
+                self._close_ended(group, engine, loader)
+            pending[:0] = self._groups([run for run in group if run.continues])
             del learner, engine
 
-    def _inspect(
-        self, job: Job, engine: Engine, data: Data, feed: BatchLoader, placement: Placement
+    def _check_model(
+        self, job: Job, engine: Engine, data: Data, loader: BatchLoader, placement: Placement
     ) -> None:
         for text in model_warnings(job, engine.model, engine.task):
             if text not in self._services.warned:
                 self._services.warned.add(text)
                 console.warn(text)
         check_batch_norm(job, engine, data, placement)
-        sanity_check_evaluation(job, engine, feed)
+        sanity_check_evaluation(job, engine, loader)
 
-    def _alike(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
-        """The groups whose next update is the same and, `from_origin`, all before it too."""
+    def _groups(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
+        """Group the runs whose next update is the same (`from_origin`: and all earlier ones)."""
         groups = []
         for step in dict.fromkeys(run.step for run in runs):
             here = [run for run in runs if run.step == step]
@@ -220,70 +230,72 @@ class _Work:
         self,
         runs: Sequence[Run],
         engine: Engine,
-        feed: BatchLoader,
+        loader: BatchLoader,
         placement: Placement,
         until: int,
     ) -> None:
         first, clock, services = runs[0].step, time.monotonic(), self._services
         # A callback may send a signal to end the run at its own step.
-        stopping = services.stopping if runs[0].job.callbacks else services.stopping_soon()
-        with closing(Progress(feed.timeline, first, until, self._quiet)) as progress:
-            advance(runs, engine, feed, until, progress.show, stopping)
-        seconds, seen = time.monotonic() - clock, feed.timeline.examples_seen
+        stopping = services.stopping if runs[0].job.callbacks else services.throttled_stopping()
+        with closing(Progress(loader.timeline, first, until, self._quiet)) as progress:
+            advance(runs, engine, loader, until, progress.show, stopping)
+        seconds, seen = time.monotonic() - clock, loader.timeline.examples_seen
         for run in runs:
             run.recorder.note_pace(seen(run.step) - seen(first), seconds)
             run.recorder.summary.peak_memory_bytes = placement.peak_memory()
-            run.note_position()
-            run.save(engine, feed)
+            run.update_summary()
+            run.save(engine, loader)
 
-    def _conclude(self, runs: Sequence[Run], engine: Engine, feed: BatchLoader) -> None:
-        """Test and close those that have ended."""
+    def _close_ended(self, runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
+        """Test and close the runs that have reached their end, and close the diverged ones."""
         ended = [run for run in runs if run.step == run.end and not run.divergence]
-        # Runs that share a slot may go back to different weights.
-        apart = runs[0].job.trainer.select == "best" and len({r.slot for r in ended}) < len(ended)
-        for group in [[run] for run in ended] if apart else [ended]:
-            self._complete(group, engine, feed)
+        # Runs that share a slot may each have their best evaluation at another step.
+        separately = runs[0].job.trainer.select == "best" and len({r.slot for r in ended}) < len(
+            ended
+        )
+        for group in [[run] for run in ended] if separately else [ended]:
+            self._complete(group, engine, loader)
         for run in runs:
             if run.divergence:
                 run.recorder.close("diverged", run.divergence)
 
-    def _complete(self, runs: Sequence[Run], engine: Engine, feed: BatchLoader) -> None:
+    def _complete(self, runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
         for run in runs:
-            run.select(engine)
-        if runs and feed.data.test:
-            totals = engine.evaluate(feed.held_out(feed.data.test))
+            run.restore_best(engine)
+        if runs and loader.data.test:
+            totals = engine.evaluate(loader.held_out(loader.data.test))
             for run in runs:
                 run.add_test(totals[run.slot])
-                run.note_position()
+                run.update_summary()
         for run in (run for run in runs if not run.divergence):
-            weights = engine.parallel.plain(engine.weights(run.slot))
+            weights = engine.strategy.full_state_dict(engine.weights(run.slot))
             if run.recorder.writes:
                 files.write_tensors(run.job.folder / run_folder.MODEL, weights)
             run.prune()
             run.recorder.close("completed")
 
-    def fail(self, error: Exception) -> None:
-        """Leave a run that this command never touched as it was, and nothing after a bad config."""
-        # A sweep lists its runs, so each must say why it failed.
+    def record_failure(self, error: Exception) -> None:
+        """Mark the open runs as failed. A new run with a bad config leaves no folder."""
+        # A run of a sweep has a name, and keeps its folder to say why it failed.
         bad_config = isinstance(error, ConfigError) and self._jobs[0].name is None
-        for index in self._left:
+        for index in self._unfinished:
             job, run, fresh = self._jobs[index], self._runs.get(index), not self._earlier[index]
             with suppress(WriteError):
                 if run and run.recorder.is_open:
                     run.step = run.recorder.last_step
-                    run.note_position()
-                    run.recorder.close("failed", _in_a_line(error))
+                    run.update_summary()
+                    run.recorder.close("failed", _one_line(error))
                     run.recorder.settle()
                 elif fresh and not (bad_config or self._jobs[1:] or (run and run.recorder.opened)):
                     recorder = Recorder(job, None)
                     recorder.open(self._services.wandb)
-                    recorder.close("failed", _in_a_line(error))
+                    recorder.close("failed", _one_line(error))
                     recorder.settle()
             if bad_config and fresh and not (run and run.recorder.last_step):
                 run_folder.discard(job.folder, self._own_wandb)
 
 
-def _introduce(run: Run, data: Data, placement: Placement) -> None:
+def _print_startup(run: Run, data: Data, placement: Placement) -> None:
     run.announces = True
     console.say(startup_message(run.job, run.schedules, data, placement))
     warnings = [notice.text for notice in run.job.notices]
@@ -294,7 +306,7 @@ def _introduce(run: Run, data: Data, placement: Placement) -> None:
         console.warn(warning)
 
 
-def _in_a_line(error: Exception) -> str:
+def _one_line(error: Exception) -> str:
     if isinstance(error, RunnerError):
         return first_line(error)
     return traceback.format_exception_only(error)[0].strip()

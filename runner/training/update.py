@@ -20,23 +20,23 @@ def update(learner: Learner, step: Step) -> Outcome:
     If the learner is `deferred`, the numbers stay on the device, and nothing here waits for them.
     """
     job, optimizers, scaler = learner.job, learner.optimizers, learner.scaler
-    device, deferred, parallel = learner.placement.device, learner.deferred, learner.parallel
+    device, deferred, strategy = learner.placement.device, learner.deferred, learner.strategy
     rates = optimizers.prepare(step.rates[0])
 
     def score(index: int, batch: Any) -> Scored:
         reseed("dropout", job.seed, step.number, index, learner.processes.rank, device=device)
         result, scores = forward(learner, batch, on_device=deferred)
-        learner.gate.count = scores.count
+        learner.empty_batch_mask.count = scores.count
         return result, scores
 
     # Forward and backward, a batch at a time. Several processes end with the mean over all.
     totals, before = Totals(), 0.0
-    for done in parallel.passes(step.batches, score):
+    for done in strategy.passes(step.batches, score):
         if done.loss_sum is not None:
             _backward(learner, done.loss_sum, before, done.divisor)
         totals, before = done.totals, done.divisor
     outcome = Outcome(rates, totals)
-    gradients = parallel.gradients(optimizers.parameters)
+    gradients = strategy.gradients(optimizers.parameters)
     if not gradients or not (deferred or outcome.totals.count):
         return outcome
 
@@ -45,9 +45,9 @@ def update(learner: Learner, step: Step) -> Outcome:
         outcome.loss_scale = scaler.scale(torch.ones((), device=device))
         scaler.unscale_(optimizers)  # type: ignore[arg-type]
         scaler.update()
-    outcome.grad_norm = norm = parallel.norm(gradients)
+    outcome.grad_norm = norm = strategy.norm(gradients)
     if job.trainer.stop_if_dead:
-        outcome.nonzero_share = parallel.nonzero_share(gradients)
+        outcome.nonzero_share = strategy.nonzero_share(gradients)
     if job.trainer.clip_grad_norm:
         factor = (job.trainer.clip_grad_norm / (norm + 1e-6)).clamp(max=1)
         for gradient in gradients:
@@ -55,7 +55,7 @@ def update(learner: Learner, step: Step) -> Outcome:
 
     # Step, unless the loss or the gradient is not finite.
     if deferred:
-        optimizers.step(unless=(~norm.isfinite() | (totals.count == 0)).float())
+        optimizers.step(skip=(~norm.isfinite() | (totals.count == 0)).float())
         return outcome
     outcome.grad_norm, outcome.loss_scale = number(norm), number(outcome.loss_scale)
     outcome.nonzero_share = number(outcome.nonzero_share)
@@ -72,7 +72,7 @@ def update(learner: Learner, step: Step) -> Outcome:
 
 
 def forward(learner: Learner, batch: Any, on_device: bool) -> Scored:
-    """What the task makes of a batch, and its totals."""
+    """Call the task on a batch. Returns its result, and the same as totals."""
     batch = learner.placement.batch(batch)
     with learner.placement.autocast():
         result = learner.task(learner.forward, batch)
@@ -80,13 +80,13 @@ def forward(learner: Learner, batch: Any, on_device: bool) -> Scored:
 
 
 def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any) -> None:
-    """Make `.grad` the gradient of the mean loss over `count` items, from that over `before`.
+    """Add a batch to `.grad`, which is the gradient of a running mean of the loss.
 
-    A running mean. The total count is not known until the last batch,
-    and a summed loss would overflow fp16.
+    That mean was over `before` items, and is now over `count`. The final count is not known until
+    the last batch, and a summed loss would overflow fp16.
     """
     count = count.where(count > 0, 1.0) if isinstance(count, torch.Tensor) else count or 1.0
-    if earlier := learner.parallel.gradients(learner.optimizers.parameters):
+    if earlier := learner.strategy.gradients(learner.optimizers.parameters):
         share = before / count
         for gradient in earlier:
             gradient.mul_(share)

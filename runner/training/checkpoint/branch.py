@@ -20,7 +20,7 @@ from runner.store.run_folder import CHECKPOINTS, is_run, require_same_data, stor
 from runner.store.summary import read_summary
 from runner.training.checkpoint import files
 
-# A branch may change these too.
+# Besides the keys with the role BRANCH, a branch may change these.
 _GROUP_SETTING = re.compile(r"param_groups\.[^.]+\.(lr|weight_decay|(scheduler|optimizer)\..*)")
 
 
@@ -37,8 +37,11 @@ class Parent:
         return {"folder": str(self.folder), "step": self.step, "lineage": self.lineage}
 
 
-def find_parent(job: Job, goes_on: bool = True) -> Parent:
-    """Unless the job `goes_on` from the parent's step, its length and rate do not matter."""
+def find_parent(job: Job, continues: bool = True) -> Parent:
+    """Find and check the checkpoint that `branch_from` names.
+
+    The range test passes `continues=False`: it takes only the state, so lengths do not matter.
+    """
     given = job.branch_from
     assert given is not None
     folder, step, checkpoint = _locate(given)
@@ -58,7 +61,7 @@ def find_parent(job: Job, goes_on: bool = True) -> Parent:
             "Give them the parent's values. A branch changes the schedule, the rate or the length.",
         )
     require_same_data(job, summary, folder)
-    if goes_on and step >= job.updates:
+    if continues and step >= job.updates:
         raise ConfigError(
             f"branch_from={given} is at step {step:,}, and this run ends at {job.updates:,}.",
             f"The length counts from step 1: raise it (trainer.max_steps={step + -(-step // 4)}).",

@@ -1,4 +1,4 @@
-"""Checkpoints: what exact continuation needs, in files that load without running any code."""
+"""Writing and reading checkpoint files, which load without running any code."""
 
 import hashlib
 import re
@@ -19,18 +19,17 @@ from runner.store.history import read_history
 from runner.store.migrate import require_known_format
 from runner.store.run_folder import CHECKPOINTS
 
-# Only a sharded checkpoint has format 2, so that earlier versions read all others.
 FORMAT = 2
 
 _NAME = re.compile(r"step_(\d+)\.pt")
 _NUMPY = "__numpy__"
 
 
-class Unsavable(ConfigError):
+class UnsavableState(ConfigError):
     """A state that holds more than tensors and plain values."""
 
 
-class Damaged(ConfigError):
+class CorruptCheckpoint(ConfigError):
     """A file that is not a whole checkpoint."""
 
 
@@ -49,10 +48,10 @@ def shards_of(path: Path) -> Path:
 
 
 def save(folder: Path, state: Mapping[str, Any], sharded: bool = False) -> None:
-    """If it is `sharded`, its shards are there already. They count only once this is written."""
+    """Write step_N.pt. If `sharded`, the shards are on disk already, and this lists them."""
     path = path_of(folder, state["step"])
-    header = {"format": 2, "shards": _digests(shards_of(path))} if sharded else {"format": 1}
-    write_tensors(path, {**header, **pack(state)})
+    shards = {"shards": _digests(shards_of(path))} if sharded else {}
+    write_tensors(path, {"format": FORMAT, **shards, **pack(state)})
 
 
 def write_tensors(path: Path, value: Any) -> None:
@@ -63,7 +62,7 @@ def write_tensors(path: Path, value: Any) -> None:
 
 
 def prune(folder: Path, keep: Collection[int]) -> None:
-    # Shards too that a kill left without their file.
+    # This also finds shards whose .pt file a kill prevented.
     for path in {each.with_suffix(".pt") for each in (folder / CHECKPOINTS).glob("step_*.*")}:
         if (match := _NAME.fullmatch(path.name)) and int(match[1]) not in keep:
             remove(path)
@@ -76,7 +75,7 @@ def remove(path: Path) -> None:
             shutil.rmtree(shards_of(path))
 
 
-def read_whole(path: Path) -> dict[str, Any]:
+def read_with_shards(path: Path) -> dict[str, Any]:
     if "shards" not in (state := read(path)):
         return state
     # Importing it takes a second.
@@ -86,7 +85,7 @@ def read_whole(path: Path) -> dict[str, Any]:
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Its shards are checked, and left on the disk."""
+    """Read a checkpoint. If it has shards, verify their checksums but do not load them."""
     whole = False
     try:
         # torch does not check the archive's checksums, and would load a flipped bit.
@@ -94,7 +93,7 @@ def read(path: Path) -> dict[str, Any]:
             whole = archive.testzip() is None
         state = torch.load(path, map_location="cpu", weights_only=True) if whole else None
     except Exception as error:
-        # Not Damaged: a run goes back past a damaged checkpoint, and then deletes it.
+        # Not CorruptCheckpoint: a run goes back past a damaged checkpoint, and then deletes it.
         if whole or isinstance(error, PermissionError | MemoryError):
             raise ConfigError(
                 f"{display_path(path)} is damaged, or cannot be read here: {first_line(error)}",
@@ -106,11 +105,11 @@ def read(path: Path) -> dict[str, Any]:
         intact = "shards" not in state or state["shards"] == _digests(shards_of(path))
         if intact and state.keys() >= {"step", "run", "engine"}:
             return _unpack(state)  # type: ignore[no-any-return]
-    raise Damaged(f"{display_path(path)} is damaged, or is not a checkpoint.")
+    raise CorruptCheckpoint(f"{display_path(path)} is damaged, or is not a checkpoint.")
 
 
 def usable_steps(folder: Path) -> Iterator[int]:
-    """Those of the checkpoints that are whole, and that the history reaches, newest first."""
+    """The steps of the intact checkpoints that metrics.jsonl reaches, newest first."""
     rows = sum(1 for _ in read_history(folder))
     saved = saved_steps(folder)
     ahead = [step for step in saved if step > rows]
@@ -124,10 +123,10 @@ def usable_steps(folder: Path) -> Iterator[int]:
         try:
             read(path)
             if step in ahead:
-                raise Damaged(
+                raise CorruptCheckpoint(
                     f"{display_path(path)} is ahead of metrics.jsonl, which ends at {rows:,}."
                 )
-        except Damaged as error:
+        except CorruptCheckpoint as error:
             console.warn(f"{error} Going back to what was saved before it.")
         else:
             yield step
@@ -145,7 +144,7 @@ def pack(value: Any, where: str = "") -> Any:
     if isinstance(value, dict):
         packed = {pack(k, where): pack(v, f"{where}.{k}".lstrip(".")) for k, v in value.items()}
         return _with_metadata(packed, value)
-    raise Unsavable(
+    raise UnsavableState(
         f"{where} holds a {type(value).__name__}, which a checkpoint cannot.",
         "Have state_dict return tensors, arrays, numbers, strings, and lists and dicts of those.",
     )

@@ -1,4 +1,4 @@
-"""Which of a model's tensors are saved, and putting them back."""
+"""Exporting and loading a model's `state_dict`, without frozen weights if so asked."""
 
 from typing import Any
 
@@ -19,20 +19,20 @@ class ModelState:
 
     def export(self) -> dict[str, Any]:
         state = self._model.state_dict()
-        for name in self._rebuilt() if self._only_trainable else ():
+        for name in self._unchanged_frozen() if self._only_trainable else ():
             state.pop(name, None)
         return state
 
     def load(self, saved: dict[str, Any]) -> None:
-        ours, rebuilt = self._model.state_dict(), self._rebuilt()
-        unfit = [name for name in ours if name not in saved and name not in rebuilt]
+        ours, frozen = self._model.state_dict(), self._unchanged_frozen()
+        mismatched = [name for name in ours if name not in saved and name not in frozen]
         for name, value in saved.items():
             sized = isinstance(ours.get(name), torch.Tensor) and not is_lazy(ours[name])
             if name not in ours or (sized and ours[name].shape != value.shape):
-                unfit.append(name)
-        if unfit:
+                mismatched.append(name)
+        if mismatched:
             raise ConfigError(
-                f"The checkpoint does not fit the model: {', '.join(unfit[:5])} differ.",
+                f"The checkpoint does not fit the model: {', '.join(mismatched[:5])} differ.",
                 "Put the model's code back as it was when the run began.",
             )
         self._model.load_state_dict(saved, strict=False)
@@ -46,8 +46,8 @@ class ModelState:
                     "while it should stay still.",
                 )
 
-    def _rebuilt(self) -> set[str]:
-        """Frozen weights that nothing has written to: building the model again gives them."""
+    def _unchanged_frozen(self) -> set[str]:
+        """Frozen weights that nothing has written to. Building the model again restores them."""
         return {
             name
             for name, (parameter, version) in self._frozen.items()

@@ -28,18 +28,18 @@ from runner.training.devices import map_tensors
 _BY_ROWS = (Shard(0),)
 
 
-def whole(tensor: Any) -> Any:
-    """Every process must ask."""
+def full_tensor(tensor: Any) -> Any:
+    """Gather a sharded tensor. Every process must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def write(folder: Path, state: dict[str, Any], group: Any) -> dict[str, Any]:
-    """Each process writes its own slices. Returns the rest."""
+    """Write this process's shards. Returns `state` with placeholders for the sharded tensors."""
     tensors: dict[str, Tensor] = {}
 
     def set_aside(tensor: Any) -> Any:
         if not (isinstance(tensor, DTensor) and tensor.placements == _BY_ROWS):
-            return whole(tensor)
+            return full_tensor(tensor)
         tensors[str(len(tensors))] = tensor
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
@@ -58,7 +58,7 @@ def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) ->
     """`state` with this process's slices in their places or, with no `mesh`, the whole tensors."""
     tensors: dict[str, Tensor] = {}
 
-    def make_room(tensor: Any) -> Any:
+    def allocate(tensor: Any) -> Any:
         if not tensor.is_meta:
             return tensor
         tensors[str(len(tensors))] = room = (
@@ -70,10 +70,10 @@ def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) ->
         )
         return room
 
-    filled: dict[str, Any] = map_tensors(make_room, state)
+    filled: dict[str, Any] = map_tensors(allocate, state)
     try:
         with warnings.catch_warnings(action="ignore"):
-            load(tensors, storage_reader=_Reader(folder), no_dist=True)
+            load(tensors, storage_reader=_SafeReader(folder), no_dist=True)
     except CheckpointException as error:
         raise ConfigError(
             f"{display_path(folder)} cannot be read: {_cause(error)}.",
@@ -82,10 +82,10 @@ def read(folder: Path, state: dict[str, Any], mesh: DeviceMesh | None = None) ->
     return filled
 
 
-def slice_up(
+def shard_state(
     state: dict[str, Any], parameters: Collection[str], mesh: DeviceMesh
 ) -> dict[str, Any]:
-    """A checkpoint that was not sharded, as if it had been. `parameters` are the model's names."""
+    """Shard a checkpoint that was saved whole. `parameters` are the model's parameter names."""
 
     def sliced(tensor: Tensor) -> Tensor:
         # A count of steps has no rows.
@@ -102,15 +102,15 @@ def slice_up(
     return state
 
 
-class _Reader(FileSystemReader):
-    """torch's would run whatever code the folder's index names."""
+class _SafeReader(FileSystemReader):
+    """torch's reader unpickles `.metadata` freely, which could run any code."""
 
     def read_metadata(self, *_: Any, **__: Any) -> metadata.Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
-            return _Index(file).load()  # type: ignore[no-any-return]
+            return _MetadataUnpickler(file).load()  # type: ignore[no-any-return]
 
 
-class _Index(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         plain = (
             module == metadata.__name__ and isinstance(vars(metadata).get(name), type),

@@ -49,7 +49,7 @@ def check_data(job: Job, data: Data) -> None:
             "Return one for each training example, or use trainer.sampler=balanced.",
         )
     if job.task.built_in is multilabel and not data.train.collate:
-        some = targets_in(data.train.dataset, _spread(data.train))
+        some = targets_in(data.train.dataset, _sampled_rows(data.train))
         if len(odd := some[(some < 0) | (some > 1)]):
             raise ConfigError(
                 f"task=multilabel needs targets of 0 or 1, and the data has {odd[0].item():g}.",
@@ -104,14 +104,14 @@ def _check_metrics(job: Job, data: Data) -> None:
                 )
 
 
-def _spread(split: Split) -> torch.Tensor:
+def _sampled_rows(split: Split) -> torch.Tensor:
     return split.rows[:: -(-len(split) // _SAMPLED)]
 
 
 def tokens_in(split: Split) -> int:
-    """In each example, judging by some."""
+    """The number of tokens in each example, judged from a sample of the split."""
     reseed("inspect")
-    lengths = {_length(split.dataset[row]) for row in _spread(split).tolist()}
+    lengths = {_length(split.dataset[row]) for row in _sampled_rows(split).tolist()}
     if len(lengths) > 1 or not all(lengths):
         problem = "differ in length" if all(lengths) else "are not sequences of token ids"
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Finding a job's mistakes that need its data or its targets, before it trains."""
+"""Checks of a job that need its data or its `_target_`s, but no built model."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -19,9 +19,9 @@ from runner.training.shared_services import Services
 
 
 def check_job(job: Job, services: Services) -> Job:
-    """The job, with its examples, steps and notices."""
+    """Check the job, and return it with its number of examples, its steps and its warnings."""
     job, data = sized(job, services), services.data(job)
-    _check_fit(job, data)
+    _check_model_fits_data(job, data)
     job = replace(job, data_fingerprint=data.fingerprint)
     check_data(job, data)
     if (
@@ -42,7 +42,7 @@ def check_job(job: Job, services: Services) -> Job:
 
 
 def sized(job: Job, services: Services) -> Job:
-    """With its examples, and with its durations in tokens as updates."""
+    """The job with its number of examples, and with durations in tokens converted to updates."""
     _check_targets(job)
     data = services.data(job)
     tokens = job.tokens or (tokens_in(data.train) if counts_tokens(job.config) else None)
@@ -50,7 +50,7 @@ def sized(job: Job, services: Services) -> Job:
 
 
 def _check_targets(job: Job) -> None:
-    """Find what can be found without calling any of them."""
+    """Check each `_target_` and its arguments, without calling it."""
     targets.check(job.data)
     targets.check(job.model, supplied=FROM_DATA)
     targets.missing_arguments(job.task)
@@ -71,13 +71,13 @@ def _check_targets(job: Job) -> None:
             )
         if (package := traits(part).package) and not find_spec(package):
             raise ConfigError(
-                f"{part} needs its makers' package, which is not installed.",
+                f"{part} needs a package that is not installed.",
                 f"Install it: python -m pip install {package}",
             )
 
 
-def _check_fit(job: Job, data: Data) -> None:
-    """Whether a built-in model fits the data."""
+def _check_model_fits_data(job: Job, data: Data) -> None:
+    """Check that a built-in model and task can take the data's shapes and types."""
     model = job.model
     if (
         not (model.built_in and job.task.built_in)
@@ -120,13 +120,13 @@ def _void_label(job: Job, data: Data) -> list[str]:
 
 
 def _channel_axis(job: Job, data: Data) -> list[str]:
-    """Our convolutions and GRU take channels first, and there are seldom more than positions."""
+    """Catch data that seems to have its channels last: more channels than positions."""
     keys, kind = job.model.keys, job.model.kind
     if not kind or keys.get("channel_axis", "none") or data.train.collate:
         return []
     shape = keys.get("input_shape") or tuple(data.example(0, "input_shape").shape)
     signal = len(shape) == 2 and kind != "resnet"
-    # An image with up to four last is read so without being told.
+    # The models recognise an image with up to four channels last by themselves.
     if not (signal or (len(shape) == 3 and shape[-1] > 4)) or shape[0] <= shape[-1]:
         return []
     problem = f"{job.model} would take inputs of shape {shape} as {shape[0]} channels."
@@ -138,7 +138,10 @@ def _channel_axis(job: Job, data: Data) -> list[str]:
 
 
 def _check_monitors(job: Job, schedules: Schedules, data: Data) -> None:
-    """A user's task or callback may log anything, so those are checked at the first evaluation."""
+    """Check that the monitored metrics will be logged.
+
+    A user's task or callback may log anything, so theirs are checked at the first evaluation.
+    """
     if job.callbacks:
         return
     for monitor in schedules.monitors:

@@ -1,4 +1,4 @@
-"""A job's mistakes that show only once its model is built, found before its first update."""
+"""Checks that need the built model, made before its first update."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -40,7 +40,7 @@ def model_warnings(job: Job, model: nn.Module, task: Task) -> Iterator[str]:
 
 
 def check_batch_norm(job: Job, engine: Engine, data: Data, placement: Placement) -> None:
-    """Batch norm cannot train on one value for each channel."""
+    """Refuse a batch of one example if batch norm would get one value for each channel."""
     model = engine.model
     norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
     size, timeline = job.trainer.batch_size, job.timeline
@@ -64,16 +64,16 @@ def check_batch_norm(job: Job, engine: Engine, data: Data, placement: Placement)
     with ExitStack() as hooks, evaluating(model), placement.autocast():
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(check))
-        engine.parallel.call(lambda: engine.task(model, batch))
+        engine.strategy.call(lambda: engine.task(model, batch))
 
 
-def sanity_check_evaluation(job: Job, engine: Engine, feed: BatchLoader) -> None:
-    """On a few batches, so that a metric or a monitor that cannot work is refused at once."""
-    split = feed.data.val or feed.data.test
+def sanity_check_evaluation(job: Job, engine: Engine, loader: BatchLoader) -> None:
+    """Evaluate two batches, so that a metric or a monitor that cannot work fails at once."""
+    split = loader.data.val or loader.data.test
     needed = job.metrics or job.trainer.watches
     if not (split and needed) or any(map(is_lazy, engine.model.parameters())):
         return
-    with closing(feed.held_out(split)) as batches:
+    with closing(loader.held_out(split)) as batches:
         totals = engine.evaluate(islice(batches, 2))[0]
     # A callback may log anything, and a task other things while it trains.
     if not job.callbacks and not job.trainer.monitor.startswith("train/"):

@@ -19,7 +19,7 @@ from runner.training.distributed.strategy import (
     Pass,
     Score,
     Strategy,
-    counts,
+    has_items,
     keep_dense,
 )
 from runner.training.distributed.torchrun import TorchrunProcesses
@@ -33,16 +33,17 @@ class DDP(Strategy):
     def __init__(self, model: nn.Module, processes: TorchrunProcesses) -> None:
         super().__init__(processes)
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        # It is part of every loss. A process with nothing to score goes back through it alone.
-        self._anchor = nn.Parameter(trainable[0].new_zeros(()).real.clone())
-        self._group = processes.group(self._anchor.device)
+        # This parameter is part of every loss, so that a process with an empty batch has something
+        # to run a backward pass on.
+        self._dummy = nn.Parameter(trainable[0].new_zeros(()).real.clone())
+        self._group = processes.group(self._dummy.device)
         self._ddp = DistributedDataParallel(
-            CallWrapper(nn.ParameterList([*trainable, self._anchor])),
+            CallWrapper(nn.ParameterList([*trainable, self._dummy])),
             process_group=self._group,
             find_unused_parameters=True,
             init_sync=False,
         )
-        # Weakly, since torch holds the hook where Python cannot collect a cycle.
+        # A weak reference, since torch holds the hook where Python cannot collect a cycle.
         average = WeakMethod(self._average)
         self._ddp.register_comm_hook(None, lambda state, bucket: average()(state, bucket))  # type: ignore[misc]
         for parameter in trainable:
@@ -53,16 +54,16 @@ class DDP(Strategy):
 
         def loss_of(index: int) -> Tensor:
             if not batches:
-                return self._nothing()
+                return self._zero_loss()
             result, scores = score(index, batches[index])
             totals.add(scores)
-            if not counts(scores):
-                return self._nothing()
+            if not has_items(scores):
+                return self._zero_loss()
             if index == last and _may_reenter(result.loss_sum):
                 late.enter_context(self._ddp.no_sync())
-            # One that has no gradient should fail as it does on one process.
+            # A loss without a gradient must fail, as it does on one process.
             loss_sum = result.loss_sum
-            return loss_sum + self._nothing() if loss_sum.requires_grad else loss_sum
+            return loss_sum + self._zero_loss() if loss_sum.requires_grad else loss_sum
 
         with self._ddp.no_sync():
             for index in range(last):
@@ -71,29 +72,34 @@ class DDP(Strategy):
             loss_sum = self._ddp(partial(loss_of, last))
             overlaps = self._ddp.require_backward_grad_sync
         # The counts travel while the backward pass begins.
-        self._own, self._whole = totals, cache(self._summing(totals))
-        self.processes.entangled = True
+        self._own_totals, self._all_totals = totals, cache(self._start_sum(totals))
+        self.processes.in_collective = True
         yield Pass(loss_sum, totals.count, totals)
         if not overlaps:
-            self._ddp(self._nothing).backward()
-        self.processes.entangled = False
-        yield Pass(None, totals.count, self._whole())
+            self._ddp(self._zero_loss).backward()
+        self.processes.in_collective = False
+        yield Pass(None, totals.count, self._all_totals())
 
-    def _nothing(self) -> Tensor:
-        return self._anchor * 0
+    def _zero_loss(self) -> Tensor:
+        return self._dummy * 0
 
     def _average(self, _: None, bucket: Any) -> Future[Tensor]:
-        """torch calls this for each bucket of gradients. A process weighs as much as it counted."""
-        count = self._whole().count
+        """DDP's communication hook: average a bucket, weighting each process by its count."""
+        count = self._all_totals().count
         count = count.where(count > 0, 1.0) if isinstance(count, Tensor) else count or 1.0
-        weighed = bucket.buffer().mul_(self._own.count / count)
+        weighed = bucket.buffer().mul_(self._own_totals.count / count)
         summing: Any = dist.all_reduce(weighed, group=self._group, async_op=True)
         return summing.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
 
-    def _summing(self, totals: Totals) -> Callable[[], Totals]:
-        """Returns what waits for the sum over the processes. Numbers on the device stay there."""
+    def _start_sum(self, totals: Totals) -> Callable[[], Totals]:
+        """Start summing the totals over processes, and return a function that waits for the sum.
+
+        Numbers that are on a GPU stay there.
+        """
         on_device = any(isinstance(v, Tensor) for v in (totals.count, *totals.sums.values()))
-        receive = self.processes.post((list(totals.sums), None if on_device else totals))
+        receive = self.processes.start_all_gather(
+            (list(totals.sums), None if on_device else totals)
+        )
 
         def whole() -> Totals:
             messages, summed = receive(), Totals()
@@ -103,7 +109,7 @@ class DDP(Strategy):
                 return summed
             # A process whose share was empty knows no metric's name.
             names = list(dict.fromkeys(name for listed, _ in messages for name in listed))
-            zero = self._anchor.new_zeros((), dtype=torch.float64)
+            zero = self._dummy.new_zeros((), dtype=torch.float64)
             values = [totals.count, *(totals.sums.get(name, 0.0) for name in names)]
             dist.all_reduce(sums := torch.stack([zero + v for v in values]), group=self._group)
             count, *rest = sums.unbind()
@@ -113,8 +119,11 @@ class DDP(Strategy):
 
 
 def _may_reenter(loss: Tensor) -> bool:
-    """A Function written in Python may start a backward pass of its own, as reentrant checkpointing
-    does. That hides parameters from torch, so averaging must wait until the pass has ended."""
+    """Whether the graph has a custom `autograd.Function`, which may run its own backward pass.
+
+    Reentrant checkpointing does. That hides parameters from DDP, so the gradients can be averaged
+    only after the backward pass.
+    """
     seen: set[Any] = set()
     waiting = [loss.grad_fn]
     while waiting:

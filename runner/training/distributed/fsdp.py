@@ -1,8 +1,8 @@
-"""`trainer.parallel=fsdp`: each process keeps a slice of every weight, under `fully_shard`.
+"""`trainer.parallel=fsdp`: each process keeps a shard of every weight, under `fully_shard`.
 
 A block's weights are gathered while it runs. So every process must run the same blocks in the same
-order, and as often. torch would hang if they did not, or mix up two blocks of one size. Here they
-check it, and a process that has no batch runs rank 0's, for nothing.
+order, and as often. Otherwise torch would hang, or mix up two blocks of one size. This module
+checks that they do. A process that has no batch runs rank 0's, and discards the result.
 """
 
 import gc
@@ -32,7 +32,7 @@ from runner.training.distributed.strategy import (
     Score,
     Scored,
     Strategy,
-    counts,
+    has_items,
     keep_dense,
 )
 from runner.training.distributed.torchrun import TorchrunProcesses
@@ -60,7 +60,7 @@ class FSDP(Strategy):
         gc.collect()
         self._mesh = DeviceMesh.from_group(processes.group(device), device.type)
         self._files = processes.group(torch.device("cpu"))
-        processes.entangled = True
+        processes.in_collective = True
         self._model, self._root, blocks = model, CallWrapper(model), dict(_blocks(model))
         try:
             for block in (*blocks.values(), self._root):
@@ -70,26 +70,28 @@ class FSDP(Strategy):
             raise ConfigError(problem, "Change that, or use trainer.parallel=ddp.") from None
         self._root.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         self._parameters = list(model.parameters())
-        # Whether this batch's gradient counts, and the parameters that a counted one has reached.
-        self._counts, self._used = True, set[int]()
-        # Of each gathered weight, and whether this batch has written to one.
+        # Whether this batch's gradient counts, and the parameters that have got one that does.
+        self._batch_counts, self._used = True, set[int]()
+        # The `_version` of each gathered weight, and whether this batch has written to one.
         self._versions: dict[Tensor, int] = {}
         self._written: Any = False
         numbers = {parameter: number for number, parameter in enumerate(self._parameters)}
         for name, block in {**blocks, "the model": self._root}.items():
             own = [numbers[parameter] for parameter in block.parameters()]
             # Around torch's own hooks, which gather the weights and let them go.
-            block.register_forward_pre_hook(partial(self._agree, f"enters {name}"), prepend=True)
-            block.register_forward_pre_hook(partial(self._watch, own))
-            block.register_forward_hook(partial(self._left, name, own), prepend=True)
+            block.register_forward_pre_hook(
+                partial(self._require_same_path, f"enters {name}"), prepend=True
+            )
+            block.register_forward_pre_hook(partial(self._before_block, own))
+            block.register_forward_hook(partial(self._after_block, name, own), prepend=True)
 
     def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
         totals, self._used = Totals(), set()
-        for index, (batch, own) in enumerate(self._in_step(batches)):
+        for index, (batch, own) in enumerate(self._pad_batches(batches)):
             loss_sum, (_, scores) = self._score(partial(score, index, batch))
             if own:
                 totals.add(scores)
-            self._counts, whole = own and counts(scores), self.processes.total(totals)
+            self._batch_counts, whole = own and has_items(scores), self.processes.total(totals)
             yield Pass(loss_sum, whole.count / self.processes.size, whole)
         # torch gave zeros to those that no process used, and an optimizer would decay them.
         used = set.union(*self.processes.all_gather(self._used))
@@ -98,7 +100,7 @@ class FSDP(Strategy):
                 parameter.grad = None
 
     def evaluations(self, batches: Iterable[Any], score: Score) -> Iterator[Scored]:
-        for index, (batch, own) in enumerate(self._in_step(batches)):
+        for index, (batch, own) in enumerate(self._pad_batches(batches)):
             _, scored = self._score(partial(score, index, batch))
             if own:
                 yield scored
@@ -119,9 +121,9 @@ class FSDP(Strategy):
         nonzero, entries = map(sum, zip(*self.processes.all_gather(own), strict=True))
         return float(nonzero / entries)
 
-    def plain(self, weights: dict[str, Any]) -> dict[str, Any]:
+    def full_state_dict(self, weights: dict[str, Any]) -> dict[str, Any]:
         def gathered(tensor: Any) -> Any:
-            whole = shards.whole(tensor)
+            whole = shards.full_tensor(tensor)
             return whole.to("cpu") if self.processes.rank == 0 else None
 
         return map_tensors(gathered, weights)  # type: ignore[no-any-return]
@@ -137,10 +139,10 @@ class FSDP(Strategy):
         if "shards" in state:
             return shards.read(files.shards_of(path), state, self._mesh)
         sliced = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
-        return shards.slice_up(state, sliced, self._mesh)
+        return shards.shard_state(state, sliced, self._mesh)
 
-    def _in_step(self, batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
-        """As many as rank 0 has, which is the most, and whether each is this process's own."""
+    def _pad_batches(self, batches: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
+        """Yield as many batches as rank 0 has, each with whether it is this process's own."""
         for batch in chain(batches, repeat(_NO_BATCH)):
             having = self.processes.all_gather(own := batch is not _NO_BATCH)
             if not any(having):
@@ -152,7 +154,7 @@ class FSDP(Strategy):
             yield batch if own else spare, own
 
     def _score(self, work: Callable[[], Scored]) -> tuple[Tensor, Scored]:
-        """torch must see the loss come out of the model, and nothing else."""
+        """Run the task so that the wrapped model returns only the loss, as FSDP's hooks need."""
         found: list[Scored] = []
 
         def loss_sum() -> Tensor:
@@ -176,7 +178,7 @@ class FSDP(Strategy):
         return loss, found.pop()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _agree(self, place: str, *_: Any) -> None:
+    def _require_same_path(self, place: str, *_: Any) -> None:
         places = self.processes.all_gather(place)
         if other := next((rank for rank, at in enumerate(places) if at != places[0]), None):
             raise ConfigError(
@@ -186,50 +188,55 @@ class FSDP(Strategy):
             )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _watch(self, numbers: list[int], block: nn.Module, _: Any) -> None:
+    def _before_block(self, numbers: list[int], block: nn.Module, _: Any) -> None:
         for number, whole in _gathered(numbers, block):
             if whole.requires_grad and whole not in self._versions:
-                whole.register_hook(partial(self._reached, number))
+                whole.register_hook(partial(self._on_gradient, number))
                 keep_dense(whole)
             self._versions[whole] = whole._version
 
     @torch.no_grad()
-    def _differs(self, number: int, whole: Tensor) -> Any:
-        """From when it was gathered. A write through `.data` shows only in its values."""
+    def _was_modified(self, number: int, whole: Tensor) -> Any:
+        """Whether a weight has changed since it was gathered, also through `.data`."""
         own = self._parameters[number].to_local()  # type: ignore[attr-defined]
         rows = whole[self.processes.rank * math.ceil(len(whole) / self.processes.size) :][
             : len(own)
         ]
         return ((rows != own) & ~own.isnan()).any() | (whole._version != self._versions[whole])
 
-    def _reached(self, number: int, gradient: Tensor | None) -> Tensor | None:
-        if gradient is not None and self._counts:
+    def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:
+        if gradient is not None and self._batch_counts:
             self._used.add(number)
         # Not times 0: a mean over no items is NaN, and so may its gradient be.
-        return gradient if gradient is None or self._counts else torch.zeros_like(gradient)
+        return gradient if gradient is None or self._batch_counts else torch.zeros_like(gradient)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _left(self, name: str, numbers: list[int], block: nn.Module, _: Any, output: Any) -> Any:
-        self._agree(f"leaves {name}")
+    def _after_block(
+        self, name: str, numbers: list[int], block: nn.Module, _: Any, output: Any
+    ) -> Any:
+        self._require_same_path(f"leaves {name}")
         for number, whole in _gathered(numbers, block):
-            self._written = self._differs(number, whole) | self._written
+            self._written = self._was_modified(number, whole) | self._written
         if any(isinstance(leaf, Tensor) and leaf._is_view() for leaf in tree_leaves(output)):
             # If a later layer changed a view in place, torch would lose its hook on it.
             output = tree_map_only(Tensor, torch.clone, output)
         tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-        going_back = partial(self._agree, f"goes back through {name}")
+        going_back = partial(self._require_same_path, f"goes back through {name}")
         register_multi_grad_hook([t for t in tensors if t.requires_grad], going_back, mode="any")
         return output
 
 
 def _gathered(numbers: list[int], block: nn.Module) -> Iterator[tuple[int, Tensor]]:
-    """Its parameters that are whole just now, each after its number."""
+    """The block's parameters that are gathered at the moment, each with its number."""
     pairs = zip(numbers, block.parameters(), strict=True)
     return ((number, weight) for number, weight in pairs if not isinstance(weight, DTensor))
 
 
 def _blocks(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """The members of its outermost lists of layers, but for those that share a weight."""
+    """The modules to shard one by one: members of the outermost `Sequential`s and `ModuleList`s.
+
+    A member that shares a weight with another module is left to the root.
+    """
 
     def uses(module: nn.Module) -> Counter[int]:
         # By id, so that this keeps no whole weight alive.

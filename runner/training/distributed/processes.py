@@ -1,4 +1,4 @@
-"""What the eager engine and the loop need from the processes that share a run."""
+"""Communication among the processes of one run. This is the case of a single process."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Processes:
-    """One process on its own. Every process must make the same calls in the same order."""
+    """torchrun.py overrides this. Every process must make the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -26,11 +26,11 @@ class Processes:
         return self.all_gather(result)[0]  # type: ignore[no-any-return]
 
     def load_on_rank_zero(self, work: Callable[[], T]) -> T:
-        """As `on_rank_zero`, for a value with large tensors: each process holds them once."""
+        """Like `on_rank_zero`, but tensors are broadcast, not pickled, which saves memory."""
         return work()
 
     def total(self, totals: Totals) -> Totals:
-        """The sum of every process's, which are plain numbers."""
+        """Sum the totals of all processes. They must be plain numbers."""
         whole = Totals()
         for each in self.all_gather(totals):
             whole.add(each)

@@ -1,4 +1,7 @@
-"""How a model is spread over processes. Here it is not: replicated.py and sharded.py do that."""
+"""How an update is divided among processes. This base class is for a single process.
+
+ddp.py and fsdp.py override it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -16,19 +19,19 @@ from runner.training.distributed.processes import Processes
 T = TypeVar("T")
 
 Scored = tuple[BatchResult, Totals]
-# Calls the task on a batch, which comes after its index.
+# Takes a batch's index and the batch, and calls the task.
 Score = Callable[[int, Any], Scored]
 
 
 class Pass(NamedTuple):
-    """A batch that has gone forward, and is to go backward before the next is asked for."""
+    """A batch after its forward pass. Run its backward pass before asking for the next."""
 
     # None if there is nothing to go back through.
     loss_sum: Tensor | None
     # What the summed loss of all batches so far is divided by: their count or, where torch
     # averages each batch's gradients over the processes, the mean of their counts.
     divisor: Any
-    # So far. The last pass has those of every process.
+    # The totals so far. In the last pass they cover every process.
     totals: Totals
 
 
@@ -37,22 +40,22 @@ class Strategy:
         self.processes = processes
 
     def passes(self, batches: Sequence[Any], score: Score) -> Iterator[Pass]:
-        """Those of one update."""
+        """Run the forward pass of each batch of one update."""
         totals = Totals()
         for index, batch in enumerate(batches):
             result, scores = score(index, batch)
             totals.add(scores)
-            yield Pass(result.loss_sum if counts(scores) else None, totals.count, totals)
+            yield Pass(result.loss_sum if has_items(scores) else None, totals.count, totals)
 
     def evaluations(self, batches: Iterable[Any], score: Score) -> Iterator[Scored]:
         return (score(index, batch) for index, batch in enumerate(batches))
 
     def call(self, work: Callable[[], T]) -> T:
-        """Work that calls the model, and that every process does."""
+        """Run `work`, which calls the model. Every process must do so."""
         return work()
 
     def gradients(self, parameters: Sequence[nn.Parameter]) -> list[Tensor]:
-        """As much of them as this process holds."""
+        """The gradients, or this process's shards of them."""
         return [p.grad for p in parameters if p.grad is not None]
 
     def norm(self, gradients: list[Tensor]) -> Tensor:
@@ -66,8 +69,8 @@ class Strategy:
         counts = torch.stack([_values(gradient).count_nonzero() for gradient in gradients])
         return counts.sum().double() / max(1, sum(map(torch.numel, gradients)))
 
-    def plain(self, weights: dict[str, Any]) -> dict[str, Any]:
-        """For model.pt: whole, and on rank 0's CPU."""
+    def full_state_dict(self, weights: dict[str, Any]) -> dict[str, Any]:
+        """The weights for model.pt: unsharded, and on rank 0's CPU."""
         whole = self.processes.rank == 0
         return map_tensors(lambda tensor: tensor.to("cpu"), weights) if whole else {}
 
@@ -75,12 +78,15 @@ class Strategy:
         files.save(folder, state)
 
     def read(self, path: Path) -> dict[str, Any]:
-        """From rank 0, since other machines need not see its disk."""
-        return self.processes.load_on_rank_zero(lambda: files.read_whole(path))
+        """Read a checkpoint on rank 0 and send it, since other nodes may not see its disk."""
+        return self.processes.load_on_rank_zero(lambda: files.read_with_shards(path))
 
 
 class CallWrapper(nn.Module):
-    """What torch's wrappers wrap, so that a task gets the model itself, and may call any part."""
+    """The module that DDP and FSDP wrap. Its forward runs the task on the unwrapped model.
+
+    So a task may call any of the model's methods or submodules.
+    """
 
     def __init__(self, held: nn.Module) -> None:
         super().__init__()
@@ -94,7 +100,7 @@ def _values(gradient: Tensor) -> Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def counts(scores: Totals) -> bool:
+def has_items(scores: Totals) -> bool:
     """Whether a batch has a counted item, as far as is known without waiting for the device."""
     return isinstance(scores.count, Tensor) or bool(scores.count)
 

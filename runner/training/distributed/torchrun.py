@@ -1,4 +1,4 @@
-"""How torchrun's processes keep in step, and end together.
+"""Communication among torchrun's processes, so that an error in one ends them all.
 
 They exchange small messages over gloo before they move tensors. A process that has failed or left
 says so in place of its message, so the others do not wait for it. Tensors go over a separate
@@ -24,7 +24,7 @@ from runner.training.devices import map_tensors, tensors_in
 from runner.training.distributed.processes import Processes
 
 T = TypeVar("T")
-# Its kind, and its content.
+# A kind (value, failed, fatal or left) and its content.
 Message = tuple[str, Any]
 
 _SECONDS_FOR_THE_OTHERS = 20
@@ -45,35 +45,35 @@ class TorchrunProcesses(Processes):
         dist.init_process_group("gloo")
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Whether the others may be inside one of torch's collectives, where no message reaches.
-        self.entangled = False
+        self.in_collective = False
         self._groups: dict[str, Any] = {}
         self._broken = False
         # The last error that every process knows of.
-        self._shared: BaseException | None = None
+        self._known_error: BaseException | None = None
 
     def all_gather(self, value: T) -> list[T]:
-        return self.post(value)()
+        return self.start_all_gather(value)()
 
-    def post(self, value: T) -> Callable[[], list[T]]:
-        """Begin an exchange. Call what this returns before the next."""
+    def start_all_gather(self, value: T) -> Callable[[], list[T]]:
+        """Returns a function that waits for the values. Call it before the next exchange."""
         receive = self._send("value", value)
         return lambda: self._values(receive())
 
     def _values(self, messages: list[Message]) -> list[Any]:
         for rank, (kind, content) in enumerate(messages):
             if kind == "left":
-                self._shared = PeerLost(f"Rank {rank} has left.")
+                self._known_error = PeerLost(f"Rank {rank} has left.")
             elif kind != "value":
                 error = PeerLost if kind == "fatal" else PeerFailed
-                self._shared = error(f"Rank {rank} failed: {content}")
+                self._known_error = error(f"Rank {rank} failed: {content}")
             else:
                 continue
-            raise self._shared
+            raise self._known_error
         return [content for _, content in messages]
 
     def load_on_rank_zero(self, work: Callable[[], T]) -> T:
         value: Any = work() if self.rank == 0 else None
-        outline, dense = self.on_rank_zero(lambda: _outline(value))
+        outline, dense = self.on_rank_zero(lambda: _without_tensors(value))
         if self.rank:
             flags = iter(dense)
             value = map_tensors(
@@ -88,16 +88,16 @@ class TorchrunProcesses(Processes):
             # Through .data, so that a frozen weight still counts as never written to.
             whole = tensor.data.contiguous()
             group = self.group(whole.device)
-            with self._watching():
+            with self._detecting_lost_peer():
                 # As bytes, since neither backend knows every type.
                 dist.broadcast(whole.view(whole.numel()).view(torch.uint8), 0, group)
             tensor.data.copy_(whole)
 
     def group(self, device: torch.device) -> Any:
-        """For the tensors on this device."""
+        """The process group for tensors on this device."""
         if device.type not in self._groups:
             self.all_gather(None)
-            with self._watching():
+            with self._detecting_lost_peer():
                 backend = "nccl" if device.type == "cuda" else "gloo"
                 self._groups[device.type] = dist.new_group(backend=backend)
         return self._groups[device.type]
@@ -108,13 +108,13 @@ class TorchrunProcesses(Processes):
             yield
             self.all_gather(None)
         except Exception as error:
-            # They may hold half of a collective, which the next run must not meet.
+            # The groups may hold half of a collective, so the next run gets new ones.
             self._groups = {}
-            if error is not self._shared:
-                self._tell(error)
+            if error is not self._known_error:
+                self._send_error(error)
             raise
         finally:
-            self.entangled = False
+            self.in_collective = False
 
     def leave(self, status: int) -> int:
         with suppress(PeerLost):
@@ -122,26 +122,26 @@ class TorchrunProcesses(Processes):
             while any(kind != "left" for kind, _ in messages):
                 messages = self._gather("left", status)
             # Whatever still holds a group would keep its threads alive until Python exits.
-            self._groups, self._shared = {}, None
+            self._groups, self._known_error = {}, None
             gc.collect()
             dist.destroy_process_group()
             return int(messages[0][1])
         return status or 1
 
-    def _tell(self, error: Exception) -> None:
-        """Pass an error on. If the others cannot hear it, ending this process frees them."""
-        self._shared = error
+    def _send_error(self, error: Exception) -> None:
+        """Tell the others of an error. If they are stuck in a collective, exit to free them."""
+        self._known_error = error
         text = traceback.format_exception_only(error)[0].strip().rpartition("errors.")[2]
-        patience = threading.Timer(_SECONDS_FOR_THE_OTHERS, self._quit, [error])
-        if self.entangled:
-            patience.start()
+        timeout = threading.Timer(_SECONDS_FOR_THE_OTHERS, self._quit, [error])
+        if self.in_collective:
+            timeout.start()
         try:
             self._gather("fatal" if isinstance(error, Fatal) else "failed", text)
         except PeerLost:
-            if self.entangled:
+            if self.in_collective:
                 raise self._lost(error) from None
         finally:
-            patience.cancel()
+            timeout.cancel()
 
     def _quit(self, error: Exception) -> None:
         console.muted = False
@@ -150,15 +150,18 @@ class TorchrunProcesses(Processes):
         os._exit(1)
 
     def _send(self, kind: str, content: Any) -> Callable[[], list[Message]]:
-        """Returns what waits for everyone's. Most fit one round trip, of a fixed size."""
+        """Start sending a message to all, and return a function that waits for everyone's.
+
+        Short messages take one round trip of a fixed size. A longer one takes a second.
+        """
         packed = pickle.dumps((kind, content))
         short = bytearray(packed if len(packed) <= _SHORT else b"").ljust(_SHORT, b"\0")
         sent = torch.frombuffer(short * self.size, dtype=torch.uint8)
-        with self._watching():
+        with self._detecting_lost_peer():
             arrival: Any = dist.all_to_all_single(rows := sent.clone(), sent, async_op=True)
 
         def receive() -> list[Message]:
-            with self._watching():
+            with self._detecting_lost_peer():
                 arrival.wait()
                 if rows[::_SHORT].all():
                     return [pickle.loads(row.numpy().tobytes()) for row in rows.split(_SHORT)]
@@ -172,7 +175,7 @@ class TorchrunProcesses(Processes):
         return self._send(kind, content)()
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _detecting_lost_peer(self) -> Iterator[None]:
         if self._broken:
             raise PeerLost("The connection to the other processes is lost.")
         try:
@@ -182,9 +185,11 @@ class TorchrunProcesses(Processes):
 
     def _lost(self, error: Exception) -> PeerLost:
         self._broken, console.muted = True, False
-        # All of it: NCCL gives its cause last.
-        self._shared = PeerLost(f"Rank {self.rank} lost another process: {error}".strip(), _GOES_ON)
-        return self._shared
+        # The whole message, since NCCL gives the cause last.
+        self._known_error = PeerLost(
+            f"Rank {self.rank} lost another process: {error}".strip(), _GOES_ON
+        )
+        return self._known_error
 
 
 @cache
@@ -199,7 +204,7 @@ def leave(status: int) -> int:
     return connect().leave(status) if dist.is_initialized() else status
 
 
-def _outline(value: Any) -> tuple[Any, list[bool]]:
+def _without_tensors(value: Any) -> tuple[Any, list[bool]]:
     """`value` without the contents of its dense tensors, and which those are."""
 
     def dense(tensor: Any) -> bool:
