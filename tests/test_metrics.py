@@ -10,7 +10,7 @@ from scipy import special, stats
 from sklearn import metrics as sk
 
 from runner.base.metrics import direction
-from runner.config.metrics import read_measures
+from runner.config.metrics import read_metrics
 
 from cooking import sample
 from support import at, torchrun, toy
@@ -134,7 +134,7 @@ def test_a_name_never_points_another_way_than_torchmetrics_does():
     ours = {}
     for module in (classification, regression):
         for name, kind in inspect.getmembers(module, inspect.isclass):
-            (spelt,) = read_measures([f"{module.__name__}.{name}"])
+            (spelt,) = read_metrics([f"{module.__name__}.{name}"])
             if kind.higher_is_better is not None and direction(spelt):
                 ours[name] = (direction(spelt) == "max") == kind.higher_is_better
     assert len(ours) > 50
