@@ -1,6 +1,7 @@
 """Folders that a released version wrote keep opening. Never regenerate those in stored/."""
 
 import json
+import re
 import shutil
 from importlib import import_module
 from pathlib import Path
@@ -131,6 +132,17 @@ def test_an_old_sweep_grows_with_its_old_defaults(cli, changed_default):
     assert cli(*words, "hydra.sweep.dir=finished_sweep").status == 0
     added = at("finished_sweep").runs[before:]
     assert {changed_default(run.folder) for run in added} == {0.25}
+
+
+def test_an_old_study_goes_on_with_its_old_defaults(cli, changed_default):
+    shutil.copytree(TESTS / "stored/72a2167/stopped_study", "study")
+    shutil.copy(TESTS / "stored/72a2167/data.npz", ".")
+    for path in [Path("study/sweep.json"), *Path("study").glob("*/config.yaml")]:
+        path.write_text(re.sub(r"  label_smoothing: [\d.]+(\\n|\n)", "", path.read_text()))
+    before = len(at("study").runs)
+    result = cli("resume", "study")
+    assert result.status == 0, result.err
+    assert {changed_default(run.folder) for run in at("study").runs[before:]} == {0.25}
 
 
 def test_renamed_fields_of_an_old_sweep_keep_their_values(first_release):

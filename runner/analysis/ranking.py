@@ -13,7 +13,9 @@ from runner.base.metrics import direction
 from runner.config.compare_checks import require_known_keys, require_metric_among, sign_of
 from runner.config.experiment import flatten, within
 from runner.config.sections import CompareKeys
+from runner.store.code_changes import mixed_code_warning
 from runner.store.results import Excluded, FinishedRun, Found, Result, ours
+from runner.store.summary import Summary
 
 OTHER_METRIC = {"loss": "acc", "acc": "loss"}
 
@@ -69,7 +71,7 @@ def compare(found: Found, keys: CompareKeys) -> Verdict:
             built_in=bool(ours(every)),
             problem=grouping.problem(every[0], keys),
             rival=_rival(grids, entries[0], tuned_on, metric),
-            warnings=list(dict.fromkeys(w for run in ours(every) for w in run.summary.warnings)),
+            warnings=_warnings([run.summary for run in ours(every)]),
             scored_at=min((run.scored_at for run in every if run.scored_at), default=None),
             follow_up=None if rankings else study_command(_examples(entries, every), found, keys),
         )
@@ -174,6 +176,11 @@ def _examples(entries: Sequence[Entry], runs: Sequence[FinishedRun]) -> list[Fin
     by_folder = {str(run.folder): run for run in runs}
     chosen = [e.chosen or e.candidates[0] for e in sorted(entries, key=lambda e: e.label)]
     return [by_folder[str(candidate.runs[0].folder)] for candidate in chosen]
+
+
+def _warnings(runs: Sequence[Summary]) -> list[str]:
+    found = [*(warning for run in runs for warning in run.warnings), mixed_code_warning(runs)]
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def _rival(grids: Grids, best: Entry, tuned_on: str, metric: str) -> str | None:

@@ -18,6 +18,7 @@ from runner.importers.external_runs import add_external_runs
 from runner.importers.guess_columns import ImportOptions
 from runner.report.publish import publish
 from runner.schema.keys import read_value
+from runner.store.overwriting import require_safe_to_write
 from runner.store.results import Found, collect, ours
 
 
@@ -33,8 +34,7 @@ def compare_folders(
     metric = given.pop("metric", hints.metric)
     sources = list(dict.fromkeys(map(absolute, names)))
     folder = absolute(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_comparison")
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"--out {out} is a file.", "Name a folder.")
+    require_safe_to_write(folder, "compare")
     found = collect(sources)
     wanted = given | {"metric": metric} if metric else given
     studies = [_study_verdict(study, wanted) for study in dict.fromkeys(found.studies)]

@@ -47,7 +47,11 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(json_safe(value), indent=2) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(json_safe(value), indent=2) + "\n"
 
 
 def json_safe(value: Any) -> Any:

@@ -9,12 +9,13 @@ from tabulate import tabulate
 
 from runner.analysis.verdict import Verdict
 from runner.base import console
-from runner.base.files import display_path, write_bytes, write_json, write_text
+from runner.base.files import display_path, json_text
 from runner.config.sections import LoggerKeys
 from runner.report import comparison_files, sentences
 from runner.report.formatting import code, title
 from runner.report.latex import latex
 from runner.report.table import table
+from runner.store.overwriting import write_report_files
 from runner.tracking.wandb_logger import connection
 
 _EXCLUDED_SHOWN = 12
@@ -24,10 +25,13 @@ def publish(verdict: Verdict, out: Path, with_page: bool = True) -> dict[str, by
     """Print it, and write its files. Returns the figures as PNGs, by name."""
     print_verdict(verdict)
     paragraphs = [sentences.methods(ranking, code) + "\n" for ranking in verdict.rankings]
-    write_json(out / "comparison.json", comparison_files.as_json(verdict))
-    write_text(out / "comparison.csv", comparison_files.as_csv(verdict))
-    write_text(out / "comparison.tex", latex(verdict))
-    write_text(out / "methods.md", "\n".join(paragraphs))
+    files = {
+        "comparison.json": json_text(comparison_files.as_json(verdict)),
+        "comparison.csv": comparison_files.as_csv(verdict),
+        "comparison.tex": latex(verdict),
+        "methods.md": "\n".join(paragraphs),
+    }
+    write_report_files(out, files)
     if not with_page:
         return {}
 
@@ -35,9 +39,8 @@ def publish(verdict: Verdict, out: Path, with_page: bool = True) -> dict[str, by
     from runner.report import page
 
     images, for_a_paper, html = page.render(verdict)
-    write_text(out / "report.html", html)
-    for suffix, content in for_a_paper.items():
-        write_bytes(out / f"comparison.{suffix}", content)
+    figure = {f"comparison.{suffix}": content for suffix, content in for_a_paper.items()}
+    write_report_files(out, {"report.html": html, **figure})
     console.say(f"\nReport: {display_path(out / 'report.html')}")
     return {"comparison": for_a_paper["png"], **images}
 

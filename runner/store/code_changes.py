@@ -9,7 +9,7 @@ from runner.base.code_fingerprint import Fingerprint, fingerprint_modules
 from runner.base.errors import ConfigError
 from runner.base.files import display_path
 from runner.config.job import Job
-from runner.store.summary import Summary
+from runner.store.summary import NAME, Summary, read_summary
 
 
 class UserCode:
@@ -37,8 +37,7 @@ class UserCode:
             return
         job, names = changed[0][0], ", ".join(sorted({name for _, name in changed}))
         problem = f"Your code has changed since {display_path(job.folder)} was trained: {names}."
-        repairs = any(earlier and earlier.status == "failed" for _, earlier in runs)
-        if not (repairs or job.trainer.allow_code_change):
+        if not (job.trainer.allow_code_change or any(_has_failed(each) for each, _ in runs)):
             raise ConfigError(
                 problem,
                 "Put the old code back, or start again in another folder. If the change does not "
@@ -67,6 +66,11 @@ def mixed_code_warning(runs: Iterable[Summary]) -> str | None:
         f"These runs were trained with different versions of {', '.join(names)}, "
         "which may explain a difference between them."
     )
+
+
+def _has_failed(job: Job) -> bool:
+    # From the folder, since a run that failed before its first update counts as no earlier run.
+    return (job.folder / NAME).is_file() and read_summary(job.folder).status == "failed"
 
 
 def _user_targets(value: Any) -> Iterator[str]:

@@ -12,7 +12,7 @@ from typing import Literal
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.files import display_path, write_bytes, writing_to
+from runner.base.files import display_path, write_bytes, write_text, writing_to
 from runner.store.records import read_record, write_record
 
 Command = Literal["run", "sweep", "study", "compare", "preview", "find-lr"]
@@ -93,7 +93,7 @@ class _Digests:
     files: dict[str, str | None]
 
 
-def write_report_files(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_report_files(folder: Path, files: Mapping[str, str | bytes]) -> None:
     """A file that the user has edited since we wrote it is first renamed, as methods.edited.md."""
     try:
         digests = read_record(folder / _DIGESTS, _Digests).files
@@ -101,13 +101,16 @@ def write_report_files(folder: Path, files: Mapping[str, bytes]) -> None:
         digests = {name: _digest(folder / name) for name in _REPORT}
     for name, content in files.items():
         path = folder / name
-        if _digest(path) not in (None, digests.get(name), hashlib.sha256(content).hexdigest()):
+        if _digest(path) not in (None, digests.get(name)):
             names = (f"{path.stem}.edited{f'-{n}' if n > 1 else ''}{path.suffix}" for n in count(1))
             kept = next(folder / each for each in names if not os.path.lexists(folder / each))
             with writing_to(folder):
                 path.rename(kept)
             console.say(f"{name} had been edited, and is kept as {display_path(kept)}.")
-        write_bytes(path, content)
+        if isinstance(content, str):
+            write_text(path, content)
+        else:
+            write_bytes(path, content)
         digests[name] = _digest(path)
     write_record(folder / _DIGESTS, _Digests(digests))
 

@@ -19,7 +19,7 @@ from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
 from runner.study import planner
 from runner.study.backends.base import Backend
 from runner.study.result import study_result
-from runner.study.store import LoggedRun, Plan, TrialLog, earlier_plan, read_log
+from runner.study.store import LoggedRun, Plan, TrialLog, earlier_plan, read_log, require_room
 from runner.study.types import Question
 from runner.tracking.progress import StudyProgress
 
@@ -35,8 +35,9 @@ def run_study(backend: Backend) -> StudyResult:
         backend.open()
         # Again, now that no other process can add to it.
         logged = logged and backend.on_rank_zero(partial(read_log, folder))
-        study = _Study(backend, plan, TrialLog(folder, logged))
+        # First, since the plan is what marks the folder's other files as ours.
         backend.on_rank_zero(partial(write_record, folder / STUDY_PLAN, plan))
+        study = _Study(backend, plan, TrialLog(folder, logged))
         try:
             study.run()
         except BaseException as error:
@@ -126,7 +127,9 @@ def _require_one_to_work(first: Sequence[Observation]) -> None:
 
 def _plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
     """What is asked now, joined with what the folder holds."""
-    plan, logged = _new_plan(backend), read_log(backend.space.folder)
+    plan = _new_plan(backend)
+    require_room(backend.space.folder, plan)
+    logged = read_log(backend.space.folder)
     # Mending a script may well change its command, and a study with no score has nothing to lose.
     if logged and not (backend.built_in or any(run.finished for run in logged)):
         logged = []

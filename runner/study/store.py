@@ -12,6 +12,7 @@ from runner.base import ranks
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path, json_safe, write_text, writing_to
 from runner.store.migrate.studies import upgrade_log
+from runner.store.overwriting import require_safe_to_write
 from runner.store.records import parse_record, read_record
 from runner.store.run_folder import MANIFEST, STUDY_LOG, STUDY_PLAN, is_run
 
@@ -83,8 +84,6 @@ def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
     """That of the study which the folder holds already. Refuses any other study, run or sweep."""
     name = display_path(folder)
     fix = f'{_ELSEWHERE} To learn from its runs, add "study.reuse=[{name}]".'
-    if folder.exists() and not folder.is_dir():
-        raise ConfigError(f"{name} is a file, not a folder.", _ELSEWHERE)
     if not (folder / STUDY_PLAN).exists():
         if is_run(folder) or (folder / MANIFEST).exists():
             raise ConfigError(f"{name} holds a run or a sweep.", fix)
@@ -100,6 +99,14 @@ def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
     if changes:
         raise ConfigError("\n".join([f"{name} holds another study. These differ:", *changes]), fix)
     return earlier
+
+
+def require_room(folder: Path, asked: Plan) -> None:
+    """Refuse a folder where the study's files, or its new runs, would replace the user's."""
+    taken = read_plan(folder).budgets[-1] if (folder / STUDY_PLAN).exists() else 0
+    # Each run of our own trainer checks its subfolder by itself.
+    new_runs = () if (folder / MANIFEST).exists() else range(taken, asked.budgets[-1])
+    require_safe_to_write(folder, "study", new_runs=new_runs)
 
 
 def read_log(folder: Path) -> list[LoggedRun]:

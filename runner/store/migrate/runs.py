@@ -9,8 +9,8 @@ def summary_1_to_2(summary: dict[str, Any], folder: Path) -> None:
 
 
 def manifest_1_to_2(manifest: dict[str, Any], folder: Path) -> None:
-    manifest["in_process"] = manifest.pop("in_process", False)
+    manifest["in_process"] = manifest.pop("solitary", False)
     for unit in manifest["units"]:
-        unit["fast_layers"] = unit.pop("fast_layers", False)
+        unit["fast_layers"] = unit.pop("relaid", False)
     for run in manifest["runs"]:
         run["origin"]["config_format"] = 1
