@@ -12,6 +12,7 @@ from itertools import count
 import pytest
 from hypothesis import settings
 
+from runner.base import secrets
 from runner.cli import main
 from runner.store.history import History
 from runner.tracking.wandb_logger import connection
@@ -46,6 +47,7 @@ def no_waiting_for_the_disk(monkeypatch):
 def empty_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     connection.cache_clear()
+    secrets.known.clear()
 
 
 @pytest.fixture

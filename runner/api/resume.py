@@ -17,10 +17,13 @@ from runner.base.ranks import world_size
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Origin, read_job
 from runner.config.overrides import key_of, literal, without
+from runner.config.secrets import require_unchanged
 from runner.hydra_app.config_to_job import overridden
 from runner.hydra_app.parse_overrides import normalize_override, single_value
+from runner.hydra_app.secrets import hide_words
 from runner.store import summary
 from runner.store.run_folder import MANIFEST, STUDY_PLAN, is_run, read_config
+from runner.store.secrets_file import load_secrets
 from runner.store.sweep_manifest import Manifest, read_manifest
 from runner.study.store import read_plan
 from runner.sweep.launch_context import LaunchContext
@@ -29,7 +32,8 @@ _HERE = "hydra/launcher=runner"
 
 
 def resume(name: str, words: list[str]) -> int:
-    folder, overrides = absolute(name), list(map(normalize_override, words))
+    folder, overrides = absolute(name), list(map(normalize_override, hide_words(words)))
+    load_secrets(folder)
     if (folder / STUDY_PLAN).is_file():
         return _study(folder, overrides)
     if (folder / MANIFEST).is_file():
@@ -114,6 +118,7 @@ def _launcher(
 @contextmanager
 def _in_project(origin: Origin, folder: Path) -> Iterator[None]:
     """Work where the run was started, so that its own modules and relative paths are found."""
+    require_unchanged(origin.environment)
     project = Path(origin.working_folder or Path.cwd())
     if not project.is_dir():
         # The project may have been moved with its outputs inside it.

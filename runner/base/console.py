@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from tqdm import tqdm
 
 from runner.base.errors import RunnerError
+from runner.base.secrets import redact
 
 # Names come from users' configs and folders, and must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -23,12 +24,12 @@ muted = False
 
 def say(text: str) -> None:
     if not muted:
-        _write(text, sys.stdout)
+        _write(redact(text, words=False), sys.stdout)
 
 
 def warn(text: str) -> None:
     if not muted:
-        _write(_labelled("warning", text), sys.stderr)
+        _write(_labelled("warning", redact(text)), sys.stderr)
 
 
 @contextmanager
@@ -45,9 +46,9 @@ def silenced() -> Iterator[None]:
 def report(error: BaseException) -> None:
     """Show one of our errors as its few lines, and anything else with its traceback."""
     if not isinstance(error, RunnerError):
-        _write("".join(traceback.format_exception(error)).rstrip(), sys.stderr)
+        _write(redact("".join(traceback.format_exception(error)).rstrip()), sys.stderr)
     elif not muted:
-        _write(_labelled("error", str(error)), sys.stderr)
+        _write(_labelled("error", redact(str(error))), sys.stderr)
 
 
 def ignore_closed_pipes() -> None:

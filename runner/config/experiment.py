@@ -10,6 +10,7 @@ from runner.base.errors import show
 from runner.config.job import Job
 from runner.config.param_groups import LAYER_DECAY
 from runner.config.roles import EXAMPLES, Role, keys_with
+from runner.config.secrets import identify
 from runner.config.sections import TrainerKeys
 from runner.schedules.piecewise_constant import Piece
 from runner.schedules.sequential import Phase
@@ -74,6 +75,9 @@ def experiment_of(job: Job) -> Experiment:
             values[key] = _without_folder(values[key], job.origin.folder)
 
     spelled = {key: _spell(value) for key, value in values.items()}
+    if variables := job.origin.environment:
+        spelled = identify(spelled, variables, by_value=False)
+        values = identify(values, variables, by_value=True)
     # A share is of the length of the schedule that it stands in.
     lengths = {
         f"{each.part.path}.": each.shared.length.steps(timeline.total_steps, per_epoch)

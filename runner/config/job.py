@@ -56,6 +56,8 @@ class Origin:
     choices: dict[str, str] = field(default_factory=dict)
     # The keys that were given as ${...}, with that text.
     formulas: dict[str, str] = field(default_factory=dict)
+    # A digest of each environment variable that the config refers to, credentials aside.
+    environment: dict[str, str] = field(default_factory=dict)
     working_folder: str = ""
     # Where the run was first written.
     folder: str = ""

@@ -1,7 +1,8 @@
 """A parsed command line, which composes its config and starts a run or a sweep."""
 
+import io
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,16 +27,18 @@ from runner.hydra_app.parse_overrides import (
     single_value,
 )
 from runner.hydra_app.run_job import as_hydra_job, result_of
+from runner.hydra_app.secrets import hide_words, reveal_override
 from runner.hydra_app.yaml_source import ConfigFolder
 from runner.schema.keys import Count, read_value
 from runner.store.old_defaults import keep_old_defaults, old_job_in
+from runner.store.secrets_file import save_secrets
 
 T = TypeVar("T")
 
 
 class CommandLine:
     def __init__(self, words: list[str]) -> None:
-        self.words = list(words)
+        self.words = words = hide_words(words)
         self.flags = flags = config_loader.argument_parser().parse_intermixed_args(words)
         if flags.config_path:
             raise ConfigError("--config-path would replace our configs.", "Add yours with -cd DIR.")
@@ -43,13 +46,19 @@ class CommandLine:
             raise ConfigError("--experimental-rerun is not offered.", "Use `resume DIR`.")
         self.loader = config_loader.start_loader(flags.config_dir, flags.config_name)
         if not flags.shell_completion:
-            flags.overrides = list(map(normalize_override, flags.overrides))
+            flags.overrides = list(map(self._for_hydra, flags.overrides))
         # The limit on a config file's size must be known before the file is read.
         ConfigFolder.max_values = LimitKeys.config_values
         for word in flags.overrides:
             if key_of(word) == "limits.config_values" and (pair := single_value(word)):
                 ConfigFolder.max_values = read_value(Count, pair[1], pair[0])
         self._name, self.keys = flags.config_name or "config", set(map(key_of, flags.overrides))
+
+    def _for_hydra(self, word: str) -> str:
+        """Hydra itself reads its own keys and the names of options, so they are not hidden."""
+        key = key_of(word := normalize_override(word))
+        is_group = "." not in key and self.loader.repository.group_exists(key)
+        return reveal_override(word) if is_group or key.startswith("hydra") else word
 
     @cached_property
     def config(self) -> DictConfig:
@@ -86,7 +95,11 @@ class CommandLine:
                 raise
             except ConfigError:
                 pass  # An unfinished config may be shown; a misspelt key would look accepted.
-        return config_loader.show(self.loader, self._name, self.flags)
+        with redirect_stdout(io.StringIO()) as printed:
+            shown = config_loader.show(self.loader, self._name, self.flags)
+        if shown:
+            console.say(printed.getvalue().removesuffix("\n"))
+        return shown
 
     def job(self, suffix: str = "") -> Job:
         """The job of a single run. `suffix` is added to its folder's name."""
@@ -124,6 +137,9 @@ class CommandLine:
         self.context.callbacks.on_multirun_end(config=self.config, config_name=self._name)
 
     def sweep(self) -> None:
+        if not self.config.hydra.sweeper._target_.endswith(".RunnerSweeper"):
+            # No sweep.json may be written before the jobs start, perhaps in other processes.
+            save_secrets(self.folder("hydra.sweep.dir"), self.config)
         with self.multirun():
             Plugins.instance().instantiate_sweeper(
                 hydra_context=self.context, task_function=self.task, config=self.config

@@ -16,10 +16,12 @@ from runner.base.ranks import world_size
 from runner.config.experiment import flatten
 from runner.config.job import PARTS, Job, Origin, read_job
 from runner.config.overrides import key_of
+from runner.config.secrets import digests, hide_config
 from runner.hydra_app.config_loader import ConfigLoader
 from runner.hydra_app.interpolations import require_bounded, user_variables
 from runner.hydra_app.parse_overrides import single_value
 from runner.hydra_app.run_job import as_hydra_config
+from runner.hydra_app.secrets import with_references
 
 
 @contextmanager
@@ -49,13 +51,16 @@ def job_overrides(config: DictConfig) -> list[str]:
 
 
 def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any]:
-    """The job's part of a config, or some sections of it, as plain values."""
+    """The job's part of a config, or some sections of it, as plain values without secrets."""
     raw = _unresolved(config)
     require_bounded(raw)
     left_out = {"hydra", *user_variables(raw, map(key_of, job_overrides(config)))}
     keys = [key for key in config if key not in left_out and (not sections or key in sections)]
     with resolving(config):
-        return {str(key): _plain(config[key]) for key in keys}
+        resolved = {str(key): _plain(config[key]) for key in keys}
+        if "oc.env" in str(raw):
+            resolved = with_references(config, resolved)
+    return hide_config(resolved)
 
 
 def _unresolved(value: Any) -> Any:
@@ -82,16 +87,17 @@ def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
     with open_dict(config.hydra.runtime):
         config.hydra.runtime.output_dir = str(folder)
     raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
-    chosen = config.hydra.runtime.choices
+    resolved, chosen = resolve(config), config.hydra.runtime.choices
     origin = Origin(
         overrides=job_overrides(config),
         flags=flags,
         choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
         formulas={k: show(v) for k, v in flatten(raw) if "${" in show(v)},
+        environment=digests(dict(flatten(resolved))),
         working_folder=config.hydra.runtime.cwd,
         folder=str(folder),
     )
-    return read_job(resolve(config), world_size(), origin=origin, folder=folder)
+    return read_job(resolved, world_size(), origin=origin, folder=folder)
 
 
 def overridden(job: Job, overrides: list[str]) -> Job:

@@ -14,6 +14,7 @@ from runner.config.job import Job
 from runner.hydra_app.config_to_job import folder_at, make_job
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.store.run_folder import MANIFEST
+from runner.store.secrets_file import load_secrets
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import read_manifest
 from runner.sweep.progress import result_line
@@ -27,6 +28,7 @@ def launched_job(flags: list[str], config: DictConfig) -> float | None:
     from runner.training.shared_services import Services
 
     job = _job(flags, config)
+    load_secrets(job.folder)
     summary = attempt(job, Services(stop=stop))
     if summary and summary.finished and stop.signal in PREEMPTION:
         stop.signal = None

@@ -18,6 +18,7 @@ from runner.hydra_app.config_to_job import flags_of, job_overrides, resolve
 from runner.hydra_app.external_launcher import score
 from runner.hydra_app.parse_overrides import expand
 from runner.hydra_app.run_job import result_of
+from runner.hydra_app.secrets import hide_words
 from runner.hydra_app.sweep_composer import SLURM_LAUNCHER, SweepComposer
 from runner.store.results import Result
 from runner.sweep.job_checks import overview, warn_once
@@ -40,6 +41,7 @@ def sweep(
     from runner.sweep.driver import Sweep
 
     launcher = [word for word in master.hydra.overrides.hydra if names_launcher(word)]
+    launcher = hide_words(launcher)
     with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:
         with sweep.services.processes.sharing_errors():
             checked = composer.check(jobs, sweep.services, here=ours)

@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.base import console
 from runner.base.errors import ConfigError, UnknownKeyError
+from runner.base.secrets import hide
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
@@ -130,7 +131,7 @@ def _slurm_keys(master: DictConfig, folder: Path) -> dict[str, Any] | None:
     # Relative to the sweep's folder if it lies there, so that the folder can be moved.
     logs = folder_at(master, "hydra.launcher.submitit_folder")
     logs = logs.relative_to(folder) if logs.is_relative_to(folder) else logs
-    return {**keys, "submitit_folder": str(logs)}
+    return {**hide(keys), "submitit_folder": str(logs)}
 
 
 def _under_hydra(

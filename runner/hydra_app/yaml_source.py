@@ -3,6 +3,7 @@
 import io
 import re
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.object_type import ObjectType
@@ -11,7 +12,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, first_line
+from runner.base.secrets import hide
 from runner.base.text import read_text
+from runner.config.secrets import hide_config
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import require_within_limits, too_large
 
@@ -70,6 +73,9 @@ class ConfigFolder(ConfigSource):
             raise ConfigError(problem, "Correct it.") from None
         if not isinstance(config, DictConfig):
             raise ConfigError(f"{path} holds a list.", "Write lines of `key: value`.")
+        if self.provider == "user" and not config_path.startswith("hydra/"):
+            values: Any = OmegaConf.to_container(config)
+            config = OmegaConf.create(hide_config(values))
         return ConfigResult(self.provider, self.full_path(), config, header)
 
     def _file(self, config_path: str) -> Path | None:
@@ -89,5 +95,5 @@ def _yaml_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
     fix = "Use spaces, not tabs." if "\t" in line else "Check its indentation, quotes and brackets."
     return ConfigError(
         f"{path}, line {mark.line + 1}, is not valid YAML: {getattr(error, 'problem', '')}.",
-        f"{line.strip()}\n{fix}".lstrip(),
+        f"{hide(line.strip())}\n{fix}".lstrip(),
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path
+from runner.base.secrets import hide
 from runner.importers.convert_runs import RunConverter
 from runner.importers.find_logs import find_logs, is_log
 from runner.importers.guess_columns import ImportOptions, guess_columns
@@ -23,6 +24,8 @@ def add_external_runs(found: Found, options: ImportOptions) -> str | None:
     metrics, unpaired_seeds, spellings = set(), count(-1, -1), dict[str, str]()
     runs: dict[str, FinishedRun] = {}
     for table in _read_sources(found, options):
+        for log in table.runs:
+            log.config = hide(log.config)
         if options.pattern:
             add_pattern_keys(table, options.pattern)
         converter = RunConverter(table, guess_columns(table, options), spellings, unpaired_seeds)

@@ -65,7 +65,7 @@ def read_part(path: str, values: Any, shared: Iterable[str] = (), group: str = "
     given_keys = {k: v for k, v in values.items() if k != "_target_" and k not in shared}
     common = _COMMON.get(group, {})
     keys = given_keys
-    built_in = _built_in(group, target)
+    built_in = built_in_target(group, target)
     if built_in:
         owner = f"{path}={target.rpartition('.')[2]}"
         keys = read_keys(built_in, keys, f"{path}.", owner=owner, also_known={*shared, *common})
@@ -77,7 +77,7 @@ def read_part(path: str, values: Any, shared: Iterable[str] = (), group: str = "
     return Part(path, target, keys, built_in)
 
 
-def _built_in(group: str, target: str) -> Callable[..., Any] | None:
+def built_in_target(group: str, target: str) -> Callable[..., Any] | None:
     package, _, name = target.rpartition(".")
     if package != _MODULES.get(group) or not name.islower() or name == "build":
         return None

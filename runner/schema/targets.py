@@ -5,12 +5,14 @@ Not Hydra's `instantiate`, which wraps a user's exception and a misspelt key in 
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from runner.base.errors import ConfigError, UnknownKeyError, suggest
+from runner.base.secrets import reveal
 from runner.schema.parts import Part
 
 _RESERVED = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
@@ -90,7 +92,8 @@ def check(part: Part, supplied: Collection[str] = (), positional: int = 0) -> No
 
 
 def bind(part: Part, **supplied: Any) -> Callable[..., Any]:
-    """The target with its keys filled in, nested targets built."""
+    """The target with its keys filled in, secrets revealed and nested targets built."""
+    part = replace(part, keys=reveal(part.keys))
     nested = _nested if part.keys.get("_recursive_", True) else lambda path, value: value
     keys = {
         key: nested(f"{part.path}.{key}", value)

@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from runner.base.errors import ConfigError
+from runner.base.secrets import reveal
 from runner.config.job import CONFIG_FORMAT, Job, read_job
 from runner.config.overrides import key_of
+from runner.config.secrets import hide_config
 from runner.store.migrate.configs import with_old_defaults
 from runner.store.run_folder import CHECKPOINTS, MANIFEST, is_run, stored_job
 from runner.store.summary import read_summary
@@ -29,7 +31,10 @@ def old_job_in(folder: Path) -> Job | None:
 def keep_old_defaults(job: Job, old: Job | None) -> Job:
     """A new job, with the defaults of the release that began its folder (`old_job_in`), or that
     trained the run which it branches from."""
-    if not old and job.branch_from:
+    if old:
+        # That release stored the values of environment variables, not references to them.
+        job = replace(job, config=hide_config(reveal(job.config)))
+    elif job.branch_from:
         path = Path(job.branch_from).expanduser()
         old = old_job_in(path.parent.parent if path.parent.name == CHECKPOINTS else path)
     if not old:

@@ -16,12 +16,14 @@ from runner.base.text import read_text
 from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import CONFIG_FORMAT, Job, read_job
 from runner.config.roles import Role, keys_with
+from runner.config.secrets import hide_config
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import LOADER, require_within_limits
 from runner.store import summary
 from runner.store.migrate import require_known_format
 from runner.store.migrate.configs import upgrade_config
 from runner.store.overwriting import FILES, require_safe_to_write
+from runner.store.secrets_file import save_secrets
 from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
@@ -58,10 +60,12 @@ def parse_config(text: str, source: Path) -> dict[str, Any]:
     stated = re.search(r"^# format: (\d{1,9})\s*$", text, re.MULTILINE)
     format = int(stated[1]) if stated else 1
     require_known_format(source, format, CONFIG_FORMAT)
-    return upgrade_config(config, format)
+    # An earlier release stored secrets as they were.
+    return hide_config(upgrade_config(config, format))
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
+    save_secrets(folder, config)
     write_text(folder / CONFIG, _HEADER + dump_config(config))
 
 
@@ -178,7 +182,7 @@ def _remove_partial_files(folder: Path) -> None:
 
 def discard(folder: Path, with_wandb: bool) -> None:
     """Remove a run that never made an update, and so has no checkpoints."""
-    for name in (*FILES["run"], _LOCK):
+    for name in (*FILES["run"], _LOCK, SECRETS):
         if (folder / name).is_file():
             (folder / name).unlink()
     if with_wandb:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypedDict, cast
 from annotated_types import Gt
 
 from runner.base.files import json_safe
+from runner.base.secrets import redact
 from runner.config.job import Origin
 from runner.store.migrate import current_format
 from runner.store.records import read_record, write_record
@@ -62,6 +63,8 @@ class Summary:
         return self.status in ("completed", "diverged")
 
     def write(self, folder: Path) -> None:
+        # These hold what other code said.
+        self.error, self.warnings = self.error and redact(self.error), [*map(redact, self.warnings)]
         write_record(folder / NAME, self)
 
 

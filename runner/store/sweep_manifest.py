@@ -12,6 +12,7 @@ from runner.base.files import absolute
 from runner.config.job import Job, Origin, read_job
 from runner.store.records import read_record, write_record
 from runner.store.run_folder import MANIFEST, dump_config, parse_config
+from runner.store.secrets_file import save_secrets
 
 # How a stack makes an update: by calling the model, or from a recording, which may be compiled.
 Form = Literal["called", "recorded", "compiled"]
@@ -73,6 +74,7 @@ class Manifest:
         return read_job(config, processes, folder=absolute(folder / stored.folder), **known)
 
     def write(self, folder: Path) -> None:
+        save_secrets(folder, self)
         write_record(folder / MANIFEST, self)
 
 

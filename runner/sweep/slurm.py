@@ -17,6 +17,7 @@ import torch
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, Stopped
 from runner.base.files import display_path, writing_to
+from runner.base.secrets import reveal
 from runner.base.signals import Stop
 from runner.config.job import Job
 from runner.store.records import read_record, write_record
@@ -110,7 +111,7 @@ class SlurmQueue:
     def _submit(self, units: Sequence[WorkItem]) -> dict[ArrayTask, list[int]]:
         import submitit
 
-        tag, keys = secrets.token_hex(4), dict(self._keys)
+        tag, keys = secrets.token_hex(4), reveal(self._keys)
         self._arrays[tag] = [list(unit.jobs) for unit in units]
         # Written before submitting, so that after a kill the next command knows every job.
         write_record(self._folder / SUBMITTED, _Submitted(self._arrays))

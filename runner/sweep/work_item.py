@@ -9,6 +9,7 @@ from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
 from runner.stacking.engine import build_stack
 from runner.store.run_folder import previous_run
+from runner.store.secrets_file import load_secrets
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import Unit
 from runner.sweep.launch_context import Wrapper
@@ -32,6 +33,8 @@ class WorkItem:
     wrapper: Wrapper
 
     def train(self, services: Services) -> Trained:
+        # This may be a new process, or another machine.
+        load_secrets(next(iter(self.jobs.values())).folder)
         trained: Trained = self.wrapper(partial(self._train, services))
         return trained
 

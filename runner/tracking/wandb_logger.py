@@ -3,6 +3,7 @@
 import os
 import secrets
 import shlex
+import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,12 +15,23 @@ from typing import Any
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute, display_path
+from runner.base.secrets import hide, redact
 from runner.config.sections import LoggerKeys
 from runner.store import summary
 
 # Seconds to wait for the server, when a run opens and when it closes.
 _SECONDS_TO_OPEN, _SECONDS_TO_CLOSE = 10, 60
 _MOST_PRIVATE_FIRST = ("disabled", "offline", "online")
+
+
+@contextmanager
+def _argv_without_secrets() -> Iterator[None]:
+    """wandb records `sys.argv`, and has no setting for it."""
+    argv, sys.argv = sys.argv, [redact(word) for word in hide(sys.argv)]
+    try:
+        yield
+    finally:
+        sys.argv = argv
 
 
 class Wandb:
@@ -35,6 +47,7 @@ class Wandb:
             with suppress(Exception):
                 _import_wandb(mode)
 
+    @_argv_without_secrets()
     def open(
         self,
         keys: LoggerKeys,
