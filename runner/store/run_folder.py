@@ -23,7 +23,7 @@ from runner.store import summary
 from runner.store.migrate import require_known_format
 from runner.store.migrate.configs import upgrade_config
 from runner.store.overwriting import FILES, require_safe_to_write
-from runner.store.secrets_file import save_secrets
+from runner.store.secrets_file import SECRETS, save_secrets
 from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
