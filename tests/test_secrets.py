@@ -12,6 +12,7 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
+import runner
 from runner.base import secrets
 from runner.base.secrets import hide, redact, reveal
 from runner.hydra_app.secrets import hide_words
@@ -83,6 +84,57 @@ def test_a_sweep_leaks_nothing_and_resumes(typed, interrupt):
     assert model_got() == {"password": "second2pw"}
     assert Path("sweep/report.html").exists()
     assert_no_leak("sweep", typed.printed, "first1pw", "second2pw")
+
+
+SCRIPT = """
+import math, os, pathlib, sys
+lr, seed, scheduler, *rest = sys.argv[1:]
+print("arguments:", sys.argv, "inherited:", os.environ["OTHER_API_KEY"], *rest[1::2])
+pathlib.Path("given.log").write_text(repr(rest))
+if scheduler == "b" and os.path.exists("deny"):
+    raise PermissionError(f"refused {rest[1::2]}")
+print("val_loss", (math.log10(float(lr)) + 2) ** 2 + int(seed) % 7 / 100 + (scheduler == "b"))
+"""
+GIVEN = ("--a", "{login}", "--db", URL, "--hf_token", API_KEY, "--password", "val_loss")
+
+
+def test_a_study_of_a_command_leaks_nothing_and_resumes(typed, monkeypatch):
+    monkeypatch.setenv("OTHER_API_KEY", "inherited5key")
+    Path("train.py").write_text(SCRIPT)
+    Path("deny").touch()
+    keys = ("scheduler=a,b", "login=${oc.env:MY_TOKEN}", "study.max_runs=6", "hydra.sweep.dir=s")
+    command = (sys.executable, "-S", "train.py", "{lr}", "{seed}", "{scheduler}", *GIVEN)
+    assert "PermissionError" in typed("study", *keys, "--", *command, status=1).err
+    assert_no_leak("s", typed.printed, "inherited5key")
+    Path("deny").unlink()
+    Path("given.log").unlink()
+    typed("resume", "s")
+    assert model_got() == ["--a", TOKEN, *GIVEN[2:]]
+    assert json.loads(Path("s/study.json").read_text())["recommended"] == "a"
+    assert "arguments:" in Path("s/0/output.log").read_text()
+    assert_no_leak("s", typed.printed, "inherited5key")
+
+
+def test_a_study_of_our_trainer_leaks_nothing_and_resumes(typed, interrupt):
+    words = toy(*DATA, "scheduler=cosine,linear", "study.max_runs=4", "sweep.workers=1")
+    interrupt(2)
+    typed("study", *words, "hydra.sweep.dir=s", status=130)
+    typed("resume", "s")
+    assert_no_leak("s", typed.printed)
+
+
+def test_a_function_gets_its_secrets_and_its_study_keeps_none(capfd):
+    def train(params):
+        if params["lr"] > 1:
+            raise PermissionError(params["api_key"])
+        return params["lr"] + (params["api_key"] != API_KEY)
+
+    study = runner.run_study(
+        f"api_key={API_KEY}", "study.max_runs=8", "study.report=false", train=train
+    )
+    assert study["entries"][0]["mean"] < 1
+    stored = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
+    assert API_KEY.encode() not in b"".join(stored) + "".join(capfd.readouterr()).encode()
 
 
 def test_an_error_leaks_nothing(typed):

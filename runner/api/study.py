@@ -8,6 +8,7 @@ from runner.api.launch import resume_hint
 from runner.base import console, ranks
 from runner.base.errors import FailFast, Stopped, WriteError
 from runner.hydra_app.command_line import CommandLine
+from runner.hydra_app.secrets import hide_words
 from runner.report.publish import log_to_wandb, publish
 from runner.study.backends import backend_for
 from runner.study.backends.base import Backend, TrainFunction
@@ -18,7 +19,7 @@ from runner.tracking.wandb_logger import wandb_location
 
 def study_command(words: list[str]) -> int:
     """Returns the exit status."""
-    kind = backend_for(words)
+    kind = backend_for(words := hide_words(words))
     if kind.built_in and CommandLine(words).show():
         return 0
     backend = kind(words)
@@ -36,7 +37,7 @@ def study_command(words: list[str]) -> int:
 
 
 def study_call(words: Sequence[str], train: TrainFunction | None) -> StudyResult:
-    kind = backend_for(words, train)
+    kind = backend_for(words := hide_words(words), train)
     with ExitStack() as stack:
         if kind.built_in:
             from runner.api.preserve_global_state import preserve_global_state

@@ -100,7 +100,9 @@ def redact(text: str, words: bool = True) -> str:
     A short secret is replaced only where the text names it as one, as in `password=abc`. So is one
     that could be an ordinary word or number, unless `words`.
     """
-    stand_ins = {form: name for name, secret in known.items() for form in _spellings(str(secret))}
+    stand_ins = {
+        form: name for name, secret in [*known.items()] for form in _spellings(str(secret))
+    }
     for form in sorted(stand_ins, key=len, reverse=True):
         if form not in text:
             continue
@@ -115,6 +117,11 @@ def redact(text: str, words: bool = True) -> str:
         named_credentials(text),
         lambda found: stand_ins.get(found, "REDACTED" if looks_random(found, length=8) else found),
     )
+
+
+def unredact(text: str) -> str:
+    """For reading a score from redacted output: a password may also be a word of its line."""
+    return _STAND_IN.sub(lambda match: str(known.get(match[0], match[0])), text)
 
 
 def _placeholder(secret: Any) -> str:

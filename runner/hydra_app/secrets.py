@@ -47,6 +47,8 @@ def reveal_override(word: str) -> str:
 def _with_values(word: str, change: Callable[[Any], Any]) -> str:
     """The override with `change` applied to its value, or to each value of its sweep."""
     value = parse(normalize_override(word)).value()
+    if isinstance(value, float):
+        value = word.partition("=")[2]  # A password such as 12e34 keeps its spelling.
     values = [_plain(item) for item in (value.list if isinstance(value, ChoiceSweep) else [value])]
     if (changed := [change(item) for item in values]) == values:
         return word

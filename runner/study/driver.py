@@ -16,6 +16,7 @@ from runner.base.files import absolute, display_path, write_json
 from runner.config.compare_checks import sign_of
 from runner.store.records import write_record
 from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
+from runner.store.secrets_file import save_secrets
 from runner.study import planner
 from runner.study.backends.base import Backend
 from runner.study.result import study_result
@@ -35,6 +36,7 @@ def run_study(backend: Backend) -> StudyResult:
         backend.open()
         # Again, now that no other process can add to it.
         logged = logged and backend.on_rank_zero(partial(read_log, folder))
+        backend.on_rank_zero(partial(save_secrets, folder, plan.words))
         # First, since the plan is what marks the folder's other files as ours.
         backend.on_rank_zero(partial(write_record, folder / STUDY_PLAN, plan))
         study = _Study(backend, plan, TrialLog(folder, logged))

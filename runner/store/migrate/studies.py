@@ -2,8 +2,11 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Any
+
+from runner.base.secrets import hide
 
 Record = dict[str, Any]
 
@@ -18,7 +21,10 @@ def result_1_to_2(result: Record, folder: Path) -> None:
 def plan_1_to_2(plan: Record, folder: Path) -> None:
     question = plan["question"]
     del question["their settings, as a digest"]
-    question["their settings"] = plan["fixed"]
+    question["their settings"] = plan["fixed"] = hide(plan["fixed"])
+    if plan.get("command"):
+        plan["command"] = hide(plan["command"])
+        question["command"] = shlex.join(plan["command"])
     plan["reused"] = [
         {
             "entry": entry,
@@ -50,6 +56,7 @@ def upgrade_log(lines: list[Record], folder: Path) -> list[Record]:
         pending = line.get("status", "running") == "running"
         runs[line["folder"]] = line | {
             "entry": labels.index(line.get("label", label)),
+            "params": hide(line["params"]),
             "round": 0 if point else 1,
             "stage": point.get("stage", "earlier"),
             "status": "pending" if pending else line["status"],

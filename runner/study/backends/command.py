@@ -12,6 +12,7 @@ from runner.analysis.observations import Observation
 from runner.base import console
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path
+from runner.base.secrets import redact, unredact
 from runner.config.overrides import filled
 from runner.hydra_app.parse_overrides import as_typed
 from runner.importers.column_names import matching_names
@@ -64,7 +65,8 @@ class CommandBackend(ExternalBackend):
         self._require_effects()
 
     def _observe(self, run: LoggedRun, ended: Exit) -> Observation:
-        metric, output, metrics = self.space.compare.metric, tail(ended.folder / OUTPUT), {}
+        metric, metrics = self.space.compare.metric, {}
+        output = unredact(tail(ended.folder / OUTPUT))
         # An earlier try may have left a log.
         logs = [t for t in find_logs([ended.folder]).logs if t.written >= ended.started]
         for key, name in self._wanted_metrics().items():
@@ -76,7 +78,7 @@ class CommandBackend(ExternalBackend):
         error = f"the command {ended.problem or _silence(metric, logs)}."
         text = f"Run {run.number} failed: {error}"
         if not self._shown_a_failure:
-            last = [row[:300] for row in output.strip().splitlines()[-_LINES_SHOWN:]]
+            last = [redact(row)[:300] for row in output.strip().splitlines()[-_LINES_SHOWN:]]
             text += "\n  ".join([f"\nThe end of {display_path(ended.folder / OUTPUT)}:", *last])
         console.warn(text)
         self._shown_a_failure = True

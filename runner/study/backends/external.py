@@ -8,6 +8,7 @@ from typing import Any
 from runner.analysis.observations import Observation, Status
 from runner.analysis.study_result import metric_on_test
 from runner.base.files import writing_to
+from runner.base.secrets import redact
 from runner.importers.column_names import standard_name
 from runner.store.run_folder import STUDY_PLAN, locked
 from runner.study.backends.base import Backend
@@ -57,5 +58,5 @@ class ExternalBackend(Backend):
 
     def _failed(self, run: LoggedRun, error: str) -> Observation:
         return Observation(
-            run.trial, "failed", cost=run.length, folder=str(run.number), error=error
+            run.trial, "failed", cost=run.length, folder=str(run.number), error=redact(error)
         )

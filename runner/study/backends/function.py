@@ -9,6 +9,7 @@ from typing import Any
 from runner.analysis.observations import Observation
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, refusing_exit
+from runner.base.secrets import reveal
 from runner.importers.column_names import matching_names
 from runner.study.backends.base import TrainFunction, refuse_timeout
 from runner.study.backends.external import ExternalBackend
@@ -36,7 +37,7 @@ class FunctionBackend(ExternalBackend):
         return (self._call(run) for run in runs if not run.finished)
 
     def _call(self, run: LoggedRun) -> Observation:
-        params = self._params(run)
+        params = reveal(self._params(run))
         try:
             with refusing_exit():
                 returned = self._train(params)

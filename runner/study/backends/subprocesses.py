@@ -1,20 +1,25 @@
 """Running a user's commands, several at once, with no shell."""
 
+import math
 import os
 import secrets
 import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import NamedTuple
 
 from runner.base.files import writing_to
+from runner.base.secrets import reveal
 from runner.study.backends import kill_processes
+from runner.study.backends.output_log import OutputLog
 
 OUTPUT = "output.log"
+_SECONDS_BETWEEN_COPIES = 0.25
 
 
 class Exit(NamedTuple):
@@ -48,26 +53,27 @@ class Commands:
         )
 
     def start(self, words: list[str], folder: Path) -> None:
+        words = list(map(str, reveal(words)))
         self.busy[folder] = own = self.idle.pop(0)
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **own, self._variable: folder.name}
         with writing_to(folder):
-            output = (folder / OUTPUT).open("wb")
-        started = os.fstat(output.fileno()).st_mtime
+            log = OutputLog(folder / OUTPUT)
+        started = (folder / OUTPUT).stat().st_mtime
         try:
-            with output:
-                # In a session of its own: a Ctrl-C that reached it would look like a crash.
-                process = subprocess.Popen(
-                    words,
-                    env=environment,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    start_new_session=True,
-                )
+            # In a session of its own: a Ctrl-C that reached it would look like a crash.
+            process = subprocess.Popen(
+                words,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log.raw,
+                stderr=log.raw,
+                start_new_session=True,
+            )
         except (OSError, ValueError) as error:
+            log.raw.close()
             self._exits.put(Exit(folder, f"could not be started: {error}", started))
         else:
-            watched = process, folder, started
+            watched = process, log, folder, started
             threading.Thread(target=self._watch, args=watched, daemon=True).start()
 
     def next_exit(self) -> Exit:
@@ -80,11 +86,17 @@ class Commands:
             kill_processes.reap(self._variable)
         self._reaper.communicate(b"All have ended.")
 
-    def _watch(self, process: "subprocess.Popen[bytes]", folder: Path, started: float) -> None:
+    def _watch(
+        self, process: "subprocess.Popen[bytes]", log: OutputLog, folder: Path, started: float
+    ) -> None:
         # Not `wait(timeout)`, which polls, and so notices an exit up to 50 ms late.
         waiting = threading.Thread(target=process.wait, daemon=True)
         waiting.start()
-        waiting.join(self._timeout and min(self._timeout, threading.TIMEOUT_MAX))
+        deadline = time.monotonic() + (self._timeout or math.inf)
+        while waiting.is_alive() and (left := deadline - time.monotonic()) > 0:
+            with suppress(OSError):
+                log.update()
+            waiting.join(min(left, _SECONDS_BETWEEN_COPIES))
         status, problem = process.returncode, None
         if status is None:
             problem = f"hung: it ran past study.timeout={self._timeout:g} seconds, and was killed"
@@ -96,6 +108,11 @@ class Commands:
             # Its loader workers may still hold a GPU.
             kill_processes.reap(self._variable, folder.name)
             process.kill()
+        try:
+            with log.raw:
+                log.update(last=True)
+        except OSError as error:
+            problem = f"ran, but its {OUTPUT} could not be written: {error.strerror}"
         self._exits.put(Exit(folder, problem, started))
 
 
