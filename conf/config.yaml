@@ -29,6 +29,7 @@ trainer:
   stop_if_dead: false
   val_fraction: 0.1
   test_fraction: 0
+  group_duplicates: true
   eval_every: null
   max_eval_batches: null
   checkpoint_every: null

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import PlainValidator
 
 from runner.base.errors import ConfigError
-from runner.schema.keys import Integer, Invalid, ListOf, Positive, UpToOne, validate
+from runner.schema.keys import Flag, Integer, Invalid, ListOf, Positive, UpToOne, validate
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -51,8 +51,12 @@ def classification(
     ignore_index: Integer = IGNORED_TARGET,
     class_weights: Annotated[Any, PlainValidator(_class_weights)] | None = None,
     label_smoothing: UpToOne = 0,
+    void_is_class: Flag = False,
 ) -> Task:
-    """Cross-entropy over the logits' last dimension, ignoring that target and -100."""
+    """Cross-entropy over the logits' last dimension, ignoring that target and -100.
+
+    `void_is_class` turns off the data's check for a label such as 255 or -1.
+    """
     import torch
 
     def score(model: "nn.Module", batch: Any) -> BatchResult:
@@ -131,7 +135,7 @@ def multilabel() -> Task:
     return score
 
 
-def transformers() -> Task:
+def transformers(void_is_class: Flag = False) -> Task:
     """For a model that takes a dict of tensors and returns its own mean loss."""
     import torch
 
@@ -199,17 +203,6 @@ def _side_by_side(model: "nn.Module", batch: Any, task: str, what: str, need: st
     # Half precision could not hold a large square.
     wide = outputs.float() if outputs.element_size() < 4 else outputs
     return wide.reshape(len(targets), -1), targets.reshape(len(targets), -1)
-
-
-def void_label(labels: Collection[int]) -> list[str]:
-    """A warning, if the highest label lies far beyond all others, as 255 for "void" does."""
-    *others, top = sorted(label for label in labels if label >= 0) or [0]
-    if len(others) < 2 or top < 2 * others[-1] + 50:
-        return []
-    return [
-        f"The label {top} is taken as a class, though the others end at {others[-1]}.\n"
-        f"If it marks examples that should not count, add task.ignore_index={top}."
-    ]
 
 
 def logged_by(task: str, measures: Collection[str]) -> list[str]:

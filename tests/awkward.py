@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, get_worker_info
+from torch.utils.data import Dataset, TensorDataset, get_worker_info
 
 from runner import BatchResult
 
@@ -76,18 +76,6 @@ class OwnNoise(Dataset):
 
 def own_noise(kind="torch", chance=1):
     return {"train": OwnNoise(kind, chance)}
-
-
-def repeated(how):
-    inputs, targets = points(40, 0)
-    made = {
-        "subset": Subset(TensorDataset(inputs, targets), list(range(40)) * 5),
-        "concat": ConcatDataset([Noisy(40)] * 5),
-        "copies": TensorDataset(inputs.repeat(5, 1), targets.repeat(5)),
-        "list": list(zip(inputs, targets, strict=True)) * 5,
-        "none": TensorDataset(*points(200, 0)),
-    }
-    return {"train": made[how]}
 
 
 def shaped(inputs=(5,), targets=(), whole=False, size=12):

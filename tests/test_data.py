@@ -408,3 +408,45 @@ def test_ten_times_the_data_takes_little_more_memory(tmp_path, grow):
         tracemalloc.stop()
     # Each of these grows by over 30 MB once it is read.
     assert peaks[1] - peaks[0] < 2_000_000
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("read", [data.text, data.text_stream, lambda f: data.table(f, ("y",))])
+def test_utf_16_with_no_byte_order_mark_is_named_as_the_cause(read, encoding):
+    Path("a.txt").write_text("x,y\n" + "1,2\n" * 99, encoding)
+    with pytest.raises(ValueError, match="UTF-16"):
+        read("a.txt")
+
+
+@pytest.mark.parametrize(
+    ("labels", "void"),
+    [
+        ([0, 1, 2, 255], 255),
+        ([0, 1, 2, -1], -1),
+        ([1, 2, -999], -999),
+        ([*range(150), 255], 255),
+        ([0, 1, 254, 255], 255),
+        ([0, 255], None),
+        ([-1, 1], None),
+        ([-2, -1, 0, 1, 2], None),
+        ([10, 20, 30], None),
+        (range(256), None),
+    ],
+)
+def test_a_void_label_in_an_array_is_refused(labels, void):
+    np.savez("a.npz", x=np.eye(len(labels)), y=labels)
+    if void:
+        with pytest.raises(ValueError, match=f"task.ignore_index={void}"):
+            data.arrays("a.npz")
+    found = data.arrays("a.npz", void_is_class=True) if void else data.arrays("a.npz")
+    assert sorted(found["train"].tensors[1].tolist()) == list(range(len(labels)))
+
+
+@pytest.mark.parametrize("void", [255, -1])
+def test_a_void_label_in_the_users_dataset_is_refused(train, void):
+    np.savez("a.npz", x=X, y=np.where(np.arange(12) < 2, void, Y))
+    words = ("data._target_=leaky_data.from_file", "trainer.max_steps=1")
+    assert f"task.ignore_index={void}" in train(*words, status=2).err
+    assert len(train(*words, f"task.ignore_index={void}").weights["head.bias"]) == 3
+    if void > 0:
+        assert len(train(*words, "task.void_is_class=true").weights["head.bias"]) == 256

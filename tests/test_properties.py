@@ -133,6 +133,8 @@ SAME = {
         for k, v in {"device": "cpu", "compile": True, "tf32": True, "deterministic": True}.items()
     },
     "trainer.parallel": "fsdp",
+    # The data's fingerprint shows what these change.
+    **{"trainer.group_duplicates": False, "task.void_is_class": True},
 }
 OTHER = {
     **{"seed": 1, "lr_scale": 2, "branch_from": "x", "optimizer.lr": 0.2, "optimizer.momentum": 0},

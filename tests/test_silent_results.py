@@ -159,13 +159,6 @@ def test_schedules_that_part_for_one_update_share_no_more_than_they_have_in_comm
     assert together.run(1).record == train(*words, "scheduler.at=0.501").record
 
 
-@pytest.mark.parametrize("how", ["subset", "concat", "copies", "list", "none"])
-def test_held_out_copies_of_training_examples_are_named(train, how):
-    words = ("data._target_=awkward.repeated", f"data.how={how}", "trainer.val_fraction=0.1")
-    err = train(*words, "trainer.max_steps=1").err
-    assert ("20 of 20 val examples are repeats" in err) == (how != "none")
-
-
 @pytest.mark.parametrize(
     ("task", "outputs", "targets", "status"),
     [
@@ -184,8 +177,8 @@ def test_outputs_and_targets_must_line_up(train, task, outputs, targets, status)
     assert ("(4, 3, 5" in err and "(4, 5, 3)" in err) == bool(status)
 
 
-def test_a_void_label_is_pointed_out_and_can_be_ignored(train):
-    assert "task.ignore_index=255" in train("data._target_=awkward.with_void").err
+def test_a_void_label_is_refused_and_can_be_ignored(train):
+    assert "task.ignore_index=255" in train("data._target_=awkward.with_void", status=2).err
     ignoring = train("data._target_=awkward.with_void", "task.ignore_index=255")
     assert "ignore_index" not in ignoring.err
     assert ignoring.weights["head.weight"].shape == (5, 5)
@@ -198,7 +191,7 @@ def test_an_array_of_labels_may_have_a_void(train, labels, void):
     np.savez("a.npz", x=x, y=np.array([0, 1, 2, -100] * 6))
     expected = train(*words).record
     np.savez("a.npz", x=x, y=np.array(labels * 6))
-    assert ("task.ignore_index=255" in train(*words).err) == (void == 255)
+    assert f"task.ignore_index={void}" in train(*words, status=2).err
     assert train(*words, f"task.ignore_index={void}").record == expected
 
 

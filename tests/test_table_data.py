@@ -61,12 +61,12 @@ SAVED = {
     .replace("churn", "Churn")
     .replace("Oslo", "OSLO", 9)
     .replace("yes", "Yes", 3),
-    "words for missing": text([[c or "NA" for c in row] for row in ROWS]).replace("NA", "?", 5),
+    "words for missing": text([[*r[:2], r[2] or "NA", r[3]] for r in ROWS]).replace("NA", "?", 5),
     "pandas' index": text([[n, *row] for n, row in enumerate(ROWS)], ["", *HEADER]),
     "numbers as names": text(header=[0, 1, 2, "churn"]),
     "1 and 0": text().replace("yes", "1").replace("no", "0").replace(",0\n", ",0.0\n", 9),
     "a rare class that sorts first": text().replace("yes", "fraud").replace("no", "ok"),
-    "rows with no target": text([*ROWS, [30, "Oslo", 1, ""], [30, "Oslo", 1, "?"]]),
+    "rows with no target": text([*ROWS, [30, "Oslo", 1, ""], [30, "Oslo", 1, " "]]),
     "a dot for missing, and money": text(
         [[*r[:2], f"${r[2]}" if r[2] else ".", r[3]] for r in ROWS]
     ),
@@ -90,7 +90,7 @@ def test_excel_and_parquet_give_them_too():
 
 
 def test_changing_held_out_rows_changes_nothing_in_training(train):
-    marked = load(text([[n, row[3]] for n, row in enumerate(ROWS)], ["n", "churn"]))
+    marked = load(text([[n, row[3]] for n, row in enumerate(ROWS)], ["n", "churn"]), keep=("n",))
     order = sorted((x[0], split) for split, (inputs, _) in marked.items() for x in inputs)
     changed = [
         row if split == "train" else ["unknown", "Atlantis", 1e9, row[3]]
@@ -99,7 +99,8 @@ def test_changing_held_out_rows_changes_nothing_in_training(train):
     runs = []
     for rows in (ROWS, changed):
         Path("t.csv").write_text(text(rows))
-        runs.append(train(*TABLE))
+        # Or the changed rows, which are copies of each other, would change the split.
+        runs.append(train(*TABLE, "trainer.group_duplicates=false"))
     assert runs[0].record[1] == runs[1].record[1]
     assert runs[0].column("val/loss") != runs[1].column("val/loss")
 
@@ -130,11 +131,8 @@ def test_the_label_that_is_ignored_is_the_one_in_the_file():
 @pytest.mark.parametrize(
     ("name", "values", "named"),
     [
-        ("row", range(1000, 1200), "looks like an id"),
-        ("customerID", [n**3 for n in range(200)], "looks like an id"),
-        ("mail", [f"a{n}@b" for n in range(200)], "looks like an id"),
-        ("left", [row[3] == "yes" for row in ROWS], "gives churn away"),
-        ("size", [f"{n // 2} cm" if n % 3 else n for n in range(200)], "read as categories"),
+        ("town", [f"town {n * 7 % 170}" for n in range(200)], "a rare one"),
+        ("size", [n % 5 if n % 3 else "many" for n in range(200)], "read as categories"),
         ("height", [n % 9 or "tall" if n < 9 else n % 9 for n in range(200)], "like tall"),
     ],
 )

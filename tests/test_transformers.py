@@ -108,6 +108,20 @@ def test_labelled_texts_drop_unlabelled_rows_and_put_the_rare_word_last(monkeypa
     assert labels([-1, 0, 2, 1]) == [0, 2, 1]
     assert labels([-1, 1]) == [0, 1]
     assert labels(["ok", "fraud", "ok"]) == [0, 1, 0]
+    with pytest.raises(ValueError, match="255"):
+        labels([0, 1, 2, 255])
+
+
+@pytest.mark.parametrize("model", ["transformer", "Wrapped"])
+def test_from_pretrained_loads_the_weights_that_were_evaluated(train, model):
+    import transformers
+
+    words = ("task=transformers", "data._target_=cooking.library_dict", "data.causal=true")
+    words += (f"model._target_=cooking.{model}", "trainer.max_steps=3", "trainer.ema=0.5")
+    run = train(*words, *(["model.causal=true"] if model == "transformer" else []))
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(run.folder / "pretrained")
+    pairs = zip(loaded.state_dict().values(), run.weights.values(), strict=True)
+    assert all(theirs.equal(ours) for theirs, ours in pairs)
 
 
 def test_pairs_are_refused_with_the_cause(train):
@@ -146,6 +160,9 @@ def test_the_fine_tuning_preset_follows_the_trainer(cli):
     expected = trainers_losses(model, items, collate, 1e-4, blocks=6)
     assert run.column("train/cur_loss") == approx(expected, abs=1e-5)
     assert run.summary["metrics"]["val/f1"] == 1
+    classify = transformers.pipeline("text-classification", "run/pretrained")
+    found = classify([row["text"] for row in rows[80:]])
+    assert [each["label"] for each in found] == [row["label"] for row in rows[80:]]
 
     with pytest.raises(ValueError, match="Did you mean label"):
         data.dataset_dict("reviews", "still", target="lable")

@@ -4,7 +4,9 @@ data:
   path: ???
   target: ???
   drop: []
+  keep: []
   decimal: null
+  version: 2
 trainer:
   max_epochs: 20
   batch_size: 64

@@ -1,1 +1,2 @@
 _target_: runner.tasks.transformers
+void_is_class: false

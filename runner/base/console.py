@@ -20,6 +20,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 # Set in all of torchrun's processes but the first, which prints for all.
 muted = False
+_recordings: list[list[str]] = []
 
 
 def say(text: str) -> None:
@@ -28,8 +29,20 @@ def say(text: str) -> None:
 
 
 def warn(text: str) -> None:
+    for recording in _recordings:
+        recording.append(text)
     if not muted:
         _write(_labelled("warning", redact(text)), sys.stderr)
+
+
+@contextmanager
+def recording_warnings() -> Iterator[list[str]]:
+    """The list gets every warning that is given meanwhile, even one that is not shown."""
+    _recordings.append([])
+    try:
+        yield _recordings[-1]
+    finally:
+        _recordings.pop()
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from runner.base.errors import ConfigError
 
 # In order of preference. UTF-32 and UTF-16 need a byte-order mark, and Latin-1 fits any bytes.
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
+UNMARKED_UTF_16 = "UTF-16 with no byte-order mark. Save it again as UTF-8."
 
 
 def read_text(path: Path) -> str:
@@ -20,4 +21,6 @@ def read_text(path: Path) -> str:
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False)
     # Not matches.best(), which can take a short UTF-8 file for cp1252.
     text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
+    if text[:2].count("\0") == 1:
+        raise ConfigError(f"{path} begins with a zero byte.", f"It is likely {UNMARKED_UTF_16}")
     return io.StringIO(text, newline=None).read()

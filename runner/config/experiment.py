@@ -67,6 +67,10 @@ def experiment_of(job: Job) -> Experiment:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
     for key in _unused_rate_keys(job):
         del values[key]
+    own_parts = [part.path for part in job.parts if not part.built_in]
+    for key in keys_with(Role.DATA_RULE):
+        if not within(key, own_parts):
+            values.pop(key, None)
     values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
     values["processes"] = job.processes
     if job.origin.uses_own_folder and job.origin.folder:

@@ -22,6 +22,9 @@ class Role(Flag):
     # A branch may change it. All else decides what the weights, the optimizer's state or the
     # place in the data mean.
     BRANCH = auto()
+    # It says how the data is read or split. Where that matters, the data's fingerprint differs,
+    # so the key itself is no part of the experiment.
+    DATA_RULE = auto()
 
 
 # This and `processes` are no config keys, but belong to the experiment.
@@ -51,6 +54,7 @@ _TABLE = {
         *("trainer.clip_grad_norm", "trainer.precision", "trainer.select"),
         *("trainer.early_stopping", "trainer.monitor", "trainer.monitor_mode"),
     ),
+    Role.DATA_RULE: ("trainer.group_duplicates", "task.void_is_class", "data.version"),
     Role.PROBLEM: (
         *("data", "model", "task", "trainer.val_fraction", "trainer.test_fraction", EXAMPLES),
     ),

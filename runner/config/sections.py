@@ -98,6 +98,7 @@ class TrainerKeys:
     stop_if_dead: Flag = False
     val_fraction: BelowOne = 0.1
     test_fraction: BelowOne = 0.0
+    group_duplicates: Flag = True
     eval_every: PositiveDurationKey | None = None
     max_eval_batches: Count | None = None
     checkpoint_every: PositiveDurationKey | None = None

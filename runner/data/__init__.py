@@ -5,6 +5,8 @@ Some parameters are no config keys, and are passed by the runner:
     classify     whether the task is the built-in classification, which needs classes from 0
     ignored      the label that the task leaves out (`task.ignore_index`)
     fractions    the shares to hold out for val and test
+
+and `void_is_class` and `group_duplicates`, which are keys of the task and of the trainer.
 """
 
 from typing import Any, Literal
@@ -54,10 +56,11 @@ def arrays(
     classify: bool = True,
     pixels: Flag | None = None,
     ignored: int = -100,
+    void_is_class: bool = False,
 ) -> dict[str, Any]:
     from runner.data.builtin.arrays import load
 
-    return load(path, tokens, pixels, classify, ignored)
+    return load(path, tokens, pixels, classify, ignored, void_is_class)
 
 
 def image_folder(
@@ -72,16 +75,17 @@ def text(
     path: Text,
     context: Count = 64,
     dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16",
+    group_duplicates: bool = True,
 ) -> dict[str, Any]:
     from runner.data.builtin.text import load
 
-    return load(path, context, dtype)
+    return load(path, context, dtype, group_duplicates)
 
 
-def text_stream(path: Text, context: Count = 64) -> dict[str, Any]:
+def text_stream(path: Text, context: Count = 64, group_duplicates: bool = True) -> dict[str, Any]:
     from runner.data.builtin.text_stream import load
 
-    return load(path, context)
+    return load(path, context, group_duplicates)
 
 
 def table(
@@ -92,10 +96,26 @@ def table(
     classify: bool = True,
     fractions: tuple[float, float] = (0.1, 0.1),
     ignored: int = -100,
+    keep: ListOf[Text] = (),
+    version: Literal[1, 2] = 2,
+    void_is_class: bool = False,
+    group_duplicates: bool = True,
 ) -> dict[str, Any]:
     from runner.data.builtin.table import load
 
-    return load(path, target, drop, decimal, classify, fractions, ignored)
+    return load(
+        path,
+        target,
+        drop=drop,
+        keep=keep,
+        decimal=decimal,
+        version=version,
+        classify=classify,
+        fractions=fractions,
+        ignored=ignored,
+        void_is_class=void_is_class,
+        group_duplicates=group_duplicates,
+    )
 
 
 def dataset_dict(
@@ -104,7 +124,8 @@ def dataset_dict(
     columns: ListOf[Text] = ("text",),
     target: Text = "label",
     max_length: Count = 128,
+    void_is_class: bool = False,
 ) -> dict[str, Any]:
     from runner.data.builtin.dataset_dict import load
 
-    return load(path, tokenizer, columns, target, max_length)
+    return load(path, tokenizer, columns, target, max_length, void_is_class)

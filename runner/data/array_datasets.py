@@ -71,9 +71,9 @@ def array_dataset(
     return InMemoryDataset([_as_inputs(inputs, kind), _as_targets(targets)], kind == "pixels")
 
 
-def in_chunks(array: NDArray[Any]) -> Iterator[tuple[int, NDArray[Any]]]:
-    """A few megabytes at a time, each with the number of its first row."""
-    rows = max(1, 2**22 // max(1, array[:1].nbytes))
+def in_chunks(array: NDArray[Any], size: int = 2**22) -> Iterator[tuple[int, NDArray[Any]]]:
+    """About `size` bytes at a time, each with the number of its first row."""
+    rows = max(1, size // max(1, array[:1].nbytes))
     for start in range(0, len(array), rows):
         yield start, array[start : start + rows]
 

@@ -26,6 +26,11 @@ class BatchLoader:
         per_update = self.timeline.examples_per_update
         self._reader = StreamReader(data.stream, job.seed, per_update) if data.stream else None
 
+    @property
+    def warnings(self) -> list[str]:
+        """Those about the data that were given during training."""
+        return self._reader.warnings if self._reader else []
+
     def updates(self, steps: range) -> Generator[list[Any]]:
         """The batches of each of these steps."""
         if self._reader:

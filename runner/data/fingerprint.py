@@ -1,4 +1,4 @@
-"""A digest of a sample of the data, to notice when the same keys give other data."""
+"""A digest of the data, to notice when the same keys give other data."""
 
 import hashlib
 from typing import Any
@@ -16,7 +16,15 @@ _BYTES, _STRETCHES, _ITEMS, _READ_TWICE = 2**23, 16, 64, 8
 
 
 def fingerprint(data: Data) -> str | None:
-    """None if reading the data changes it."""
+    """A digest of a sample, then one of all the data. None if reading the data changes it.
+
+    Older runs stored the first alone, and are compared by it.
+    """
+    sample = sample_digest(data)
+    return sample and f"{sample}-{data.plan.digest}"
+
+
+def sample_digest(data: Data) -> str | None:
     digest = hashlib.blake2b(digest_size=6)
     for split in filter(None, (data.train, data.val, data.test)):
         owners = [split.dataset, split.collate]

@@ -1,39 +1,272 @@
-"""What a data set's items hold, and whether two of them are the same example."""
+"""Hashes of a dataset's contents, to notice changed data and to find equal examples."""
 
 import hashlib
-from bisect import bisect_right
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from pathlib import PurePath
-from typing import Any
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
+from xxhash import xxh3_64, xxh3_64_intdigest
 
-from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
+from runner.base.seeding import reseed
+from runner.data.array_datasets import (
+    BatchedDataset,
+    InMemoryDataset,
+    MemoryMappedDataset,
+    in_chunks,
+)
+from runner.data.hold_out import Rows
 
-# Arrays are compared by value up to this size, and only by place beyond it.
-_COMPARED_BYTES = 2**26
+Hashes = NDArray[np.uint64]
+
+# Reading a larger dataset item by item would take minutes, so its attributes are hashed instead.
+_MAX_ITEMS_READ, _MAX_BYTES_READ = 250_000, 2**30
+# Of files that together are larger than this, only the sizes and the first blocks are hashed.
+_MAX_FILE_BYTES, _BLOCK = 20 * 10**9, 2**16
+
+
+class DatasetHashes(NamedTuple):
+    # For each row. Equal for copies of one example, as far as those can be recognised.
+    rows: Hashes
+    # Changes with any of the contents.
+    whole: int
+
+
+def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
+    """Of these rows, which are sorted and distinct, or of all."""
+    rows = np.arange(len(dataset)) if rows is None else rows
+    if type(dataset) is Subset:
+        distinct, places = np.unique(np.asarray(dataset.indices)[rows], return_inverse=True)
+        inner = hash_dataset(dataset.dataset, distinct % len(dataset.dataset))
+        return DatasetHashes(inner.rows[places], hash_value([inner.whole, places]))
+    if type(dataset) is ConcatDataset:
+        parts = {id(part): part for part in dataset.datasets}
+        hashed = {key: hash_dataset(part) for key, part in parts.items() if len(part)}
+        each = [hashed[id(part)] for part in dataset.datasets if len(part)]
+        every = np.concatenate([part.rows for part in each])
+        return DatasetHashes(every[rows], hash_value([[part.whole for part in each], rows]))
+    if isinstance(dataset, InMemoryDataset | MemoryMappedDataset) or type(dataset) is TensorDataset:
+        found = combine(*map(hash_rows, dataset.tensors))[rows]
+    elif hasattr(dataset, "hash_examples"):
+        found = dataset.hash_examples()[rows]
+    elif isinstance(dataset, BatchedDataset) or _is_too_large_to_read(dataset, rows):
+        # A few items tell this dataset from another of the same length.
+        first = _hash_items(dataset, np.arange(min(8, len(dataset))))
+        by_place = rows.astype(np.uint64) + np.uint64(hash_value([first, len(dataset)]))
+        return DatasetHashes(by_place, hash_attributes(dataset, rows))
+    else:
+        found = _hash_items(dataset, rows)
+    return DatasetHashes(found, hash_value(found))
+
+
+def combine(*columns: NDArray[Any]) -> Hashes:
+    """One hash for each row, from several columns of whole numbers."""
+    return hash_rows(np.stack([column.astype(np.uint64) for column in columns], axis=1))
+
+
+def is_among(hashes: Hashes, known: Hashes) -> NDArray[np.bool_]:
+    """As np.isin, but many times faster, since `known` is sorted."""
+    if not len(known):
+        return np.zeros(len(hashes), bool)
+    return np.asarray(known[np.searchsorted(known, hashes) % len(known)] == hashes)
+
+
+def hash_files(paths: Sequence[Any]) -> Hashes:
+    """For each file, a hash of its bytes. One that cannot be read gets a hash of its name."""
+    sizes = [Path(path).stat().st_size if _is_file(path) else 0 for path in paths]
+    found, whole = np.zeros(len(paths), np.uint64), sum(sizes) <= _MAX_FILE_BYTES
+    for index, (path, size) in enumerate(zip(paths, sizes, strict=True)):
+        try:
+            with Path(path).open("rb") as file:
+                digest = xxh3_64(file.read(_BLOCK), seed=size)
+                for block in iter(partial(file.read, 16 * _BLOCK), b"") if whole else ():
+                    digest.update(block)
+        except OSError:
+            digest = xxh3_64(os.fsencode(Path(path).name))
+        found[index] = digest.intdigest()
+    return found
+
+
+def hash_arrow_rows(dataset: Any) -> Hashes:
+    """Of a dataset of the datasets library, as it is stored: nothing is decoded."""
+    batches = dataset.with_format("arrow").iter(batch_size=1000)
+    rows = (repr(row).encode() for batch in batches for row in batch.to_pylist())
+    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64)
+
+
+def hash_attributes(dataset: Any, rows: Rows | None = None) -> int:
+    """Of the arrays, lists and tables that it holds, and of the files that it names."""
+    files: list[Any] = []
+    pieces = (p for value in _attributes(dataset, rows, set()) for p in _pieces(value, files))
+    return hash_value([_hash_pieces(pieces), hash_files(files)])
+
+
+def _attributes(dataset: Any, rows: Rows | None, seen: set[int]) -> Iterator[Any]:
+    for value in getattr(dataset, "__dict__", {}).values():
+        # A lone number or word may be a counter, or the name of a temporary folder.
+        if id(value) in seen or (isinstance(value, int | float | str) and not _is_file(value)):
+            continue
+        seen.add(id(value))
+        if isinstance(value, Dataset):
+            yield from _attributes(value, None, seen)
+        elif rows is not None and isinstance(value, list) and len(value) == len(dataset):
+            yield from map(value.__getitem__, rows)
+        elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
+            yield value.to_numpy()
+        elif hasattr(value, "to_batches"):
+            for batch in value.to_batches():
+                yield [buffer for column in batch for buffer in column.buffers()]
+        else:
+            yield value
+
+
+def hash_value(value: Any) -> int:
+    return _hash_pieces(_pieces(value, []))
+
+
+def _hash_pieces(pieces: Iterable[Any]) -> int:
+    digest = xxh3_64()
+    for piece in pieces:
+        digest.update(piece or b"")
+    return digest.intdigest()
+
+
+def _is_too_large_to_read(dataset: Any, rows: Rows) -> bool:
+    if type(dataset) is list:
+        return False
+    if _is_arrow(dataset):
+        return bool(dataset.data.nbytes > _MAX_BYTES_READ)
+    size = sum(len(piece or b"") for piece in _pieces(read_item(dataset, int(rows[0]), "hash"), []))
+    return len(rows) > _MAX_ITEMS_READ or size * len(rows) > _MAX_BYTES_READ
+
+
+def _is_arrow(dataset: Any) -> bool:
+    return type(dataset).__module__ == "datasets.arrow_dataset"
+
+
+def _hash_items(dataset: Any, rows: Rows) -> Hashes:
+    if _is_arrow(dataset):
+        return hash_arrow_rows(dataset.select(rows))
+    # Seeding takes as long as reading a small item, so it is done only where it matters.
+    random, found, first_rows = is_random(dataset, rows), [], dict[int, int]()
+    for row in rows.tolist():
+        item = read_item(dataset, row, "hash" if random else None)
+        files: list[Any] = []
+        pieces = list(_pieces(item, files))
+        if files:
+            pieces.append(hash_files(files).tobytes())
+        if None in pieces:
+            # Part of it is unknown, so it equals only itself.
+            place = first_rows.setdefault(id(item), row) if type(dataset) is list else row
+            pieces.append(b"%d of %d" % (place, len(dataset)))
+        found.append(_hash_pieces(pieces))
+    return np.array(found, np.uint64)
+
+
+def read_item(dataset: Any, row: int, seed: str | None) -> Any:
+    try:
+        if seed:
+            reseed(seed, row)
+        return dataset[row]
+    except Exception as error:
+        # The run reports it, if it gets that far.
+        return error
+
+
+def is_random(dataset: Any, rows: Rows) -> bool:
+    """Whether reading an item twice gives different values, as with augmentation."""
+    if isinstance(dataset, BatchedDataset):
+        return False
+    # Several tries, since a flip changes nothing half the time.
+    return any(
+        len({hash_value(read_item(dataset, row, f"try {number}")) for number in range(4)}) > 1
+        for row in rows[:3].tolist()
+    )
+
+
+def _pieces(value: Any, files: list[Any]) -> Iterator[Any]:
+    """Its bytes, with None for an object of unknown contents. Paths of files go to `files`."""
+    if isinstance(value, torch.Tensor | np.ndarray | np.generic | float):
+        array = _as_array(value)
+        if array.dtype.hasobject:
+            yield from _pieces(array.tolist(), files)
+        elif array.nbytes < 2**20:
+            yield _single_precision(array).tobytes()
+        else:
+            yield from (_single_precision(chunk).tobytes() for _, chunk in in_chunks(array, 2**19))
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _pieces(part, files)
+    elif isinstance(value, str | PurePath) and _is_file(value):
+        files.append(value)
+    elif isinstance(value, int | str | bytes | PurePath | None):
+        yield ascii(_without_folder(value)).encode() + b","
+    elif isinstance(value, Mapping):
+        yield from _pieces(list(value.values()), files)
+    elif is_dataclass(value):
+        yield from _pieces([getattr(value, field.name) for field in fields(value)], files)
+    elif hasattr(value, "tobytes") or hasattr(value, "to_pybytes"):
+        yield value.tobytes() if hasattr(value, "tobytes") else value.to_pybytes()
+    else:
+        yield None
+
+
+def hash_rows(array: Any) -> Hashes:
+    """Each row's words times random factors, summed: universal hashing, which NumPy does fast."""
+    array = _as_array(array)
+    size = _single_precision(array[:1]).nbytes
+    word = math.gcd(size, 4)
+    factors = np.frombuffer(hashlib.shake_128(b"rows").digest(8 * size // word), np.uint64)
+    found = np.empty(len(array), np.uint64)
+    for start, chunk in in_chunks(array, 2**17):
+        rows = np.ascontiguousarray(_single_precision(chunk)).reshape(len(chunk), -1)
+        found[start : start + len(chunk)] = rows.view(f"u{word}") @ factors
+    return found
+
+
+def _as_array(value: Any) -> NDArray[Any]:
+    if isinstance(value, torch.Tensor):
+        value = value if value.layout == torch.strided else value.to_dense()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _single_precision(array: NDArray[Any]) -> NDArray[Any]:
+    """Machines differ in the last digits of the doubles that they generate."""
+    if array.dtype.kind != "f" or array.dtype == np.float32:
+        return array
+    with np.errstate(over="ignore"):
+        return array.astype(np.float32)
+
+
+def _is_file(path: Any) -> bool:
+    # Unlike Path.is_file, it never raises for a long text.
+    return isinstance(path, str | PurePath) and os.path.isfile(path)  # noqa: PTH113
+
+
+def _without_folder(value: Any) -> Any:
+    """The same data may lie elsewhere."""
+    is_path = isinstance(value, PurePath) or (isinstance(value, str) and value[:1] == "/")
+    return PurePath(value).name if is_path else value
 
 
 def content_hashes(item: Any) -> Iterator[bytes]:
-    """A digest of each number, text and array in an item."""
+    """A digest of each number, text and array in an item. Runs store these, so they are fixed."""
     if is_dataclass(item):
         item = [getattr(item, field.name) for field in fields(item)]
-    if isinstance(item, str) and PurePath(item[:1]).is_absolute():
-        # The same data may lie elsewhere.
-        item = PurePath(item).name
+    if isinstance(item, str):
+        item = _without_folder(item)
     if isinstance(item, Mapping):
         item = list(item.values())
-    if isinstance(item, torch.Tensor):
-        item = item.detach().cpu().to_dense()
-        item = (item.float() if item.is_floating_point() else item).numpy(force=True)
-    if isinstance(item, np.ndarray | np.generic | float):
-        item = np.asarray(item)
-        # In single precision: machines differ in the last digits of what they generate.
-        with np.errstate(over="ignore"):
-            item = item.astype(np.float32, copy=False) if item.dtype.kind == "f" else item
+    if isinstance(item, torch.Tensor | np.ndarray | np.generic | float):
+        item = _single_precision(_as_array(item))
         item = item.tolist() if item.dtype.hasobject else item
     if isinstance(item, list | tuple):
         for part in item:
@@ -42,29 +275,3 @@ def content_hashes(item: Any) -> Iterator[bytes]:
         yield hashlib.sha256(ascii(item).encode()).digest()
     elif hasattr(item, "tobytes"):
         yield hashlib.sha256(item.tobytes()).digest()
-
-
-def identities(dataset: Any, rows: Sequence[int]) -> list[Hashable]:
-    """For each row, something that is equal for copies of one example."""
-    if isinstance(dataset, InMemoryDataset | MemoryMappedDataset):
-        arrays: Sequence[Any] = dataset.tensors
-        if sum(array.nbytes for array in arrays) <= _COMPARED_BYTES:
-            columns = [_rows_as_bytes(array) for array in arrays]
-            return [hash(tuple(column[row].tobytes() for column in columns)) for row in rows]
-    return [_place(dataset, row) for row in rows]
-
-
-def _rows_as_bytes(array: Any) -> Any:
-    if isinstance(array, torch.Tensor):
-        array = array.detach().cpu().to_dense().reshape(len(array), -1).contiguous()
-        return array.flatten().view(torch.uint8).reshape(len(array), -1).numpy()
-    return np.asarray(array)
-
-
-def _place(dataset: Any, row: int) -> Hashable:
-    if isinstance(dataset, Subset):
-        return _place(dataset.dataset, int(dataset.indices[row]))
-    if isinstance(dataset, ConcatDataset):
-        part = bisect_right(ends := dataset.cumulative_sizes, row)
-        return _place(dataset.datasets[part], row - (ends[part - 1] if part else 0))
-    return id(dataset[row]) if type(dataset) is list else (id(dataset), row)

@@ -13,6 +13,7 @@ from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset, in_
 from runner.data.files import first_few
 
 POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "+")
+_USUAL_VOIDS = (255, 65535)
 USE_REGRESSION = "To predict numbers, use task=regression."
 
 
@@ -33,6 +34,32 @@ def class_order(labels: Mapping[Any, Sequence[Any]], void: Collection[Any] = ())
     listed = first_few([f"{label} ({counts[label]:,})" for label in order], 8)
     console.say(f"Classes in order, with their training rows: {listed}")
     return order
+
+
+def void_label(labels: Collection[Any]) -> int | None:
+    """A label that seems to mark examples which have none, as -1 or 255 do beside 0, 1 and 2."""
+    ordered = sorted(label for label in labels if isinstance(label, int))
+    negative, rest = [n for n in ordered if n < 0], [n for n in ordered if n >= 0]
+    if len(negative) == 1 and len(rest) >= 2:
+        return negative[0]
+    # One or two labels at the top, with a gap below them.
+    for others in (rest[:-1], rest[:-2]):
+        if len(others) >= 2:
+            far = rest[len(others)] >= 2 * others[-1] + 50
+            if far or (rest[-1] in _USUAL_VOIDS and rest[len(others)] > others[-1] + 10):
+                return rest[-1]
+    return None
+
+
+def refuse_void_label(labels: Collection[Any]) -> None:
+    """`labels` are the distinct ones, without those that the task ignores."""
+    if (void := void_label(labels)) is not None:
+        others = first_few(sorted(set(labels) - {void}), 5)
+        raise ConfigError(
+            f"The label {void} stands apart from the others ({others}): it may mean `no label`.",
+            f"If its examples should not count, add task.ignore_index={void}. If it is a class, "
+            "add task.void_is_class=true.",
+        )
 
 
 def class_numbers(count: int, ignored: int | None) -> list[int]:

@@ -1,26 +1,24 @@
 """The train, val and test splits, made from what a data target returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
 from runner.base import console
 from runner.base.errors import ConfigError
-from runner.base.seeding import permutation, reseed
+from runner.base.seeding import reseed
 from runner.data.array_datasets import BatchedDataset, InMemoryDataset
-from runner.data.builtin.text import TokenWindows
 from runner.data.check_datasets import check_datasets
-from runner.data.hashing import content_hashes, identities
-from runner.data.hold_out import held_out_size, hold_out
 from runner.data.labels import labels_in, targets_in, tensor_in
+from runner.data.split_plan import SplitPlan, plan_splits
 from runner.data.stream_reader import first_items
 
-_COMPARED_ROWS = 500_000
+if TYPE_CHECKING:
+    from runner.data.table_encoding import TableEncoding
 
 
 @dataclass(frozen=True)
@@ -65,12 +63,16 @@ class Data:
     test: Split | None
     # Those of val and test that the target returned itself.
     given: frozenset[str]
+    plan: SplitPlan
+    # Those that are yet to be printed, and those that were printed while the data was loaded.
     warnings: list[str]
+    printed_warnings: tuple[str, ...] = ()
     fingerprint: str | None = None
     # For trainer.sampler=weights: one for each row of `train`.
     weights: torch.Tensor | None = None
     # Makes the stream anew, if the training data is one. `train` then holds its first items.
     stream: Callable[[], Any] | None = None
+    table_encoding: "TableEncoding | None" = None
 
     def example(self, position: int, key: str) -> torch.Tensor:
         """The first item's input (0) or target (1). `key` is what it is needed for."""
@@ -125,16 +127,19 @@ def make_splits(
     val_fraction: float,
     test_fraction: float,
     call: Callable[[], Any] = dict,
+    group_duplicates: bool = True,
+    plan: SplitPlan | None = None,
 ) -> Data:
     """Hold val and test out of train where they are missing, the same way for every seed.
 
-    `call` returns the same again, which a stream needs for each pass.
+    `call` returns the same again, which a stream needs for each pass. `plan` is that of an
+    earlier load of the same data, which saves reading all of it again.
     """
     source_name = f"data._target_={target}"
-    parts, stream = check_datasets(returned, source_name), None
-    if isinstance(parts["train"], IterableDataset):
-        stream, val_fraction, test_fraction = partial(_new_stream, call, source_name), 0, 0
-    parts |= {k: first_items(v, k) for k, v in parts.items() if isinstance(v, IterableDataset)}
+    parts = check_datasets(returned, source_name)
+    streams = {name: part for name, part in parts.items() if isinstance(part, IterableDataset)}
+    stream = partial(_new_stream, call, source_name) if "train" in streams else None
+    parts |= {name: first_items(part, name) for name, part in streams.items()}
     collate = parts.get("collate_fn")
     wrapped: dict[int, InMemoryDataset] = {}
 
@@ -146,82 +151,31 @@ def make_splits(
             dataset = wrapped.setdefault(id(dataset), InMemoryDataset(dataset.tensors))
         return Split(dataset, rows, collate)
 
-    # Test first, so that it does not depend on the size of val.
-    fractions = {"test": test_fraction, "val": val_fraction}
-    rows = _choose_rows(parts, {k: share for k, share in fractions.items() if k not in parts})
-    left, plain = rows["train"], parts.get("train_eval", parts["train"])
-    held = {
-        name: split(parts[name]) if name in parts else split(plain, rows[name])
-        for name in fractions
-        if name in parts or name in rows
-    }
+    if not plan or plan.size != len(parts["train"]):
+        # Test first, so that it does not depend on the size of val.
+        fractions = {} if stream else {"test": test_fraction, "val": val_fraction}
+        plan = plan_splits(parts, streams, fractions, group_duplicates)
+    rows = {name: torch.from_numpy(own) for name, own in plan.rows.items()}
     given = frozenset(parts.keys() & {"val", "test"})
-    warnings = [
-        f"Reading a {name} item twice gave different values, as augmentation would. Its noise is "
-        f"held fixed. Return {repr(name) if name in given else repr('train_eval')} without it."
-        for name, part in held.items()
-        if _is_random(part)
-    ]
-    train = split(parts["train"], left)
-    source = split(parts["train_eval"], left) if "train_eval" in parts else train
-    warnings += _overlap_warnings(train, held, source) if held else []
+    plain = parts.get("train_eval", parts["train"])
+    held = {name: split(parts[name]) for name in given}
+    held |= {name: split(plain, own) for name, own in rows.items() if name != "train"}
+    warnings = list(plan.warnings)
     if stream and "val" not in held:
         warnings.append("Nothing is held out of a stream. To validate, return a 'val' beside it.")
-    weights = parts["weights"][left] if "weights" in parts else None
-    return Data(train, held.get("val"), held.get("test"), given, warnings, None, weights, stream)
-
-
-def _choose_rows(parts: Mapping[str, Any], fractions: dict[str, float]) -> dict[str, torch.Tensor]:
-    """The rows of `train` that stay, and those that are held out for each split."""
-    fractions = {name: fraction for name, fraction in fractions.items() if fraction}
-    size = left = len(parts["train"])
-    for name, fraction in fractions.items():
-        left -= held_out_size(fraction, size)
-        if left <= 0:
-            raise ConfigError(
-                f"trainer.{name}_fraction={fraction} leaves none of the {size:,} "
-                "examples to train on.",
-                f"Lower it, or hold none out (trainer.{name}_fraction=0).",
-            )
-    # Neighbouring windows of a text are alike, so there the end is held out.
-    is_text = isinstance(parts["train"], TokenWindows)
-    order = np.arange(size)[::-1] if is_text else permutation(size, "held out").numpy()
-    return {name: torch.from_numpy(rows) for name, rows in hold_out(order, fractions).items()}
+    return Data(
+        split(parts["train"], rows["train"]),
+        held.get("val"),
+        held.get("test"),
+        given,
+        plan,
+        warnings,
+        weights=parts["weights"][rows["train"]] if "weights" in parts else None,
+        stream=stream,
+        table_encoding=getattr(parts["train"], "table_encoding", None),
+    )
 
 
 def _new_stream(call: Callable[[], Any], source: str) -> Any:
     with console.silenced():
         return check_datasets(call(), source)["train"]
-
-
-def _is_random(split: Split) -> bool:
-    if isinstance(split.dataset, BatchedDataset):
-        return False
-    # Several tries, since a flip changes nothing half the time.
-    for row in split.rows[:3].tolist():
-        readings = []
-        for attempt in range(4):
-            reseed("twice", attempt, row)
-            readings.append(list(content_hashes(split.dataset[row])))
-        if any(reading != readings[0] for reading in readings):
-            return True
-    return False
-
-
-def _overlap_warnings(train: Split, held: Mapping[str, Split], source: Split) -> Iterator[str]:
-    """Held-out splits that repeat training examples. `source` is `train` without augmentation."""
-    if len(train) > _COMPARED_ROWS:
-        return
-    known = set(identities(train.dataset, train.rows.tolist()))
-    if source is not train:
-        known.update(identities(source.dataset, source.rows.tolist()))
-    for name, split in held.items():
-        rows = split.rows[:_COMPARED_ROWS].tolist()
-        copies = sum(key in known for key in identities(split.dataset, rows))
-        # Real data has a few.
-        if copies > len(rows) // 100:
-            yield (
-                f"{copies:,} of {len(rows):,} {name} examples are repeats of training examples, so "
-                f"{name}/ flatters a model that memorises.\nIf they were repeated on purpose, "
-                f"return a '{name}' that was split off before that."
-            )

@@ -20,6 +20,7 @@ from runner.data.hashing import content_hashes
 # one, which may be endless, those that are evaluated.
 _SAMPLED, _HELD_OUT = 64, 10_000
 _END = object()
+_NOT_EXACT = "The stream has other examples than before, so the resumed run is not exact."
 
 
 class _ItemList(list[Any]):
@@ -67,6 +68,7 @@ class StreamReader:
         # The last update that it has given, and the next one's items if it has looked at them.
         self._step, self._next_items = -1, list[Any]()
         self._saved: dict[str, Any] = {"step": -1}
+        self.warnings: list[str] = []
 
     def items(self, step: int) -> list[Any]:
         self._seek(step - 1)
@@ -99,7 +101,8 @@ class StreamReader:
         elif not (mark["loader"] and self._reopen(mark, mark["loader"])):
             console.say(f"Reading the stream's first {mark['place']:,} examples again.")
             if not self._reopen(mark, None):
-                console.warn("The stream has other examples than before, so this is not exact.")
+                self.warnings.append(_NOT_EXACT)
+                console.warn(_NOT_EXACT)
 
     def _reopen(self, mark: dict[str, Any], state: Any) -> bool:
         """Go to a saved position. Returns whether the same items follow as did then."""

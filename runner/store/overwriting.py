@@ -26,6 +26,8 @@ FILES: dict[Command, tuple[str, ...]] = {
         "summary.json",
         "metrics.jsonl",
         "model.pt",
+        "encoding.json",
+        "pretrained",
         "checkpoints",
         "curves.png",
     ),

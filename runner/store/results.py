@@ -145,9 +145,15 @@ def _tell_data_apart(runs: Sequence[Result]) -> None:
         keys = run.experiment.resolved.items()
         alike[frozenset(pair for pair in keys if within(pair[0], ("data", "task")))].append(run)
     for group in alike.values():
-        if len({run.summary.data_fingerprint for run in group} - {None}) > 1:
+        found = {run.summary.data_fingerprint or "" for run in group}
+        # An older run's fingerprint is the first part of a newer run's on the same data.
+        distinct = found - {""} - {each.partition("-")[0] for each in found if "-" in each}
+        if len(distinct) > 1:
             for run in group:
-                mark = run.summary.data_fingerprint or "unknown"
+                fitting = list(filter(run.summary.has_same_data, distinct))
+                mark = (
+                    fitting[0] if len(fitting) == 1 else run.summary.data_fingerprint or "unknown"
+                )
                 run.experiment.spelled[FINGERPRINT] = run.experiment.resolved[FINGERPRINT] = mark
 
 

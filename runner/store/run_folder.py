@@ -28,6 +28,8 @@ from runner.store.summary import Summary, read_summary
 
 CONFIG = "config.yaml"
 MODEL = "model.pt"
+ENCODING = "encoding.json"
+PRETRAINED = "pretrained"
 CHECKPOINTS = "checkpoints"
 CURVES = "curves.png"
 MANIFEST = "sweep.json"
@@ -108,7 +110,7 @@ def previous_run(job: Job) -> Summary | None:
     previous = read_summary(folder)
     if previous.status == "failed" and not previous.steps:
         # It has nothing to lose, and the fix may well be a change of config.
-        require_safe_to_write(folder, "run", ours={*FILES["run"]} - {MODEL})
+        require_safe_to_write(folder, "run", ours={*FILES["run"]} - {MODEL, ENCODING, PRETRAINED})
         return None
     asked = job
     if job.examples is None:
@@ -142,7 +144,7 @@ def _holds_config_of(job: Job) -> bool:
 
 def require_same_data(job: Job, earlier: Summary, folder: Path) -> None:
     """`earlier` is the run in `folder`, which the job goes on from or is compared with."""
-    if len({job.data_fingerprint, earlier.data_fingerprint} - {None}) > 1:
+    if not earlier.has_same_data(job.data_fingerprint):
         raise ConfigError(
             f"The data has changed since {display_path(folder)} was trained: its fingerprint was "
             f"{earlier.data_fingerprint}, and is now {job.data_fingerprint}.",

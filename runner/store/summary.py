@@ -58,6 +58,11 @@ class Summary:
     parent: dict[str, Any] | None = None
     wandb: dict[str, Any] | None = None
 
+    def has_same_data(self, fingerprint: str | None) -> bool:
+        """As far as is known: an older run has only a fingerprint's first part, or none."""
+        ours, theirs = self.data_fingerprint or "", fingerprint or ""
+        return ours.startswith(theirs) or theirs.startswith(ours)
+
     @property
     def finished(self) -> bool:
         return self.status in ("completed", "diverged")

@@ -20,6 +20,7 @@ from runner.base import console
 from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
 from runner.sweep.work_item import Outcomes, WorkItem
+from runner.training.data_cache import DataCache
 from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
 
@@ -100,20 +101,22 @@ class WorkerPool:
             forks = sys.platform == "linux" and self._threads == 1 and not gpu_count()
             context: Any = multiprocessing.get_context("fork" if forks else "spawn")
             ours, theirs = context.Pipe()
-            arguments = theirs, index, self._threads, self._services if forks else None
+            shared = self._services if forks else self._services.data_cache
+            arguments = theirs, index, self._threads, shared
             (process := context.Process(target=_work, args=arguments)).start()
             theirs.close()
             self._workers[index] = _Worker(process, ours)
         return self._workers[index]
 
 
-def _work(pipe: Connection, index: int, threads: int, inherited: Services | None) -> None:
+def _work(pipe: Connection, index: int, threads: int, shared: Services | DataCache) -> None:
     # Ctrl-C reaches every process. The parent counts the presses, and passes on a SIGTERM.
     serve_parent(signal.SIGINT, *HANGUP, *PREEMPTION)
     console.ignore_closed_pipes()
     torch.set_num_threads(threads)
     stop = Stop([signal.SIGTERM], worker=True)
-    services = replace(inherited or Services(), stop=stop, gpu=index % max(1, gpu_count()))
+    services = shared if isinstance(shared, Services) else Services(data_cache=shared)
+    services = replace(services, stop=stop, gpu=index % max(1, gpu_count()))
     with stop.deferring():
         while item := pipe.recv():
             try:

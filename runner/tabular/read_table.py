@@ -39,14 +39,15 @@ def read_table(
         "Keep a row for each run, with its final values, and the columns that matter."
     ),
     known_column: str | None = None,
+    min_cells: int = 2,
 ) -> "DataFrame":
     """Cells as the file holds them, and None where it has none. The index is the line, from 1.
 
     `if_too_large` is the fix that the error offers. `known_column`, in lower case, is a name that
-    the header is known to have.
+    the header is known to have. A line with under `min_cells` filled cells is taken for a remark.
     """
     try:
-        table = _Reader(path, max_rows, if_too_large, known_column).read()
+        table = _Reader(path, max_rows, if_too_large, known_column, min_cells).read()
     except ConfigError:
         raise
     except Exception as error:
@@ -83,6 +84,7 @@ class _Reader:
     max_rows: int
     if_too_large: str
     known_column: str | None
+    min_cells: int
 
     def read(self) -> "DataFrame":
         self._check_limits(size=self.path.stat().st_size)
@@ -190,7 +192,7 @@ class _Reader:
         for number, line in enumerate(lines[top + 1 :], start=top + 2):
             # Empty rows, remarks, and the header again where two files were joined.
             written = sum(cell is not None and bool(str(cell).strip()) for cell in line)
-            if written < min(2, width - 1) or line == lines[top]:
+            if written < min(self.min_cells, width - 1) or line == lines[top]:
                 continue
             if _count_filled(line[len(header) :]) and not allow_extra_cells:
                 raise ConfigError(

@@ -45,6 +45,7 @@ class Recorder:
             git_commit=git_commit(job.origin.working_folder or "."),
             **facts,
         )
+        self.note_warnings(start.warnings)
         self.last_step = self.summary.steps
         if previous and writes:
             self._note_changes(previous)
@@ -86,6 +87,9 @@ class Recorder:
                 self._unsent.append(row)
             if time.monotonic() >= self._write_at:
                 self._write()
+
+    def note_warnings(self, warnings: list[str]) -> None:
+        self.summary.warnings = list(dict.fromkeys([*self.summary.warnings, *warnings]))
 
     def note_pace(self, examples: int, seconds: float) -> None:
         self._examples, self._seconds = self._examples + examples, self._seconds + seconds

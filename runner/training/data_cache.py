@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from runner.base import console
 from runner.base.mutation_check import outline_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.files import free_memory
 from runner.data.fingerprint import fingerprint
+from runner.data.split_plan import SplitPlan
 from runner.data.splits import Data, make_splits
 from runner.schema import targets
 from runner.tasks import classification
@@ -30,6 +32,8 @@ class DataCache:
         # Each with the memory that loading it took.
         self._kept: dict[str, tuple[Data, int]] = {}
         self._stateful: set[str] = set()
+        # Kept for other processes and later loads, since making one reads all of the data.
+        self._plans: dict[str, SplitPlan] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process loads its own."""
@@ -55,18 +59,38 @@ class DataCache:
 
     def _load(self, job: Job, key: str) -> Data:
         if key not in self._stateful:
-            data = _call_target(job)
-            # A file that it opens on its first read would be shared by all loader workers.
-            outline = outline_of(data) if job.trainer.num_workers else None
+            data, has_grown = self._call_target(job, key)
             digest = fingerprint(data)
-            if digest and (outline is None or outline_of(data) == outline):
+            # A file that it opened on its first read would be shared by all loader workers.
+            if digest and not has_grown():
                 return replace(data, fingerprint=digest)
-            del data
+            del data, has_grown
             if digest:
-                return replace(_call_target(job), fingerprint=digest)
+                return replace(self._call_target(job, key)[0], fingerprint=digest)
             self._stateful.add(key)
-        data = _call_target(job)
+        data = self._call_target(job, key)[0]
         return replace(data, warnings=[*data.warnings, _STATEFUL_WARNING])
+
+    def _call_target(self, job: Job, key: str) -> tuple[Data, Callable[[], bool]]:
+        """The data, and a function that says whether reading it has added to its attributes."""
+
+        def call() -> Any:
+            # Not from the run's seed: data that is generated must be the same for every run.
+            reseed("data")
+            return targets.bind(job.data, **_supplied(job))()
+
+        trainer = job.trainer
+        fractions = trainer.val_fraction, trainer.test_fraction
+        with console.recording_warnings() as printed:
+            returned, plan = call(), self._plans.get(key)
+            outline = outline_of(returned) if trainer.num_workers else None
+            data = make_splits(
+                returned, job.data.target, *fractions, call, trainer.group_duplicates, plan
+            )
+        self._plans[key] = data.plan
+        given = frozenset() if "fractions" in _supplied(job) else data.given
+        data = replace(data, given=given, printed_warnings=tuple(printed))
+        return data, lambda: outline is not None and outline_of(returned) != outline
 
 
 def grouped_by_data(items: Iterable[T], job_of: Callable[[T], Job]) -> list[T]:
@@ -77,22 +101,13 @@ def grouped_by_data(items: Iterable[T], job_of: Callable[[T], Job]) -> list[T]:
     return [item for group in groups.values() for item in group]
 
 
-def _call_target(job: Job) -> Data:
-    def call() -> Any:
-        # Not from the run's seed: data that is generated must be the same for every run.
-        reseed("data")
-        return targets.bind(job.data, **_supplied(job))()
-
-    fractions = job.trainer.val_fraction, job.trainer.test_fraction
-    data = make_splits(call(), job.data.target, *fractions, call)
-    return replace(data, given=frozenset()) if "fractions" in _supplied(job) else data
-
-
 def _supplied(job: Job) -> dict[str, Any]:
     """What built-in data may ask for. It numbers its classes only for a task that has classes."""
     offered = {
         "classify": job.task.built_in is classification,
         "ignored": job.ignored_target,
+        "void_is_class": job.task.keys.get("void_is_class", True),
+        "group_duplicates": job.trainer.group_duplicates,
         "fractions": (job.trainer.val_fraction, job.trainer.test_fraction),
     }
     named = targets.parameters(job.data) if job.data.built_in else None
@@ -100,5 +115,5 @@ def _supplied(job: Job) -> dict[str, Any]:
 
 
 def _key(job: Job) -> str:
-    fractions = job.trainer.val_fraction, job.trainer.test_fraction
-    return json.dumps([job.data.target, job.data.keys, fractions, _supplied(job)], default=str)
+    split = job.trainer.val_fraction, job.trainer.test_fraction, job.trainer.group_duplicates
+    return json.dumps([job.data.target, job.data.keys, split, _supplied(job)], default=str)

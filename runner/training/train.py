@@ -20,11 +20,12 @@ from runner.tracking.recorder import Recorder
 from runner.training.build_parts import Learner
 from runner.training.checkpoint import files
 from runner.training.checkpoint.branch import Parent
-from runner.training.checks.job import check_job
+from runner.training.checks.job import check_job, data_warnings
 from runner.training.checks.model import check_batch_norm, model_warnings, sanity_check_evaluation
 from runner.training.devices import Placement, place
 from runner.training.eager_engine import EagerEngine
 from runner.training.engine import Engine
+from runner.training.export_model import export_model
 from runner.training.loop import advance
 from runner.training.resume import find_starts, restore
 from runner.training.run import Run
@@ -126,6 +127,7 @@ class _Trainer:
                 tokens_per_example=job.tokens,
                 data_fingerprint=job.data_fingerprint,
                 code=services.user_code.fingerprint(job),
+                warnings=data_warnings(job, data),
                 planned_examples=job.timeline.examples_seen(job.updates),
                 processes=job.processes,
             )
@@ -243,6 +245,7 @@ class _Trainer:
         for run in runs:
             run.recorder.note_pace(seen(run.step) - seen(first), seconds)
             run.recorder.summary.peak_memory_bytes = placement.peak_memory()
+            run.recorder.note_warnings(loader.warnings)
             run.update_summary()
             run.save(engine, loader)
 
@@ -270,7 +273,7 @@ class _Trainer:
         for run in (run for run in runs if not run.divergence):
             weights = engine.strategy.full_state_dict(engine.weights(run.slot))
             if run.recorder.writes:
-                files.write_tensors(run.job.folder / run_folder.MODEL, weights)
+                export_model(run.job.folder, engine.model, weights, loader.data)
             run.prune()
             run.recorder.close("completed")
 

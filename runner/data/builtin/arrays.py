@@ -13,8 +13,13 @@ from runner.base.errors import ConfigError
 from runner.data.array_datasets import InputKind, array_dataset, in_chunks
 from runner.data.builtin.npy_files import read_npy, read_npz
 from runner.data.files import existing_path, first_few, split_named, visible_children
-from runner.data.labels import USE_REGRESSION, class_numbers, warn_of_many_classes
-from runner.tasks import IGNORED_TARGET, void_label
+from runner.data.labels import (
+    USE_REGRESSION,
+    class_numbers,
+    refuse_void_label,
+    warn_of_many_classes,
+)
+from runner.tasks import IGNORED_TARGET
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
 _ROLES |= dict.fromkeys(("y", "label", "labels", "target", "targets", "arr1"), "y")
@@ -29,7 +34,12 @@ class _NamedArray:
 
 
 def load(
-    given: str, tokens: bool | None, pixels: bool | None, classify: bool, ignored: int
+    given: str,
+    tokens: bool | None,
+    pixels: bool | None,
+    classify: bool,
+    ignored: int,
+    void_is_class: bool,
 ) -> dict[str, Any]:
     splits = _by_split(_read(existing_path(given)), given)
     for x, y in splits.values():
@@ -38,7 +48,7 @@ def load(
     integers = x.array.dtype.kind in "iu" and y.array.dtype.kind in "iu"
     language = integers and x.array.ndim == 2 and x.array.shape == y.array.shape and classify
     if classify and not language:
-        _number_classes({split: y for split, (_, y) in splits.items()}, ignored)
+        _number_classes({split: y for split, (_, y) in splits.items()}, ignored, void_is_class)
     kind = _kind(x, language if tokens is None else tokens, pixels)
     return {split: array_dataset(x.array, y.array, kind) for split, (x, y) in splits.items()}
 
@@ -154,7 +164,7 @@ def _check_pair(x: _NamedArray, y: _NamedArray, train: _NamedArray) -> None:
                 )
 
 
-def _number_classes(labels: dict[str, _NamedArray], ignored: int) -> None:
+def _number_classes(labels: dict[str, _NamedArray], ignored: int, void_is_class: bool) -> None:
     """Number the classes 0, 1, 2 and so on, in their own order."""
     for named in labels.values():
         array = named.array = np.asarray(named.array)
@@ -181,8 +191,8 @@ def _number_classes(labels: dict[str, _NamedArray], ignored: int) -> None:
             )
     if numeric:
         warn_of_many_classes(named.name, len(classes), named.array.size)
-        for warning in void_label(classes):
-            console.warn(warning)
+        if not void_is_class:
+            refuse_void_label(classes)
     numbers = class_numbers(len(classes), ignored if numeric else None)
     if classes != numbers:
         listed = first_few(classes, 5)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,8 @@ from runner.base.errors import ConfigError, first_line
 from runner.base.extras import optional_module, pretrained
 from runner.data.check_datasets import is_unlabelled
 from runner.data.files import split_named, unknown_column
-from runner.data.labels import class_order
+from runner.data.hashing import Hashes, combine, hash_arrow_rows
+from runner.data.labels import class_order, void_label
 
 
 @dataclass
@@ -27,13 +27,22 @@ class Texts:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def hash_examples(self) -> Hashes:
+        texts = hash_arrow_rows(self.rows.select_columns(list(dict.fromkeys(self.columns))))
+        return combine(texts, self.labels.double().numpy().view("uint64"))
+
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self.rows[index]
         return {"texts": [row[name] or "" for name in self.columns], "labels": self.labels[index]}
 
 
 def load(
-    given: str, tokenizer: str, columns: Sequence[str], target: str, max_length: int
+    given: str,
+    tokenizer: str,
+    columns: Sequence[str],
+    target: str,
+    max_length: int,
+    void_is_class: bool,
 ) -> dict[str, Any]:
     splits = {split_named(name): rows for name, rows in _read(given).items()}
     if splits.pop(None, None):
@@ -57,6 +66,11 @@ def load(
             splits[split] = splits[split].select([n for n, label in enumerate(own) if label != -1])
             values[split] = [label for label in own if label != -1]
     classes = _classes(values, target)
+    if not void_is_class and (void := void_label(classes or ())) is not None:
+        raise ConfigError(
+            f"{target} holds {void}, far from the other labels: it may mark rows that have none.",
+            "Remove those rows. If it is a class, add task.void_is_class=true.",
+        )
     numbers = {value: number for number, value in enumerate(classes or ())}
     parts: dict[Any, Any] = {
         split: Texts(
@@ -65,7 +79,7 @@ def load(
         for split, own in values.items()
     }
     return parts | {
-        "collate_fn": partial(_collate, pretrained("AutoTokenizer", tokenizer), max_length)
+        "collate_fn": TokenizingCollator(pretrained("AutoTokenizer", tokenizer), max_length)
     }
 
 
@@ -90,9 +104,14 @@ def _classes(values: dict[Any, list[Any]], target: str) -> list[Any] | None:
     return class_order(values)
 
 
-def _collate(tokenizer: Any, max_length: int, items: list[dict[str, Any]]) -> dict[str, Any]:
-    texts = map(list, zip(*(item["texts"] for item in items), strict=True))
-    batch = tokenizer(
-        *texts, padding=True, truncation=True, max_length=max_length, return_tensors="pt"
-    )
-    return {**batch, "labels": torch.stack([item["labels"] for item in items])}
+@dataclass
+class TokenizingCollator:
+    tokenizer: Any
+    max_length: int
+
+    def __call__(self, items: list[dict[str, Any]]) -> dict[str, Any]:
+        texts = map(list, zip(*(item["texts"] for item in items), strict=True))
+        batch = self.tokenizer(
+            *texts, padding=True, truncation=True, max_length=self.max_length, return_tensors="pt"
+        )
+        return {**batch, "labels": torch.stack([item["labels"] for item in items])}

@@ -24,6 +24,7 @@ from runner.data.files import (
     warn_left_out,
     without_duplicates,
 )
+from runner.data.hashing import Hashes, combine, hash_files
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
 _SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}
@@ -47,6 +48,10 @@ class Images:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def hash_examples(self) -> Hashes:
+        files = [self.root / os.fsdecode(bytes(name)) for name in self.names]
+        return combine(hash_files(files), self.labels)
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
         pixels = read_image(self.root / os.fsdecode(bytes(self.names[row])), self.size)

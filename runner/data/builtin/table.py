@@ -6,39 +6,51 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.array_datasets import array_dataset
-from runner.data.builtin.table_checks import column_warnings
+from runner.data.array_datasets import InMemoryDataset
+from runner.data.builtin.table_checks import reading_warnings, usable_columns
 from runner.data.files import existing_path, splits_by_name, unknown_column, visible_children
-from runner.data.hold_out import hold_out
+from runner.data.hashing import combine
+from runner.data.hold_out import Rows, duplicate_groups, hold_out
 from runner.data.labels import (
     POSITIVE_WORDS,
     USE_REGRESSION,
     class_numbers,
     class_order,
+    refuse_void_label,
     warn_of_many_classes,
 )
-from runner.data.table_columns import Column, Rows, means_missing, name_key
-from runner.data.table_encoding import fit_input
-from runner.tabular.parse_numbers import NumberFormat
+from runner.data.table_columns import Column, means_missing, name_key
+from runner.data.table_encoding import MAX_ROWS, TableEncoding, fit_input
+from runner.tabular.parse_numbers import NumberFormat, looks_numeric
 from runner.tabular.read_table import read_table
 from runner.tasks import IGNORED_TARGET
 
-_MAX_ROWS = 1_000_000
+
+class TableDataset(InMemoryDataset):
+    def __init__(self, x: NDArray[Any], y: NDArray[Any], encoding: TableEncoding) -> None:
+        super().__init__([torch.from_numpy(x), torch.from_numpy(y)])
+        self.table_encoding = encoding
 
 
 def load(
     path: str,
     targets: Sequence[str],
+    *,
     drop: Sequence[str],
+    keep: Sequence[str],
     decimal: str | None,
+    version: int,
     classify: bool,
     fractions: tuple[float, float],
     ignored: int,
+    void_is_class: bool,
+    group_duplicates: bool,
 ) -> dict[str, Any]:
     if not targets or (classify and targets[1:]):
         raise ConfigError(
@@ -47,32 +59,44 @@ def load(
         )
     tables = {
         split: read_table(
-            file, _MAX_ROWS, "Save it as arrays, for data=arrays.", name_key(targets[0])
+            file, MAX_ROWS, "Save it as arrays, for data=arrays.", name_key(targets[0])
         )
         for split, file in _files(path).items()
     }
     names = {name_key(name): name for name in tables["train"]}
     drop = _find_columns("drop", drop, names, path)
+    keep = _find_columns("keep", keep, names, path)
     targets = _find_columns("target", targets, names, path)
     used = [name for name in names.values() if name in targets or name not in drop]
-    table = pd.concat({s: _labelled_rows(each, s, used, targets) for s, each in tables.items()})
-    number_format = NumberFormat.detect(_first_cells(table), decimal)
-    outputs = [Column(name, table[name], number_format) for name in targets]
-    splits = _split(table, outputs[0].codes if classify else None, fractions)
+    table = pd.concat(_labelled_rows(tables, used, targets, classify and version > 1))
+    number_format = NumberFormat.detect(table.head(1000).to_numpy().flat, decimal, version > 1)
+    columns = {name: Column(name, table[name], number_format, version) for name in used}
+    outputs = [columns[name] for name in targets]
+    inputs = [column for name, column in columns.items() if name not in targets]
+    files = table.index.get_level_values(0)
+    splits = {name: np.flatnonzero(files == name) for name in files.unique()}
+    if version > 1:
+        inputs = usable_columns(inputs, outputs, splits["train"], keep, classify)
+
+    groups = _duplicate_groups(inputs, splits["train"]) if group_duplicates and inputs else None
+    splits = _split(splits, outputs[0].codes if classify else None, groups, fractions)
     y: NDArray[Any]
     if classify:
-        y = _classes(outputs[0], splits, ignored)
+        y, classes = _classes(outputs[0], splits, ignored, void_is_class)
     else:
-        y = np.stack(list(map(_numbers, outputs)), axis=1)
-    parts = [np.empty((len(table), 0))]
-    for column in (Column(n, table[n], number_format) for n in used if n not in targets):
-        parts.append(fit_input(column, splits["train"]).encode(column))
-        for warning in column_warnings(column, parts[-1], outputs, splits["train"]):
+        y, classes = np.stack(list(map(_numbers, outputs)), axis=1), []
+    fitted, parts = [fit_input(column, splits["train"]) for column in inputs], []
+    for column, each in zip(inputs, fitted, strict=True):
+        parts.append(each.encode(column) if each.width else np.empty((len(table), 0)))
+        for warning in reading_warnings(column, parts[-1], splits["train"]):
             console.warn(warning)
-    x = np.hstack(parts)
-    if not x.shape[1]:
-        raise ConfigError(f"data.path={path} has no column to learn from.", "Add one.")
-    return {split: array_dataset(x[rows], y[rows]) for split, rows in splits.items()}
+    if not (fitted := [each for each in fitted if each.width]):
+        raise ConfigError(
+            f"data.path={path} has no column to learn from.", "Add one, or name one in data.keep."
+        )
+    marks = "".join(sorted(number_format.marks))
+    x, encoding = np.hstack(parts), TableEncoding(fitted, targets, classes, marks, version)
+    return {split: TableDataset(x[rows], y[rows], encoding) for split, rows in splits.items()}
 
 
 def _files(given: str) -> dict[str, Path]:
@@ -96,48 +120,64 @@ def _find_columns(key: str, asked: Sequence[str], names: dict[str, str], path: s
     return [names[name_key(name)] for name in asked]
 
 
-def _first_cells(table: pd.DataFrame) -> list[Any]:
-    return list(table.head(1000).to_numpy().flat)
-
-
 def _labelled_rows(
-    table: pd.DataFrame, split: str, used: list[str], targets: list[str]
-) -> pd.DataFrame | None:
-    """The rows that have a target, under the training table's names."""
-    own = {name_key(name): name for name in table}
-    if split == "test" and name_key(targets[0]) not in own:
-        console.warn(f"The test table has no {targets[0]}, so it is left out.")
-        return None
-    if lacking := [name for name in used if name_key(name) not in own]:
-        raise ConfigError(
-            f"The {split} table lacks the column {lacking[0]}.", "Add it, or name it in data.drop."
-        )
-    table = table[[own[name_key(name)] for name in used]].set_axis(used, axis="columns")
-    cells = table[targets].map(lambda cell: "" if cell is None else name_key(str(cell)))
-    texts = set(cells.to_numpy().flat)
-    classes = {"none", "-"} if "+" in texts else {"none"}
-    kept = table[~cells.isin(list(filter(means_missing, texts - classes))).any(axis="columns")]
-    if kept.empty and split != "test":
-        raise ConfigError(f"No {split} row has a {targets[0]}.", "Choose another data.target.")
-    if lost := len(table) - len(kept):
-        console.warn(f"Left out {console.count(lost, f'{split} row')} with no {targets[0]}.")
+    tables: dict[str, pd.DataFrame], used: list[str], targets: list[str], may_be_words: bool
+) -> dict[str, pd.DataFrame]:
+    """Each table's rows that have a target, under the training table's names."""
+    kept, all_numbers = {}, True
+    for split, table in tables.items():
+        own = {name_key(name): name for name in table}
+        if split == "test" and name_key(targets[0]) not in own:
+            console.warn(f"The test table has no {targets[0]}, so it is left out.")
+            continue
+        if lacking := [name for name in used if name_key(name) not in own]:
+            raise ConfigError(
+                f"The {split} table lacks the column {lacking[0]}.",
+                "Add it, or name it in data.drop.",
+            )
+        table = table[[own[name_key(name)] for name in used]].set_axis(used, axis="columns")
+        cells = table[targets].fillna("").map(lambda cell: name_key(str(cell)))
+        texts = set(cells.to_numpy().flat)
+        classes = {"none", "-"} if "+" in texts else {"none"}
+        missing = {text for text in texts - classes if means_missing(text)}
+        if split == "train":
+            all_numbers = bool(texts - missing) and all(map(looks_numeric, texts - missing))
+        if may_be_words and not all_numbers:
+            missing &= {"", "."}
+        kept[split] = table[~cells.isin(list(missing)).any(axis="columns")]
+        if kept[split].empty and split != "test":
+            raise ConfigError(f"No {split} row has a {targets[0]}.", "Choose another data.target.")
+        if lost := len(table) - len(kept[split]):
+            console.warn(f"Left out {console.count(lost, f'{split} row')} with no {targets[0]}.")
     return kept
 
 
+def _duplicate_groups(inputs: Sequence[Column], rows: Rows) -> Rows | None:
+    """Rows count as copies if their inputs are equal, whatever their targets."""
+    codes = [np.where(c.filled | (not c.is_numeric(rows)), c.codes, -1)[rows] for c in inputs]
+    return duplicate_groups(combine(*codes), codes)
+
+
 def _split(
-    table: pd.DataFrame, classes: NDArray[Any] | None, fractions: tuple[float, float]
+    files: dict[str, Rows],
+    classes: NDArray[Any] | None,
+    groups: Rows | None,
+    fractions: tuple[float, float],
 ) -> dict[str, Rows]:
     """Each file's rows. A split with no file is held out of train, stratified by class."""
-    files = table.index.get_level_values(0)
-    splits = {name: np.flatnonzero(files == name) for name in files.unique()}
     # Test first, so that it does not depend on the size of val.
     wanted = {"test": fractions[1], "val": fractions[0]}
-    wanted = {name: share for name, share in wanted.items() if share and name not in splits}
-    order = permutation(len(splits["train"]), "held out").numpy()
-    splits |= hold_out(order, wanted, classes)
+    wanted = {name: share for name, share in wanted.items() if share and name not in files}
+    order = permutation(len(files["train"]), "held out").numpy()
+    strata = None if classes is None else classes[files["train"]]
+    if strata is not None and groups is not None:
+        # A group with several classes counts for the rarest.
+        rarity = np.argsort(np.argsort(np.bincount(strata), kind="stable"))[strata]
+        strata = pd.Series(rarity).groupby(groups).transform("min").to_numpy()
+    splits = files | hold_out(order, wanted, strata, groups)
     for name in wanted:
         if not len(splits[name]):
-            count = 1 if classes is None else len(set(classes[order]))
+            count = 1 if strata is None else len(set(strata))
             raise ConfigError(
                 f"With {count:,} classes in {len(order):,} rows, none is left for {name}.",
                 USE_REGRESSION,
@@ -158,15 +198,24 @@ def _numbers(column: Column) -> NDArray[np.float64]:
     return numbers
 
 
-def _classes(column: Column, splits: dict[str, Rows], ignored: int) -> NDArray[np.int64]:
+def _classes(
+    column: Column, splits: dict[str, Rows], ignored: int, void_is_class: bool
+) -> tuple[NDArray[np.int64], list[str | None]]:
+    """Each row's class, and each class's label as the table spells it."""
     numbers = column.numbers
     if len(fractions := numbers[numbers % 1 > 0]):
         raise ConfigError(
             f"data.target={column.name} holds {fractions[0]:g}, which is no class.", USE_REGRESSION
         )
-    labels = numbers.astype(int) if np.isfinite(numbers).all() else column.texts
+    # Codes such as 07 and 007 would be one number.
+    numeric = np.isfinite(numbers).all() and len(set(numbers)) == len(set(column.codes))
+    labels = numbers.astype(int) if numeric else column.texts
     by_split = {split: labels[rows].tolist() for split, rows in splits.items()}
     order = class_order(by_split, {IGNORED_TARGET, ignored})
     warn_of_many_classes(column.name, len(order), len(labels))
+    if not void_is_class and not column.zero_padded.any():
+        refuse_void_label(order)
     numbered = dict(zip(order, class_numbers(len(order), ignored), strict=True))
-    return np.array([numbered.get(label, label) for label in labels.tolist()], np.int64)
+    y = np.array([numbered.get(label, label) for label in labels.tolist()], np.int64)
+    spelled = pd.Series(column.cells).groupby(y).first().map(lambda cell: str(cell).strip())
+    return y, [None if n == ignored else spelled[n] for n in range(numbered[order[-1]] + 1)]

@@ -5,40 +5,175 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from runner.data.table_columns import Column, Rows
+from runner.base import console
+from runner.base.errors import ConfigError
+from runner.data.hashing import combine
+from runner.data.hold_out import Rows
+from runner.data.table_columns import Column
 
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index|key|row)$|^unnamed)|[a-z]I[dD]$")
+_TIME_NAME = re.compile(r"(?i:timestamp|datetime|(^|[\W_])(date|ts|created|updated)($|[\W_]))")
+_DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d:\d\d|\d{4}-\d\d|[a-z]{3}[a-z]*.{1,6}\b\d{4}\b")
+# One number, with a few other characters around it: `0.52 CR`, `<5`, `12 kg`.
+_DECORATED_NUMBER = re.compile(r"\W{0,2}\d[\d.,' ]*\D{0,4}")
+# With fewer distinct values than this, a column is not taken for row numbers.
+_MIN_DISTINCT = 12
 
 
-def column_warnings(
-    column: Column, encoded: NDArray[Any], targets: Sequence[Column], train: Rows
-) -> Iterator[str]:
-    codes, numbers = column.codes[train], column.numbers[train]
-    distinct, numeric = len(np.unique(codes)), column.is_numeric(train)
-    fix = f"If so, add 'data.drop=[{column.name}]'."
-    if distinct > 0.95 * len(train) > 10:
-        # Whole numbers that count up, with gaps where rows were held out.
-        counting = numeric and not (numbers % 1).any() and np.ptp(numbers) < 4 * len(train)
-        if counting or not numeric or _ID_NAME.search(column.name):
-            yield f"The column {column.name} looks like an id: its rows all differ.\n{fix}"
-            return
-    for target in targets:
-        pairs = len(set(zip(codes.tolist(), target.codes[train].tolist(), strict=True)))
-        copies = 1 < pairs == distinct <= len(train) / 4
-        theirs = target.numbers[train]
-        if numeric and distinct > 1 and np.isfinite([numbers, theirs]).all() and theirs.std():
-            copies |= abs(np.corrcoef(numbers, theirs)[0, 1]) > 0.9999
-        if copies:
-            yield f"The column {column.name} gives {target.name} away: is it a copy?\n{fix}"
-    if numeric and (odd := column.filled[train] & np.isnan(numbers)).any():
-        example = column.texts[train][odd][0]
-        yield f"In {column.name}, cells that are no number, like {example}, count as missing."
-    if not numeric and distinct > 2 and 2 * encoded[train].sum() < len(train):
+def usable_columns(
+    inputs: Sequence[Column],
+    targets: Sequence[Column],
+    rows: Rows,
+    keep: Sequence[str],
+    classify: bool,
+) -> list[Column]:
+    """Without those that number the rows. Refuses a copy of the target, and unreadable numbers.
+
+    `rows` are those of the training file. Columns named in `keep` are not checked.
+    """
+    hashes = combine(*(column.codes[rows] for column in (*inputs, *targets)))
+    distinct_rows = rows[np.sort(np.unique(hashes, return_index=True)[1])]
+    sorted_by_target = any(_is_sorted_by(target, distinct_rows, classify) for target in targets)
+    usable = []
+    for column in inputs:
+        to_keep = f"'data.keep=[{column.name}]'"
+        if column.name not in keep:
+            _refuse_unreadable_numbers(column, rows, to_keep)
+            if _numbers_the_rows(column, distinct_rows, sorted_by_target):
+                console.warn(
+                    f"The column {column.name} is left out: it only numbers the rows, as an id or "
+                    f"a time stamp does.\nIf it is a real input, add {to_keep}."
+                )
+                continue
+            for target in targets:
+                if _is_copy(column, target, rows, len(distinct_rows), classify):
+                    raise ConfigError(
+                        f"The column {column.name} gives {target.name} away, as a copy would.",
+                        f"Leave it out with 'data.drop=[{column.name}]'. If it will be known when "
+                        f"the model is used, add {to_keep}.",
+                    )
+        usable.append(column)
+    return usable
+
+
+def _refuse_unreadable_numbers(column: Column, rows: Rows, to_keep: str) -> None:
+    filled = rows[column.filled[rows]]
+    others = filled[np.isnan(column.numbers[filled])]
+    decorated = others[[bool(_DECORATED_NUMBER.fullmatch(text)) for text in column.texts[others]]]
+    mostly_numbers = len(others) - len(decorated) <= len(filled) / 10
+    # A few values, such as 0, 1, 2 and 3+, are good categories.
+    many = len(np.unique(column.codes[filled])) > min(100, max(20, len(filled) / 4))
+    if len(decorated) and mostly_numbers and (many or column.is_numeric(rows)):
+        raise ConfigError(
+            f"The column {column.name} holds numbers, but `{column.cells[decorated[0]]}` cannot be "
+            "read as one.",
+            f"Write such cells as plain numbers, or add 'data.drop=[{column.name}]'. To train "
+            f"without their values, add {to_keep}.",
+        )
+
+
+def _is_sorted_by(target: Column, rows: Rows, classify: bool) -> bool:
+    """Whether a row's position tells its target."""
+    if not classify:
+        return _is_monotonic(target.numbers[rows], 0.98)
+    codes = target.codes[rows]
+    if_shuffled = len(rows) * (1 - ((np.bincount(codes) / len(rows)) ** 2).sum())
+    return bool(np.count_nonzero(np.diff(codes)) < if_shuffled / 4)
+
+
+def _is_monotonic(values: NDArray[Any], share: float) -> bool:
+    """Whether this share of its changes go in one direction."""
+    steps = np.diff(values)
+    up, down = (steps > 0).sum(), (steps < 0).sum()
+    return bool(up + down and max(up, down) >= share * (up + down))
+
+
+def _numbers_the_rows(column: Column, rows: Rows, sorted_by_target: bool) -> bool:
+    all_rows, rows = len(rows), rows[column.filled[rows]]
+    distinct = len(np.unique(column.codes[rows]))
+    if distinct < _MIN_DISTINCT:
+        return False
+    all_differ = distinct > 0.95 * len(rows) and 2 * len(rows) > all_rows
+    if not column.is_numeric(rows):
+        in_blocks = np.count_nonzero(np.diff(column.codes[rows])) < 1.05 * distinct
+        is_date = all(map(_DATE.search, column.texts[rows[:20]]))
+        is_id = _ID_NAME.search(column.name) or column.holds_codes(rows)
+        return all_differ or bool(in_blocks and (is_date or (is_id and sorted_by_target)))
+    numbers = column.numbers[rows][np.isfinite(column.numbers[rows])]
+    whole = not (numbers % 1).any()
+    # Dozens of whole numbers from so small a range would not all differ by chance.
+    counting = whole and np.ptp(numbers) < (4 if len(rows) >= 50 else 1.2) * len(rows)
+    named = _TIME_NAME.search(column.name) or (whole and _ID_NAME.search(column.name))
+    if all_differ and (counting or named):
+        return True
+    # A real input that the table is sorted by leaves the targets mixed.
+    return _is_monotonic(numbers, 0.9) and bool(sorted_by_target or named)
+
+
+def _is_copy(
+    column: Column, target: Column, rows: Rows, distinct_rows: int, classify: bool
+) -> bool:
+    if column.is_numeric(rows) and _follows_closely(column, target, rows, classify):
+        return True
+    filled = rows[column.filled[rows]]
+    # As it is, where it is filled, and by whether it is filled.
+    views = [(column.codes, rows), (column.codes, filled), (column.filled, rows)]
+    for values, own in views if classify or len(np.unique(target.codes)) <= 10 else ():
+        counts = pd.DataFrame({"value": values[own], "label": target.codes[own]}).value_counts()
+        by_value, by_label = counts.groupby("value"), counts.groupby("label")
+        if not 1 < by_value.ngroups <= len(own) / 4 or 4 * len(own) < len(rows):
+            continue
+        # How many rows are guessed wrong: the label from nothing, from the value, and the reverse.
+        blind = len(own) - by_label.sum().max()
+        errors, reverse = len(own) - by_value.max().sum(), len(own) - by_label.max().sum()
+        if blind < 8:
+            continue
+        if max(errors, reverse) <= _allowed_errors(blind):
+            return True
+        # Finer classes. Numbers that decide the label by a threshold are an ordinary input.
+        finer = by_value.ngroups <= distinct_rows / 4 and not column.is_numeric(rows)
+        if finer and errors <= min(blind // 10, max(3, blind // 100)):
+            return True
+        if by_value.ngroups == 2 and _marks_one_class(counts.unstack(fill_value=0).to_numpy()):
+            return True
+    return False
+
+
+def _allowed_errors(blind: int) -> float:
+    return max(min(3, blind // 4), blind / 10)
+
+
+def _marks_one_class(counts: NDArray[Any]) -> bool:
+    """Whether a column of two values is one of a one-hot target. `counts` are value by label."""
+    sizes = counts.sum(axis=0)
+    errors = (sizes - counts) + (counts.sum(axis=1, keepdims=True) - counts)
+    rarer = np.minimum(sizes, sizes.sum() - sizes)
+    return bool(((rarer >= 8) & (errors <= np.minimum(3, rarer // 8))).any())
+
+
+def _follows_closely(column: Column, target: Column, rows: Rows, classify: bool) -> bool:
+    """Whether it is the target with a little noise, or in other units."""
+    both = pd.DataFrame({"x": column.numbers[rows], "y": target.numbers[rows]}).dropna()
+    both = both.drop_duplicates("x").sort_values("x")
+    if len(both) < _MIN_DISTINCT or both.y.nunique() < 2:
+        return False
+    in_step = not classify and both.y.nunique() >= 30 and _is_monotonic(both.y.to_numpy(), 0.9)
+    return in_step or bool(abs(both.x.corr(both.y)) > 0.9999)
+
+
+def reading_warnings(column: Column, encoded: NDArray[Any], train: Rows) -> Iterator[str]:
+    numbers, filled = column.numbers[train], column.filled[train]
+    if column.is_numeric(train):
+        if (odd := filled & np.isnan(numbers)).any():
+            example = column.texts[train][odd][0]
+            yield f"In {column.name}, cells that are no number, like {example}, count as missing."
+    elif len(np.unique(column.codes[train])) > 2 and 2 * encoded[train].sum() < len(train):
         yield (
             f"The column {column.name} is read as categories, and most of its rows have a rare one."
-            "\nIf it holds numbers or dates, write them as plain numbers."
+            "\nIf it holds numbers or dates, write them as plain numbers, with no leading zeros."
         )
-    elif not numeric and 2 * np.isfinite(numbers).sum() > column.filled[train].sum():
+    elif 2 * np.isfinite(numbers).sum() > filled.sum() and not column.holds_codes(train):
         yield f"The column {column.name} is read as categories, though most cells are numbers."

@@ -1,6 +1,7 @@
 """`data=text`: bytes of text, or token ids, cut into windows for language modelling."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from runner.base.errors import ConfigError
 from runner.base.files import writing_to
+from runner.base.text import UNMARKED_UTF_16
 from runner.data.array_datasets import BatchedDataset, in_chunks
 from runner.data.builtin.npy_files import read_npy
 from runner.data.files import (
@@ -23,51 +25,59 @@ from runner.data.files import (
     warn_left_out,
     without_duplicates,
 )
+from runner.data.hashing import hash_files
 from runner.tasks import IGNORED_TARGET
 
 _TOKEN_SUFFIXES = (".bin", ".npy")
 # llm.c's files begin with 256 int32: one of these numbers, a version, and the count of ids.
 _HEADERS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHUNK = 2**17
+NOT_TEXT = "binary, or UTF-16 with no byte-order mark"
 
 
 class TokenWindows(BatchedDataset):
     """Each item is `context` tokens and the ones that follow them. No token is in two items."""
 
     def __init__(self, parts: Sequence[NDArray[Any]], context: int, vocabulary: int) -> None:
-        self._parts, self._width, self.classes = parts, context + 1, range(vocabulary)
+        self._parts, self.width, self.classes = parts, context + 1, range(vocabulary)
         # A last window is padded, unless it has no token to predict.
-        self._firsts = np.cumsum([0, *((len(part) + context - 1) // self._width for part in parts)])
+        self._firsts = np.cumsum([0, *((len(part) + context - 1) // self.width for part in parts)])
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
+    def split_tokens(self, row: int) -> tuple[list[NDArray[Any]], list[NDArray[Any]]]:
+        """The tokens of each file that lie before this window, and those from it on."""
+        cuts = [max(0, row - int(first)) * self.width for first in self._firsts[:-1]]
+        pairs = list(zip(self._parts, cuts, strict=True))
+        return [part[:cut] for part, cut in pairs], [part[cut:] for part, cut in pairs]
+
     def take(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        windows = np.full((len(rows), self._width), IGNORED_TARGET, np.int64)
+        windows = np.full((len(rows), self.width), IGNORED_TARGET, np.int64)
         parts = np.searchsorted(self._firsts, rows.numpy(), side="right") - 1
-        starts = (rows.numpy() - self._firsts[parts]) * self._width
+        starts = (rows.numpy() - self._firsts[parts]) * self.width
         for window, part, start in zip(windows, parts.tolist(), starts.tolist(), strict=True):
-            tokens = self._parts[part][start : start + self._width]
+            tokens = self._parts[part][start : start + self.width]
             window[: len(tokens)] = tokens
         both = torch.from_numpy(windows)
         return [both[:, :-1].clamp(min=0), both[:, 1:].contiguous()]
 
 
-def load(given: str, context: int, dtype: str) -> dict[str, Any]:
+def load(given: str, context: int, dtype: str, skip_copies: bool) -> dict[str, Any]:
     sources = {
-        split: without_duplicates(files)
+        split: distinct_files(files, skip_copies)
         for split, files in files_by_split(existing_path(given)).items()
     }
     ids = [f for files in sources.values() for f in files if f.suffix.lower() in _TOKEN_SUFFIXES]
     parts, vocabulary = {}, 0 if ids else 256
     for split, files in sources.items():
         usable = [file for file in files if (file in ids if ids else is_text(file))]
-        warn_left_out([f for f in files if f not in usable], "not token ids" if ids else "not text")
+        warn_left_out([f for f in files if f not in usable], "not token ids" if ids else NOT_TEXT)
         found = [_token_ids(file, dtype) for file in usable] if ids else [_text(usable)]
         if sum(map(len, found)) < 2:
             raise ConfigError(
                 f"data.path={given} holds no {split} text.",
-                "Give text files, or token ids in .bin or .npy files.",
+                no_text_fix(files, "Give text files, or token ids in .bin or .npy files."),
             )
         for file, array in zip(usable, found, strict=False) if ids else ():
             vocabulary = max(vocabulary, _vocabulary(array, file))
@@ -86,6 +96,27 @@ def files_by_split(path: Path) -> dict[str, list[Path]]:
         if name:
             splits.setdefault(name, []).extend(files_under(child))
     return splits
+
+
+def distinct_files(files: Sequence[Path], skip_copies: bool) -> list[Path]:
+    """Without links to files already listed and, if asked, without copies of them."""
+    files = without_duplicates(files)
+    if not skip_copies:
+        return files
+    sizes = Counter(file.stat().st_size for file in files if file.exists())
+    alike = [f for f in files if f.exists() and f.stat().st_size and sizes[f.stat().st_size] > 1]
+    first: dict[int, Path] = {}
+    hashed = zip(alike, hash_files(alike).tolist(), strict=True)
+    copies = {file for file, digest in hashed if first.setdefault(digest, file) != file}
+    warn_left_out(sorted(copies), "copies of files already read")
+    return [file for file in files if file not in copies]
+
+
+def no_text_fix(files: Sequence[Path], otherwise: str) -> str:
+    for file in files:
+        if file.suffix.lower() not in _TOKEN_SUFFIXES and not is_text(file):
+            return f"{file} holds zero bytes. If it is text, it is likely {UNMARKED_UTF_16}"
+    return otherwise
 
 
 def _chunks(path: Path) -> Iterator[bytes]:

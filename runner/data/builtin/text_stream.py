@@ -11,8 +11,15 @@ from torch.utils.data import IterableDataset
 
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.builtin.text import files_by_split, is_text, open_text
-from runner.data.files import existing_path, warn_left_out, without_duplicates
+from runner.data.builtin.text import (
+    NOT_TEXT,
+    distinct_files,
+    files_by_split,
+    is_text,
+    no_text_fix,
+    open_text,
+)
+from runner.data.files import existing_path, warn_left_out
 
 # In characters. Windows are shuffled within a block.
 _BLOCK = 2**20
@@ -63,17 +70,17 @@ def _pair(window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return window[:-1].long(), window[1:].long()
 
 
-def load(given: str, context: int) -> dict[str, Any]:
-    files = {}
-    for split, found in files_by_split(existing_path(given)).items():
-        files[split] = list(filter(is_text, found := without_duplicates(found)))
-        warn_left_out([file for file in found if file not in files[split]], "not text")
+def load(given: str, context: int, skip_copies: bool) -> dict[str, Any]:
+    files, sources = {}, files_by_split(existing_path(given))
+    for split, found in sources.items():
+        files[split] = list(filter(is_text, found := distinct_files(found, skip_copies)))
+        warn_left_out([file for file in found if file not in files[split]], NOT_TEXT)
     parts: dict[str, Any] = {split: TextStream(own, context) for split, own in files.items()}
     first = parts["train"].block(0, 0)[0] if files["train"] else []
     if len(first) < 3:
         raise ConfigError(
             f"data.path={given} does not begin with three windows of {context + 1} bytes.",
-            "Give longer text files, or lower data.context.",
+            no_text_fix(sources["train"], "Give longer text files, or lower data.context."),
         )
     each = max(1, min(_MAX_HELD_OUT, int(_HELD_OUT_SHARE * len(first))))
     windows, missing = map(_pair, first), [name for name in ("val", "test") if name not in parts]

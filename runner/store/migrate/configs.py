@@ -42,6 +42,11 @@ CHANGES = (
     Change("task.label_smoothing", old=0, new=0, target="runner.tasks.*"),
     Change("model.channel_axis", old=None, new=None, target="runner.models.*"),
     Change("data.pixels", old=None, new=None, target="runner.data.*"),
+    Change("data.keep", old=[], new=[], target="runner.data.table"),
+    Change("data.version", old=1, new=2, target="runner.data.table"),
+    Change("trainer.group_duplicates", old=False, new=True),
+    Change("task.void_is_class", old=True, new=False, target="runner.tasks.classification"),
+    Change("task.void_is_class", old=True, new=False, target="runner.tasks.transformers"),
 )
 
 

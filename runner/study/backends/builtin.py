@@ -121,7 +121,7 @@ class BuiltInBackend(Backend):
                 continue
             job = self._jobs[entry := self._identities.index(identity)]
             rate = float(f"{run.job.peak / job.lr_scale:.12g}") if run.job.peak else None
-            same_data = run.summary.data_fingerprint in (None, job.data_fingerprint)
+            same_data = run.summary.has_same_data(job.data_fingerprint)
             if (same_data or _data_follows_seed(job)) and (
                 rate or run.job.lr_scale == job.lr_scale
             ):

@@ -8,10 +8,11 @@ from runner.config.job import Job, Notice
 from runner.config.no_effect_warnings import notices
 from runner.config.param_groups import traits
 from runner.config.token_durations import counts_tokens
+from runner.data.labels import refuse_void_label
 from runner.data.splits import Data
 from runner.schedules.group_schedules import Schedules
 from runner.schema import targets
-from runner.tasks import classification, logged_by, text_labels, void_label
+from runner.tasks import IGNORED_TARGET, classification, logged_by, text_labels
 from runner.training.build_parts import FROM_DATA
 from runner.training.checks.data import check_data, tokens_in
 from runner.training.early_stopping import require_monitor_among
@@ -23,6 +24,7 @@ def check_job(job: Job, services: Services) -> Job:
     job, data = sized(job, services), services.data(job)
     _check_model_fits_data(job, data)
     job = replace(job, data_fingerprint=data.fingerprint)
+    _check_void_label(job, data)
     check_data(job, data)
     if (
         job.trainer.drop_last
@@ -36,9 +38,14 @@ def check_job(job: Job, services: Services) -> Job:
         )
     schedules = job.schedules()
     _check_monitors(job, schedules, data)
-    warnings = [*data.warnings, *_void_label(job, data), *_channel_axis(job, data)]
+    warnings = [*data.warnings, *_channel_axis(job, data)]
     found = (*notices(job, schedules, data.given), *map(Notice, warnings))
     return replace(job, steps=range(1, schedules.main.end + 1), notices=found)
+
+
+def data_warnings(job: Job, data: Data) -> list[str]:
+    """All of them, for the run's summary."""
+    return [*data.printed_warnings, *data.warnings, *_channel_axis(job, data)]
 
 
 def sized(job: Job, services: Services) -> Job:
@@ -110,13 +117,22 @@ def _check_model_fits_data(job: Job, data: Data) -> None:
         )
 
 
-def _void_label(job: Job, data: Data) -> list[str]:
-    counted = "num_classes" in (targets.parameters(job.model) or {})
-    if job.task.built_in is not classification or not counted or "num_classes" in job.model.keys:
-        return []
-    if data.example(1, "num_classes").is_floating_point():
-        return []
-    return void_label(data.labels - {job.ignored_target})
+def _check_void_label(job: Job, data: Data) -> None:
+    """Where the model's classes are counted from the data's labels."""
+    if job.task.built_in is not classification or job.task.keys["void_is_class"]:
+        return
+    if (
+        "num_classes" not in (targets.parameters(job.model) or {})
+        or "num_classes" in job.model.keys
+    ):
+        return
+    target = data.example(1, "num_classes")
+    if target.is_floating_point():
+        return
+    # A language model's targets are token ids, which may lie anywhere in its vocabulary.
+    inputs = data.example(0, "num_classes") if target.ndim == 1 else None
+    if inputs is None or inputs.is_floating_point() or inputs.shape != target.shape:
+        refuse_void_label(data.labels - {job.ignored_target, IGNORED_TARGET})
 
 
 def _channel_axis(job: Job, data: Data) -> list[str]:
