@@ -12,6 +12,7 @@ import sysconfig
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 # Each file's digest, by its path from the working folder.
@@ -27,9 +28,8 @@ def fingerprint_modules(names: Iterable[str], ignore_comments: bool = False) -> 
     roots = _import_roots(Path.cwd())
     found = fingerprint_files(path for name in names for path in _module_files(name, roots))
     for name in found if ignore_comments else ():
-        with suppress(OSError, SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            source = ast.unparse(ast.parse(Path(name).read_bytes()))
-            found[name] = hashlib.sha256(ascii(source).encode()).hexdigest()[:16]
+        with suppress(OSError):
+            found[name] = _digest_of_syntax(Path(name).read_bytes()) or found[name]
     return found
 
 
@@ -93,13 +93,31 @@ def _named_files(words: Sequence[str], *folders: Path) -> Iterator[Path]:
         yield from _module_files(f"{module}.__main__", roots)
 
 
+def _parse(source: bytes) -> ast.Module | None:
+    with (
+        suppress(SyntaxError, ValueError, RecursionError),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        return ast.parse(source)
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _digest_of_syntax(source: bytes) -> str | None:
+    with suppress(RecursionError):
+        if tree := _parse(source):
+            return hashlib.sha256(ascii(ast.unparse(tree)).encode()).hexdigest()[:16]
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _imports(source: bytes) -> list[ast.AST]:
+    nodes = ast.walk(tree) if (tree := _parse(source)) else ()
+    return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def _imported_files(source: bytes, path: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError):
-        return
-    for node in nodes:
+    for node in _imports(source):
         if isinstance(node, ast.Import):
             for alias in node.names:
                 yield from _module_files(alias.name, roots)
