@@ -1,3 +1,4 @@
+# A comment after a key is its description in a command's --help.
 defaults:
   - _self_
   - model: cnn
@@ -35,7 +36,7 @@ trainer:
   checkpoint_every: null
   keep_checkpoints: []
   save: all
-  device: auto
+  device: auto  # auto, cpu, cuda, or cuda:1 for the second GPU
   precision: fp32
   parallel: ddp
   compile: false
@@ -46,37 +47,37 @@ trainer:
 
 # Every schedule takes these, yours too.
 scheduler:
-  warmup: 0
-  start_lr: 0
-  min_lr: 0
-  length: 100%
-  interval: step
+  warmup: 0  # updates (100), epochs (2ep) or a share of the run (5%); most curves set their own
+  start_lr: 0  # the rate that warmup starts from: 1e-5, or a share of the peak (4%)
+  min_lr: 0  # the rate that the decay ends at
+  length: 100%  # the schedule's duration, after which the rate holds
+  interval: step  # epoch holds the rate through each epoch
 
 metrics: []
 param_groups: {}
 callbacks: {}
 
 sweep:
-  fail_fast: false
-  stack: auto
-  compile: auto
-  share_prefix: true
-  workers: auto
-  report: true
+  fail_fast: false  # stop at the first run that fails
+  stack: auto  # train similar runs as one batched model
+  compile: auto  # pass such a model to torch.compile
+  share_prefix: true  # train once the updates that several runs have in common
+  workers: auto  # how many runs, or groups of runs, train at once
+  report: true  # false leaves out the figures and report.html
 
 compare:
-  metric: val/loss
-  mode: null
-  tune: [optimizer.lr, lr_scale]
-  by: null
+  metric: val/loss  # the metric that ranks the runs
+  mode: null  # min or max; by default it follows from the metric's name
+  tune: [optimizer.lr, lr_scale]  # the keys that are tuned within an entry, rather than compared
+  by: null  # the keys whose values get a ranking each; by default the data, model, task and budget
 
 study:
-  margin: auto
-  max_runs: null
-  lr_range: null
-  reuse: []
-  report: true
-  timeout: null
+  margin: auto  # the smallest difference that matters: 0.01, or 1% of the best score; auto is twice the standard deviation over seeds
+  max_runs: null  # the budget, which is never exceeded; by default 50 for each entry
+  lr_range: null  # [low,high]: no rate outside it is tried
+  reuse: []  # folders of earlier runs to learn from
+  report: true  # false leaves out the figures and report.html
+  timeout: null  # the seconds after which a run of your command is killed, and has failed
 
 limits:
   jobs: 10000
@@ -104,3 +105,4 @@ hydra:
         python -m runner find-lr                          a range test, and a rate to try
         python -m runner compare PATH...                  compare runs on disk, ours or another trainer's
         python -m runner resume DIR                       finish a run, a sweep or a study
+        python -m runner COMMAND --help                   a command's keys, and an example

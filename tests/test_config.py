@@ -245,12 +245,6 @@ def test_text_needs_no_inner_quotes(cli, name):
     assert shown(cli, f"logger.name={name}")["logger"]["name"] == name
 
 
-def test_help_lists_commands_and_options(cli):
-    result = cli("--help")
-    assert "python -m runner resume DIR" in result.out
-    assert "cosine_with_restarts" in result.out
-
-
 def test_a_preset_needs_no_package_line(cli):
     assert shown(cli, *preset(b"seed: 7\n"))["seed"] == 7
 

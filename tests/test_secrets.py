@@ -144,7 +144,7 @@ def test_an_error_leaks_nothing(typed):
     keys = [word.replace("data.", "model.") for word in THREE_WAYS]
     typed(*toy(NET, *keys, "model.complain_if=deny"), "hydra.run.dir=run", status=1)
     assert "refused" in at("run").summary["error"]
-    for mistake in (f"trainer.api_key={API_KEY}", f"data.url=[{URL}"):
+    for mistake in (f"trainer.api_key={API_KEY}", f"data.url=[{URL}", f"--api-key={API_KEY}"):
         typed(*toy(mistake), status=2)
     typed("--cfg", "job", "--resolve", *toy(*DATA))
     assert_no_leak("run", typed.printed)

@@ -18,9 +18,6 @@ _RUNS_LISTED = 40
 
 def preview(words: list[str]) -> int:
     request = CommandLine(words)
-    if request.flags.help:
-        console.say(f"{__doc__}\nIt takes the overrides that a run or a sweep does.")
-        return 0
     composer = SweepComposer(hydra_context(request.loader, None), request.config)
     folder = composer.folder
     if "hydra.sweep.dir" not in request.keys:

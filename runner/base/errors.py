@@ -4,6 +4,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+# Other tools' words for ours, in lower case and without underscores.
+_SYNONYMS = {
+    **dict.fromkeys(("adam", "adamw"), "torchadamw"),
+    **dict.fromkeys(("csv", "tsv", "parquet", "excel", "tabular"), "table"),
+    **dict.fromkeys(("npy", "npz", "numpy"), "arrays"),
+    **dict.fromkeys(("epochs", "numepochs", "numtrainepochs"), "maxepochs"),
+    **dict.fromkeys(("warmupsteps", "warmupepochs", "warmupratio", "numwarmupsteps"), "warmup"),
+    **{"learningrate": "lr", "wd": "weightdecay", "bs": "batchsize", "dataset": "data"},
+    **{"step": "multistep", "steplr": "multistep", "transformer": "gpt"},
+}
+
 
 class RunnerError(Exception):
     """What went wrong, and how to fix it."""
@@ -32,17 +43,17 @@ class UnknownKeyError(ConfigError):
     """A key that its owner does not take."""
 
     def __init__(
-        self, key: str, value: object, known: Iterable[str], owner: str = "", meant: str = ""
+        self, key: str, value: object, known: Iterable[str], owner: str = "", hint: str = ""
     ) -> None:
-        prefix, dot, name = key.rpartition(".")
-        names = sorted(known)
-        if not meant and (guess := closest(name, names)):
-            meant = prefix + dot + guess
-        fix = f"Did you mean {meant}? " if meant else "Remove it. "
-        fix += f"The keys are: {', '.join(names)}." if names else "It takes no keys."
+        self.key, self.known, self._value, self._owner = key, sorted(known), value, owner
+        section, dot, name = key.rpartition(".")
+        fix = hint or suggest(name, self.known, section + dot) or "Remove it. "
+        fix += f"The keys are: {', '.join(self.known)}." if self.known else "It takes no keys."
         of_owner = f" of {owner}" if owner else ""
         super().__init__(f"{key}={show(value)} is not a key{of_owner}.", fix)
-        self.key = key
+
+    def with_hint(self, hint: str) -> "UnknownKeyError":
+        return UnknownKeyError(self.key, self._value, self.known, self._owner, hint)
 
     def __reduce__(self) -> tuple[type[ConfigError], tuple[str]]:
         # Launchers pickle errors between processes.
@@ -70,9 +81,22 @@ def refusing_exit() -> Iterator[None]:
         raise RuntimeError(f"sys.exit({error.code!r}) was called in the run") from error
 
 
+def same_name(word: str, name: str) -> bool:
+    """Apart from case, hyphens and underscores, or as another tool's word for it."""
+    return _plain(name) in (_plain(word), _SYNONYMS.get(_plain(word)))
+
+
 def closest(word: str, candidates: Iterable[str]) -> str | None:
-    """The candidate that `word` is most likely a misspelling of."""
-    return next(iter(get_close_matches(word, list(candidates), n=1)), None)
+    """The candidate that `word` most likely means: the same name, a near one, or a part of it."""
+    names, word = {_plain(name): name for name in candidates}, _plain(word)
+    same = [name for name in names if same_name(word, name)]
+    parts = [name for name in names if len(name) > 2 and name in word]
+    found = same or get_close_matches(word, names, n=1) or sorted(parts, key=len, reverse=True)
+    return names[found[0]] if found else None
+
+
+def _plain(name: str) -> str:
+    return name.lower().replace("_", "").replace("-", "")
 
 
 def suggest(word: str, candidates: Iterable[str], prefix: str = "") -> str:

@@ -4,12 +4,14 @@ import gc
 import os
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from runner.base import console, ranks, signals
 from runner.base.errors import RunnerError, Stopped
 from runner.base.files import displaying_paths_from_cwd
 from runner.cli.commands import COMMANDS, launch
+from runner.cli.parser import HelpShown, own_words
 
 
 def program() -> None:
@@ -45,10 +47,15 @@ def main(words: Sequence[str]) -> int:
 
 
 def _dispatch(words: list[str]) -> int:
+    if "--version" in own_words(words):
+        console.say(f"runner {version('runner')}")
+        return 0
     command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else launch
     try:
         with signals.raising(), displaying_paths_from_cwd():
             return command(words)
+    except HelpShown:
+        return 0
     except Stopped as stopped:
         return stopped.exit_status
     except RunnerError as error:

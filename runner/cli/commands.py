@@ -1,39 +1,41 @@
 """Each command's flags. Its code is imported when it runs, so `compare` never loads torch."""
 
-import argparse
 from collections.abc import Callable
 
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, closest
+from runner.cli.parser import CommandParser, own_words, refuse_mistyped_command, show_help_if_asked
 
 
 def launch(words: list[str]) -> int:
+    if {"-m", "--multirun"} & {*words}:
+        show_help_if_asked("-m", words)
+    refuse_mistyped_command(words, COMMANDS)
+
     from runner.api.launch import launch
 
     return launch(words)
 
 
 def study(words: list[str]) -> int:
+    show_help_if_asked("study", words)
+    if "--" in words:
+        CommandParser("study").refuse([w for w in own_words(words) if w.startswith("-")], words)
+
     from runner.api.study import study_command
 
     return study_command(words)
 
 
 def preview(words: list[str]) -> int:
+    show_help_if_asked("preview", words)
+
     from runner.api.preview import preview
 
     return preview(words)
 
 
 def compare(words: list[str]) -> int:
-    from runner.api.compare_runs import compare_folders
-    from runner.hydra_app.parse_overrides import single_value
-    from runner.importers.guess_columns import ImportOptions
-
-    parser = argparse.ArgumentParser(
-        prog="python -m runner compare",
-        description="Compare runs on disk, ours or another trainer's. This runs no code from them.",
-        epilog="The keys compare.mode=, compare.tune= and compare.by= may be given too.",
-    )
+    parser = CommandParser("compare")
     parser.add_argument(
         "folders", nargs="+", metavar="PATH", help="a run, a sweep, logs or a table"
     )
@@ -44,7 +46,12 @@ def compare(words: list[str]) -> int:
     parser.add_argument("--seed", help="the column or key of the seed")
     parser.add_argument("--pattern", help="keys from the path: '{scheduler}_lr{lr}_s{seed}'")
     parser.add_argument("--decimal", choices=".,", help="the mark that begins a table's decimals")
-    arguments = parser.parse_intermixed_args(words)
+    arguments = parser.parse(words)
+
+    from runner.api.compare_runs import compare_folders
+    from runner.hydra_app.parse_overrides import single_value
+    from runner.importers.guess_columns import ImportOptions
+
     names, given = [], {}
     for word in arguments.folders:
         if not (word.startswith("compare.") and "=" in word):
@@ -60,30 +67,29 @@ def compare(words: list[str]) -> int:
 
 
 def find_lr(words: list[str]) -> int:
-    from runner.api.find_lr import find_lr
-
-    parser = argparse.ArgumentParser(
-        prog="python -m runner find-lr",
-        description="Raise the rate exponentially until the loss blows up. Takes overrides.",
-        allow_abbrev=False,
-    )
+    parser = CommandParser("find-lr")
     parser.add_argument("--start", type=float, default=1e-6, help="the first rate (1e-6)")
     parser.add_argument("--end", type=float, default=100, help="the last rate (100)")
     parser.add_argument("--steps", type=int, default=400, help="the most updates (400)")
+    parser.allow_abbrev = False
     limits, words = parser.parse_known_args(words)
+    # Hydra reads the rest, and would not know to suggest these.
+    flags = [word for word in words if word.startswith("--")]
+    parser.refuse([flag for flag in flags if closest(flag[2:], vars(limits))], words)
+
+    from runner.api.find_lr import find_lr
+
     return find_lr(words, limits.start, limits.end, limits.steps)
 
 
 def resume(words: list[str]) -> int:
-    from runner.api.resume import resume
-
-    parser = argparse.ArgumentParser(
-        prog="python -m runner resume",
-        description="Finish a run, a sweep or a study. This runs the code that its config names.",
-    )
+    parser = CommandParser("resume")
     parser.add_argument("folder", metavar="DIR")
     parser.add_argument("keys", nargs="*", metavar="key=value", help="such as trainer.device=cpu")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse(words)
+
+    from runner.api.resume import resume
+
     return resume(arguments.folder, arguments.keys)
 
 

@@ -25,14 +25,14 @@ from runner.config.sections import (
     TopKeys,
     TrainerKeys,
 )
+from runner.config.suggestions import with_suggestion
 from runner.config.token_durations import counts_tokens, in_updates
 from runner.schedules.config import SchedulerConfig, read_scheduler
 from runner.schedules.group_schedules import Schedules
 from runner.schedules.timeline import Timeline
 from runner.schema.keys import keys_of, read_keys
-from runner.schema.parts import Part, read_part
+from runner.schema.parts import PARTS, Part, read_part
 
-PARTS = ("data", "model", "task", "optimizer", "scheduler")
 _SECTIONS = (
     *PARTS,
     *("trainer", "logger", "param_groups", "callbacks", "metrics"),
@@ -200,7 +200,13 @@ def read_job(given: dict[str, Any], processes: int = 1, **known: Any) -> Job:
 
     `known` holds the job's fields that do not come from its config.
     """
-    _refuse_keys_without_section(given)
+    try:
+        return _read_job(given, processes, known)
+    except UnknownKeyError as error:
+        raise with_suggestion(error, given) from None
+
+
+def _read_job(given: dict[str, Any], processes: int, known: dict[str, Any]) -> Job:
     if (config := in_updates(given, 1)) != given:
         sizes = read_section(TrainerKeys, config, "trainer")
         examples = sizes.batch_size * sizes.gradient_accumulation_steps * processes
@@ -266,7 +272,10 @@ def _refuse_conflicts(job: Job) -> None:
 
 
 def read_section(schema: Callable[..., T], config: Mapping[str, Any], name: str) -> T:
-    return schema(**read_keys(schema, _mapping(config, name), f"{name}."))
+    try:
+        return schema(**read_keys(schema, _mapping(config, name), f"{name}."))
+    except UnknownKeyError as error:
+        raise with_suggestion(error, config) from None
 
 
 def _mapping(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -279,11 +288,3 @@ def _mapping(config: Mapping[str, Any], name: str) -> Mapping[str, Any]:
             f"Set one of them: {name}.KEY=VALUE.",
         )
     return values
-
-
-def _refuse_keys_without_section(config: Mapping[str, Any]) -> None:
-    """Point a key that was typed without its section, such as `lr=0.1`, to its place."""
-    for key in config.keys() - TOP_LEVEL:
-        for section in _SECTIONS:
-            if isinstance(values := config.get(section), Mapping) and key in values:
-                raise UnknownKeyError(key, config[key], TOP_LEVEL, meant=f"{section}.{key}")

@@ -39,7 +39,7 @@ T = TypeVar("T")
 class CommandLine:
     def __init__(self, words: list[str]) -> None:
         self.words = words = hide_words(words)
-        self.flags = flags = config_loader.argument_parser().parse_intermixed_args(words)
+        self.flags = flags = config_loader.parse_flags(words)
         if flags.config_path:
             raise ConfigError("--config-path would replace our configs.", "Add yours with -cd DIR.")
         if flags.experimental_rerun:

@@ -22,13 +22,15 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, suggest
-from runner.config.job import PARTS, TOP_LEVEL
+from runner.config.job import TOP_LEVEL
 from runner.config.overrides import key_of
+from runner.config.suggestions import unknown_flag
 from runner.hydra_app.default_rates import pop_default_rates, set_group_rates
 from runner.hydra_app.interpolations import user_variables
 from runner.hydra_app.parse_overrides import check_sweeps, parse
 from runner.hydra_app.yaml_source import ConfigFolder
 from runner.schema.builtin_options import BUILT_IN
+from runner.schema.parts import PARTS
 
 # Composing takes a quarter of a second, and unpickling is the quickest way to copy its result.
 # What is composed from our own files alone cannot change, so it serves the whole process.
@@ -205,7 +207,7 @@ def hydra_context(loader: ConfigLoader, config: DictConfig | None) -> HydraConte
     return HydraContext(loader, Callbacks(config))
 
 
-def argument_parser() -> argparse.ArgumentParser:
+def _argument_parser() -> argparse.ArgumentParser:
     # Python 3.14 checks help strings as they are added, and one of Hydra's is not a string.
     with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None, create=True):
         parser = get_args_parser()
@@ -213,13 +215,21 @@ def argument_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def parse_flags(words: list[str]) -> argparse.Namespace:
+    parser = _argument_parser()
+    flags, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        raise unknown_flag(unknown[0], words, parser._option_string_actions)
+    return flags
+
+
 def show(loader: ConfigLoader, name: str, flags: argparse.Namespace) -> bool:
     """Carry out a flag such as --help or --cfg. Returns whether there was one."""
     hydra = Hydra("runner", loader)
     if flags.help:
-        hydra.app_help(name, argument_parser(), flags)
+        hydra.app_help(name, _argument_parser(), flags)
     elif flags.hydra_help:
-        hydra.hydra_help(name, argument_parser(), flags)
+        hydra.hydra_help(name, _argument_parser(), flags)
     elif flags.cfg:
         hydra.show_cfg(name, flags.overrides, flags.cfg, flags.package, flags.resolve)
     elif flags.info:

@@ -14,7 +14,7 @@ from runner.base.errors import ConfigError, first_line, show
 from runner.base.files import absolute
 from runner.base.ranks import world_size
 from runner.config.experiment import flatten
-from runner.config.job import PARTS, Job, Origin, read_job
+from runner.config.job import Job, Origin, read_job
 from runner.config.overrides import key_of
 from runner.config.secrets import digests, hide_config
 from runner.hydra_app.config_loader import ConfigLoader
@@ -22,6 +22,7 @@ from runner.hydra_app.interpolations import require_bounded, user_variables
 from runner.hydra_app.parse_overrides import single_value
 from runner.hydra_app.run_job import as_hydra_config
 from runner.hydra_app.secrets import with_references
+from runner.schema.parts import PARTS
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from hydra.types import RunMode
 from runner.base.errors import ConfigError, first_line, show
 from runner.config.overrides import key_of, quote
 from runner.config.sections import LimitKeys
+from runner.config.suggestions import option_named
 from runner.schema.yaml_limits import MAX_DEPTH, too_deep
 
 # What marks a value as more than plain text to Hydra.
@@ -29,9 +30,11 @@ def normalize_override(word: str) -> str:
     """Add the quotes and the `+` that Hydra needs, where the meaning is plain without them."""
     key, equals, value = word.partition("=")
     if not equals and not word.startswith("~"):
+        hint = f"Did you mean {meant}? " if (meant := option_named(word)) else ""
         raise ConfigError(
             f"{word} is neither a command nor an override.",
-            "Write key=value, with no spaces around = or after commas. --help lists the commands.",
+            f"{hint}Write key=value, with no spaces around = or after commas. --help lists the "
+            "commands.",
         )
     nesting = accumulate((c in "[{(") - (c in "]})") for c in _QUOTED.sub("", value))
     if key.count(".") + max(nesting, default=0) > MAX_DEPTH:

@@ -118,7 +118,8 @@ class SweepComposer(LaunchContext):
         keys = [key for key in map(key_of, overrides) if within(key, [error.key])]
         if not keys:
             raise error
-        self._dropped = dict.fromkeys(keys, error) | self._dropped
+        for key in keys:
+            self._dropped.setdefault(key, error)
         return self.compose(without(overrides, *keys))
 
 

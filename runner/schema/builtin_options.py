@@ -16,7 +16,7 @@ BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.paren
 
 def option_values(group: str, name: str, key: str) -> dict[str, Any]:
     """What `group=name` sets. `key` is where the name was given, for the error."""
-    options = _options(group)
+    options = options_of(group)
     if name not in options:
         fix = f"{suggest(name, options)}Use one of: {', '.join(options)}."
         raise ConfigError(f"{key}={name} is not a built-in {group}.", fix)
@@ -28,7 +28,7 @@ def option_values(group: str, name: str, key: str) -> dict[str, Any]:
 
 def interpolation_of(group: str, name: str, key: str) -> str | None:
     """The `${...}` that an option has for this key, which `option_values` leaves out."""
-    value = str(_options(group).get(name, {}).get(key))
+    value = str(options_of(group).get(name, {}).get(key))
     return value if "${" in value else None
 
 
@@ -43,6 +43,6 @@ def expand_name(group: str, path: str, values: Any) -> Any:
 
 
 @cache
-def _options(group: str) -> dict[str, dict[str, Any]]:
+def options_of(group: str) -> dict[str, dict[str, Any]]:
     paths = sorted((BUILT_IN / group).glob("*.yaml"))
     return {path.stem: yaml.safe_load(path.read_bytes()) for path in paths if path.stem != "custom"}

@@ -8,6 +8,7 @@ from typing import Any
 from runner.base.errors import ConfigError, show
 from runner.schema.keys import Count, ListOf, NonNegative, read_keys, read_value
 
+PARTS = ("data", "model", "task", "optimizer", "scheduler")
 # The module whose `__all__` lists each group's built-in targets. They are found by name, as a
 # user's are, and import no torch until they are called.
 _MODULES = {
