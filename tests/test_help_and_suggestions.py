@@ -42,7 +42,7 @@ def test_help_describes_every_key(cli, command, section, schema):
 def test_the_examples_in_help_are_taken(cli):
     for name in ("study", "-m", "preview"):
         example = cli(name, "--help").out.partition("xamples:\n")[2].splitlines()[0]
-        assert cli("-m", "--cfg", "job", *shlex.split(example)[4:]).status == 0
+        assert cli("preview", *shlex.split(example)[4:]).status == 0
 
 
 def test_help_is_quick_and_leaves_a_scripts_own_flag_to_it(cli):

@@ -21,12 +21,13 @@ HELP = {
     "study": Help(
         "[key=value ...] [-- COMMAND ...]",
         "Find the best schedule, and whether the difference is real. Each value of a swept key is "
-        "an entry. The study tunes each entry's learning rate, and then compares the entries on "
-        "fresh seeds. With a COMMAND it runs your own script, and fills in {lr}, {seed}, {dir} and "
-        f"each {{key}} that you give. Without one it trains with our loop. {_KEYS_OF_A_RUN}",
+        "an entry. The study tunes each entry's learning rate, recommends an entry, and says how "
+        "much better any other could be. With a COMMAND it runs your own script, and fills in "
+        "{lr}, {seed}, {dir}, {length} and each {key} that you give. Without one it trains with "
+        f"our loop. {_KEYS_OF_A_RUN}",
         ("study.", "compare.metric", "compare.mode", "sweep.workers", "sweep.fail_fast"),
         (
-            "scheduler=cosine,wsd,linear model=mlp study.max_runs=60",
+            "scheduler=cosine,wsd,linear model=mlp study.max_runs=15",
             "scheduler=a,b -- python train.py --lr {lr} --seed {seed} --schedule {scheduler}",
         ),
     ),
@@ -63,7 +64,7 @@ HELP = {
         "Finish a run, a sweep or a study that was stopped, or that has failed runs. It runs the "
         "code that the folder's config names. It takes keys that leave the experiment as it is.",
         ("trainer.device", "sweep.workers", "study.max_runs"),
-        ("outputs/RUN trainer.device=cpu", "outputs/STUDY study.max_runs=200"),
+        ("outputs/RUN trainer.device=cpu", "outputs/STUDY study.max_runs=100"),
     ),
 }
 
