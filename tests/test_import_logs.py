@@ -3,7 +3,9 @@
 import argparse
 import csv
 import json
+import logging
 import pickle
+import sys
 import warnings
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from runner.importers import formats
 from runner.importers.external_runs import add_external_runs
 from runner.importers.find_logs import find_logs
 from runner.importers.guess_columns import ImportOptions
+from runner.importers.printed_score import find_score
 from runner.store.results import Found
 
 from support import launch
@@ -55,7 +58,7 @@ class Explodes:
         return Path("exploded").touch, ()
 
 
-def fit(logger, name, lr, seed, epochs=3):
+def fit(logger, name, lr, seed, epochs=3, callbacks=()):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -69,17 +72,17 @@ def fit(logger, name, lr, seed, epochs=3):
             return self.weight.sum()
 
         def validation_step(self, batch):
-            self.log("val_loss", final(name, lr, seed) + 2 - self.current_epoch, batch_size=1)
+            value = final(name, lr, seed) + 2 - self.current_epoch
+            self.log("val_loss", value, batch_size=1, prog_bar=True)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr)
 
-    quiet = dict.fromkeys(
-        ("enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-    )
+    keys = {"enable_checkpointing": bool(callbacks), "enable_progress_bar": bool(callbacks)}
+    keys |= {"enable_model_summary": False, "callbacks": list(callbacks)}
     with warnings.catch_warnings(action="ignore"):
         trainer = lightning.Trainer(
-            logger=logger, max_epochs=epochs, log_every_n_steps=1, accelerator="cpu", **quiet
+            logger=logger, max_epochs=epochs, log_every_n_steps=1, accelerator="cpu", **keys
         )
         trainer.fit(Module(name, lr, seed), DataLoader([1, 2]), DataLoader([1]))
 
@@ -101,8 +104,27 @@ def test_lightning(compare, logger):
     assert "half written" in result.err
 
 
+@pytest.mark.parametrize("bar", ["TQDMProgressBar", "RichProgressBar"])
 @pytest.mark.slow
-def test_transformers(compare):
+def test_the_score_that_lightning_prints(capsys, monkeypatch, bar):
+    from lightning.pytorch import callbacks
+
+    monkeypatch.setattr(
+        logging.getLogger("lightning.pytorch"), "handlers", [logging.StreamHandler(sys.stdout)]
+    )
+    # As the loss falls, each of these takes it for getting worse.
+    watch = {"monitor": "val_loss", "mode": "max", "verbose": True}
+    watchers = [
+        callbacks.ModelCheckpoint(filename="{val_loss}", **watch),
+        callbacks.EarlyStopping(**watch),
+    ]
+    fit(False, "cosine", 0.01, 0, callbacks=[getattr(callbacks, bar)(), *watchers])
+    assert "was not in top 1" in (output := capsys.readouterr().out)
+    assert find_score(output, "val/loss").value == 0.25
+
+
+@pytest.mark.slow
+def test_transformers(compare, capfd):
     import transformers
 
     class Model(torch.nn.Linear):
@@ -134,6 +156,7 @@ def test_transformers(compare):
     keys = {"num_train_epochs": 2, "eval_strategy": "epoch", "use_cpu": True, "report_to": []}
     args = transformers.TrainingArguments("epochs", **keys)
     transformers.Trainer(model, args, train_dataset=data, eval_dataset=data).train()
+    assert find_score("".join(capfd.readouterr()), "val/loss").value == approx(model.value, 1e-3)
     assert "not final" in compare("epochs", status=2).err
 
 
