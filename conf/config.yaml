@@ -78,6 +78,9 @@ study:
   reuse: []  # folders of earlier runs to learn from
   report: true  # false leaves out the figures and report.html
   timeout: null  # the seconds after which a run of your command is killed, and has failed
+  length: null  # the full length of a run of your script or function, in its own unit; each run gets its share as {length}
+  score: null  # a regular expression whose one group is the score in your command's output
+  on_code_change: stop  # once your code has changed: stop, check (train finished runs again and compare) or ignore
 
 limits:
   jobs: 10000

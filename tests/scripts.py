@@ -28,11 +28,11 @@ def hang(folder):
 def main(lr, scheduler, seed, folder, habit):
     with open("calls", "a") as file:
         file.write(f"{scheduler} {lr} {seed} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
-    lr = 0.01 if habit == "ignores-rate" else float(lr)
-    value = loss(lr, scheduler, 0 if habit == "ignores-seed" else int(seed))
+    lr = float(lr)
+    value = 0.5 if habit == "constant" else loss(lr, scheduler, int(seed))
     if habit == "crashes" or (habit == "crashes-when-high" and lr > 1):
         raise ZeroDivisionError("the user's own mistake")
-    if habit == "hangs" or (seed == "1002" and os.path.exists("hang")):
+    if habit == "hangs" or (folder.endswith("/5") and os.path.exists("hang")):
         hang(folder)
     if habit == "logs":
         with open(f"{folder}/metrics.csv", "w") as file:

@@ -57,8 +57,17 @@ def fingerprint_files(paths: Iterable[Path]) -> Fingerprint:
 
 
 def changed_files(earlier: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """A file that only `now` has is no change: to import it, another file had to change."""
-    return [name for name, digest in earlier.items() if now.get(name) != digest]
+    """A file that only `now` has is no change: to import it, another file had to change.
+
+    Nor is a value that only `earlier` has, which has a name like `<train.model>`.
+    """
+    kept = {name: digest for name, digest in earlier.items() if name in now or name[0] != "<"}
+    return [name for name, digest in kept.items() if now.get(name) != digest]
+
+
+def is_source(name: str) -> bool:
+    """Another file that a command names may be one that it writes."""
+    return name.endswith((".py", ".sh", ".bash"))
 
 
 def _name(path: Path) -> str:

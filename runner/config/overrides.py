@@ -3,8 +3,13 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 
 from runner.base.errors import show
+
+PLACEHOLDER = re.compile(
+    r"\{(?P<key>[^{}*]+)(?:\*(?P<factor>-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d\d?)?))?\}"
+)
 
 
 def quote(text: str) -> str:
@@ -30,10 +35,21 @@ def without(overrides: Iterable[str], *keys: str) -> list[str]:
 def filled(
     words: Sequence[str], values: Mapping[str, object], typed: Mapping[str, str]
 ) -> list[str]:
-    """Each `{key}` becomes its value as it was `typed`, within its word. Other braces stay."""
-    texts = {f"{{{k}}}": typed.get(f"{k}={show(v)}", show(v)) for k, v in values.items()}
-    keys = re.compile("|".join(map(re.escape, texts)))
-    return [keys.sub(lambda match: texts[match[0]], word) for word in words]
+    """Each `{key}` becomes its value as it was `typed`, within its word. Other braces stay.
+
+    `{key*NUMBER}` scales a number, and a whole number stays whole.
+    """
+
+    def fill(match: re.Match[str]) -> str:
+        if (key := match["key"]) not in values:
+            return match[0]
+        value = values[key]
+        if match["factor"] and isinstance(value, int | float):
+            scaled = Decimal(repr(value)) * Decimal(match["factor"])
+            return str(round(scaled) if isinstance(value, int) else float(scaled))
+        return typed.get(f"{key}={show(value)}", show(value))
+
+    return [PLACEHOLDER.sub(fill, word) for word in words]
 
 
 def command(words: Sequence[str]) -> str:

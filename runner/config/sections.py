@@ -147,6 +147,17 @@ class CompareKeys:
     by: ListOf[Text] | None = None
 
 
+def _score_pattern(pattern: str) -> str:
+    example = "Write it like study.score='^final val_loss (\\S+)'."
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise Invalid(f"is not a regular expression: {error}", example) from None
+    if groups != 1:
+        raise Invalid(f"has {groups} groups, and needs one, around the score", example)
+    return pattern
+
+
 @dataclass(frozen=True)
 class StudyKeys:
     margin: OrAuto[Annotated[Rate, PlainValidator(_margin)]] = None
@@ -155,6 +166,9 @@ class StudyKeys:
     reuse: ListOf[Text] = ()
     report: Flag = True
     timeout: Positive | None = None
+    length: Count | None = None
+    score: Annotated[Text, AfterValidator(_score_pattern)] | None = None
+    on_code_change: Literal["stop", "check", "ignore"] = "stop"
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,9 @@ def normalize_override(word: str) -> str:
             f"{hint}Write key=value, with no spaces around = or after commas. --help lists the "
             "commands.",
         )
+    if key == "study.score" and value != "null" and not _QUOTED.fullmatch(value):
+        # A regular expression, whose quotes the shell has removed.
+        return f"{key}={quote(value)}"
     nesting = accumulate((c in "[{(") - (c in "]})") for c in _QUOTED.sub("", value))
     if key.count(".") + max(nesting, default=0) > MAX_DEPTH:
         raise too_deep(f"{word[:40]}...")

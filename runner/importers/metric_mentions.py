@@ -63,7 +63,7 @@ class Mention(NamedTuple):
     value_start: int
     # None if it cannot be read.
     value: Decimal | None
-    # The line with its numbers masked, and before the value and from it on; its heading; its subjects.
+    # The line with its numbers masked, cut in two at the value; its heading; its subjects.
     form: tuple[str, ...]
     # The metric's name and the words before it, but for the names of other numbers.
     label: tuple[str, ...]

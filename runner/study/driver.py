@@ -19,6 +19,7 @@ from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
 from runner.store.secrets_file import save_secrets
 from runner.study import planner
 from runner.study.backends.base import Backend
+from runner.study.code_changes import check_code
 from runner.study.result import study_result
 from runner.study.store import LoggedRun, Plan, TrialLog, earlier_plan, read_log, require_room
 from runner.study.types import Question
@@ -36,6 +37,8 @@ def run_study(backend: Backend) -> StudyResult:
         backend.open()
         # Again, now that no other process can add to it.
         logged = logged and backend.on_rank_zero(partial(read_log, folder))
+        logged = backend.reread(plan, logged)
+        check_code(backend, plan, logged)
         backend.on_rank_zero(partial(save_secrets, folder, plan.words))
         # First, since the plan is what marks the folder's other files as ours.
         backend.on_rank_zero(partial(write_record, folder / STUDY_PLAN, plan))
@@ -160,6 +163,7 @@ def _new_plan(backend: Backend) -> Plan:
         "compare.mode": "min" if sign_of(space.compare) > 0 else "max",
         "study.margin": keys.margin and [keys.margin.amount, keys.margin.of_peak],
         "study.lr_range": keys.lr_range and list(keys.lr_range),
+        "study.length": keys.length,
         "study.reuse": list(keys.reuse),
         "command": backend.command and shlex.join(backend.command),
     }

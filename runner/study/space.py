@@ -44,6 +44,8 @@ class Space:
     subject: dict[str, list[Any]] = field(default_factory=dict)
     # For a user's: the keys that every run is given.
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    # False for a command that takes no seed.
+    seeded: bool = True
 
 
 def free_space(overrides: Sequence[str]) -> Space:
@@ -58,6 +60,11 @@ def free_space(overrides: Sequence[str]) -> Space:
             sections.setdefault(section, {})[name] = value
     if "dir" in first or "hydra.sweep.dir" in swept:
         raise ConfigError("The study gives each run its dir.", "Set one hydra.sweep.dir.")
+    if "length" in first and first.get("study.length") is not None:
+        raise ConfigError(
+            "With study.length, the study gives each run its length.",
+            "Rename your key `length`, or leave it out.",
+        )
     if "optimizer.lr" in first:
         raise ConfigError("optimizer.lr is a key of our trainer.", "For yours, write lr=...")
 

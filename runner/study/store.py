@@ -74,6 +74,12 @@ class Plan:
     # The keys that all its runs are given, and how the user spelt their values.
     fixed: dict[str, Any] = field(default_factory=dict)
     typed: dict[str, str] = field(default_factory=dict)
+    # The digests of the user's code, and the study.score that a command's runs were read by.
+    code: dict[str, str] = field(default_factory=dict)
+    score: str | None = None
+
+    def asks_the_same_as(self, earlier: "Plan") -> bool:
+        return all(earlier.question.get(key) == value for key, value in self.question.items())
 
 
 def read_plan(folder: Path) -> Plan:
@@ -94,6 +100,8 @@ def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
         for key, value in asked.question.items()
         if earlier.question.get(key) != value
     ]
+    if asked.function != earlier.function:
+        changes.append(f"  train: {show(earlier.function)} -> {show(asked.function)}")
     if asked.budgets[-1] < earlier.budgets[-1]:
         changes.append(f"  study.max_runs: {earlier.budgets[-1]} -> {asked.budgets[-1]}, a cut")
     if changes:

@@ -111,6 +111,8 @@ def _train_command(result: StudyResult, plan: Plan) -> str | None:
             "seed": 0,
             "dir": "outputs/best",
         }
+        if length := plan.question.get("study.length"):
+            values["length"] = length
         return shlex.join(filled(plan.command, values, plan.typed))
     return None if best["command"] is None else command(best["command"])
 

@@ -4,6 +4,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -11,11 +12,12 @@ from runner.base import console
 from runner.base.errors import FailFast
 from runner.config.experiment import experiment_of
 from runner.config.job import Job
+from runner.config.sections import LoggerKeys
 from runner.store.results import Excluded, Result, read_result
 from runner.store.run_folder import locked, previous_run, require_same_data
 from runner.store.sweep_manifest import Manifest, Unit
 from runner.sweep.job_checks import check_with_data, distinct, named
-from runner.sweep.launch_context import LaunchContext
+from runner.sweep.launch_context import LaunchContext, moved
 from runner.sweep.planning import plan
 from runner.sweep.progress import show_progress
 from runner.sweep.run_folders import assign_folders, earlier_manifest
@@ -177,6 +179,24 @@ class Sweep(ExitStack):
         self.services.stop.raise_if_requested()
         if failed:
             raise FailFast
+
+    def train_again(self, job: Job, first_folder: str | None, folder: Path) -> Result | Excluded:
+        """Train a job anew in `folder`. If it first trained in a stack of this sweep, the whole
+        stack trains again, so that its rounding is the same."""
+        on_rank_zero = self.services.processes.on_rank_zero
+        self._manifest = manifest = on_rank_zero(partial(earlier_manifest, self._context.folder))
+        number = next((n for n, run in enumerate(manifest.runs) if run.folder == first_folder), -1)
+        stack = next((u for u in manifest.units if u.stacked and number in u.runs), None)
+        stored = manifest.jobs(self._context.folder, manifest.processes)
+        jobs = {n: stored[n] for n in stack.runs} if stack else {number: job}
+        unlogged = LoggerKeys(mode="disabled")
+        jobs = {
+            n: replace(moved(each, folder / str(max(n, 0))), logger=unlogged)
+            for n, each in jobs.items()
+        }
+        for _ in self._dispatch([WorkItem(jobs, stack, self._context.wrapper(jobs[number]))], None):
+            self.services.stop.raise_if_requested()
+        return on_rank_zero(partial(read_result, jobs[number].folder))
 
     def _dispatch(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
         if self._context.slurm:

@@ -6,11 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from runner.analysis.observations import Observation
+from runner.analysis.observations import Observation, Trial
+from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError
+from runner.config.overrides import without
 from runner.config.sections import LoggerKeys, StudyKeys
 from runner.study.space import Space
-from runner.study.store import LoggedRun
+from runner.study.store import LoggedRun, Plan
 
 T = TypeVar("T")
 
@@ -33,8 +35,10 @@ class Backend(ExitStack):
     def __init__(self, words: Sequence[str], train: TrainFunction | None = None) -> None:
         """`words` are those after `python -m runner study`."""
         super().__init__()
-        # None if no command line can repeat the study.
-        self.words = None if train else list(words)
+        # None if no command line can repeat the study. A `resume` must ask anew about changed code.
+        self.words = None if train else without(words, "study.on_code_change")
+        # For each run from `finished_in` that other code trained, the names of what differs.
+        self.changed_since_reused: dict[Trial, list[str]] = {}
 
     @staticmethod
     @abstractmethod
@@ -52,6 +56,21 @@ class Backend(ExitStack):
     def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
         """The finished runs in other folders that are of one of this study's entries."""
 
+    def fingerprint(self) -> Fingerprint:
+        """Of the user's code. A backend that has any needs `train_again` too."""
+        return {}
+
+    def train_again(self, run: LoggedRun, folder: Path) -> Observation:
+        """Train a finished run anew, in an empty folder."""
+        raise NotImplementedError
+
+    def move_unfinished_aside(self) -> None:
+        """The code or the command has changed, and must not resume from the old one's files."""
+
+    def reread(self, plan: Plan, logged: list[LoggedRun]) -> list[LoggedRun]:
+        """The logged runs, with their scores read as new runs' will be."""
+        return logged
+
     def require_same_entries(self, logged: Sequence[LoggedRun]) -> None:
         """Refuse to go on if these runs were trained otherwise than new ones would be."""
 
@@ -64,8 +83,7 @@ class Backend(ExitStack):
         return None
 
 
-def refuse_timeout(keys: StudyKeys) -> None:
-    if keys.timeout:
-        raise ConfigError(
-            "study.timeout is for a command after --: nothing else can be killed.", "Leave it out."
-        )
+def refuse_command_keys(keys: StudyKeys) -> None:
+    for name in ("timeout", "score"):
+        if getattr(keys, name):
+            raise ConfigError(f"study.{name} is only for a command after --.", "Leave it out.")

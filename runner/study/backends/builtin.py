@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from runner.analysis import grouping
 from runner.analysis.observations import Observation, Status, Trial
 from runner.base import console
+from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError, first_line
 from runner.config.experiment import within
 from runner.config.job import Job
@@ -23,11 +24,12 @@ from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.parse_overrides import expand, single_value, swept_keys
 from runner.hydra_app.plugins import hand_to_launcher, is_ours
 from runner.hydra_app.sweep_composer import SweepComposer
+from runner.store.code_changes import changed_since
 from runner.store.results import Result, collect, ours
 from runner.store.run_folder import MANIFEST, previous_run, require_same_data
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import read_manifest
-from runner.study.backends.base import Backend, TrainFunction, refuse_timeout
+from runner.study.backends.base import Backend, TrainFunction, refuse_command_keys
 from runner.study.space import EntrySpec, Space, refuse_swept, require_only_the_rate_tuned
 from runner.study.store import LoggedRun, read_log
 from runner.sweep.job_checks import distinct, warn_once
@@ -51,7 +53,12 @@ class BuiltInBackend(Backend):
         super().__init__(words, train)
         self._request = request = CommandLine(list(words))
         folder, expanded = request.sweep_folder(), request.expanded()
-        refuse_timeout(keys := request.section(StudyKeys, "study"))
+        refuse_command_keys(keys := request.section(StudyKeys, "study"))
+        if keys.length:
+            raise ConfigError(
+                "study.length is only for your own script or function.",
+                "Our trainer's length is trainer.max_steps or trainer.max_epochs.",
+            )
         refuse_swept(swept := swept_keys(expanded), "optimizer.lr")
         require_only_the_rate_tuned(request.section(CompareKeys, "compare"))
         if not swept and not request.keys & {"scheduler", "scheduler._target_"}:
@@ -127,7 +134,22 @@ class BuiltInBackend(Backend):
             ):
                 metrics = {k: v for k, v in run.metrics.items() if k not in run.stale}
                 status: Status = "diverged" if run.status == "diverged" else "completed"
+                if changed := changed_since(run.summary, self.fingerprint()):
+                    self.changed_since_reused[Trial(entry, rate, run.seed)] = changed
                 yield Observation(Trial(entry, rate, run.seed), status, metrics=metrics)
+
+    def fingerprint(self) -> Fingerprint:
+        found = map(self._sweep.services.user_code.fingerprint, self._jobs)
+        return {name: digest for each in found for name, digest in each.items()}
+
+    def train_again(self, run: LoggedRun, folder: Path) -> Observation:
+        result = self._sweep.train_again(self._job(run.trial), run.folder, folder)
+        if not isinstance(result, Result):
+            return Observation(run.trial, "failed", error=result.reason)
+        scored = (
+            result.status == "completed" and result.value(self.space.compare.metric) is not None
+        )
+        return Observation(run.trial, "completed" if scored else "diverged", metrics=result.metrics)
 
     def require_same_entries(self, logged: Sequence[LoggedRun]) -> None:
         """One run of each entry is checked against its folder, as a resumed run is."""

@@ -1,34 +1,38 @@
 """A study's runs as a user's command, with each `{key}` filled in."""
 
+import json
 import math
-import re
-import shutil
-from collections import defaultdict
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from runner.analysis.observations import Observation
 from runner.base import console
+from runner.base.code_fingerprint import Fingerprint, changed_files, fingerprint_command, is_source
 from runner.base.errors import ConfigError, show
-from runner.base.files import display_path
-from runner.base.secrets import redact, unredact
-from runner.config.overrides import filled
+from runner.base.files import display_path, json_safe, write_json
+from runner.base.secrets import redact
+from runner.config.overrides import filled, key_of
 from runner.hydra_app.parse_overrides import as_typed
-from runner.importers.column_names import matching_names
-from runner.importers.find_logs import find_logs
-from runner.importers.printed_score import last_printed, tail
-from runner.importers.run_log import RunLog
+from runner.store.records import write_record
+from runner.store.run_folder import STUDY_PLAN
 from runner.study.backends.base import TrainFunction
+from runner.study.backends.command_checks import check_command, keys_in, require_effects
+from runner.study.backends.command_score import (
+    RunOutput,
+    ScoreReader,
+    UnclearScore,
+    raised_about_nan,
+)
 from runner.study.backends.external import ExternalBackend
 from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
 from runner.study.space import free_space
-from runner.study.store import LoggedRun, read_log
-from runner.tabular.parse_numbers import NumberFormat
+from runner.study.store import LoggedRun, Plan, read_log, read_plan
 
-# So many equal scores, and no unequal one, show that a key has no effect.
-_RATES_ALIKE, _SEEDS_ALIKE = 5, 3
 _LINES_SHOWN = 12
+# Marks a run that ended well, but whose score has not been read. It need not train again.
+_UNREAD = ".unread.json"
 
 
 class CommandBackend(ExternalBackend):
@@ -43,112 +47,152 @@ class CommandBackend(ExternalBackend):
         super().__init__(words, train)
         end = words.index("--")
         overrides, self.command = words[:end], list(words[end + 1 :])
-        self.space, self.typed = free_space(overrides), as_typed(overrides)
-        _check_command(self.command, [*self.space.entries[0].params, *self.space.fixed])
-        self._shown_a_failure = False
+        space, self.typed = free_space(overrides), as_typed(overrides)
+        check_command(self.command, space, seed_given="seed" in map(key_of, overrides))
+        self.space = replace(space, seeded="seed" in keys_in(self.command))
+        self._reader = ScoreReader(space.compare.metric, space.keys.score, space.folder)
+        self._shown_a_failure = self._a_run_has_ended = False
+        # The size and time of each of the user's files, when they were last compared.
+        self._file_states: dict[str, object] | None = None
 
     def open(self) -> None:
         super().open()
         commands = Commands(self.space.sweep.workers, self.space.keys.timeout)
         self._commands = self.enter_context(closing(commands))
 
+    def fingerprint(self) -> Fingerprint:
+        own = [{**self.space.fixed, **entry.params} for entry in self.space.entries]
+        return fingerprint_command(
+            [w for keys in own for w in filled(self.command, keys, self.typed)]
+        )
+
+    def reread(self, plan: Plan, logged: list[LoggedRun]) -> list[LoggedRun]:
+        folder, reader = self.space.folder, self._reader
+        earlier = read_plan(folder) if (folder / STUDY_PLAN).exists() else None
+        before = earlier.score if earlier and plan.asks_the_same_as(earlier) else None
+        plan.score = reader.pattern = reader.pattern or before
+        runs = []
+        for run in logged:
+            has_output = run.folder and (folder / run.folder / OUTPUT).exists()
+            if run.finished and has_output and (plan.score != before or not reader.has_read):
+                output = self._output(run, folder / str(run.folder))
+                if plan.score != before:
+                    run = self._with_score(run, reader.read(output))
+                else:
+                    # The reader learns which line the earlier runs were read from.
+                    with suppress(UnclearScore):
+                        reader.read(output)
+            runs.append(run)
+        return runs
+
     def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
+        self._move_displaced_aside()
         waiting, running = [run for run in runs if not run.finished], dict[Path, LoggedRun]()
-        while waiting or running:
-            if waiting and self._commands.idle:
-                folder = self._make_folder(run := waiting.pop(0))
-                self._commands.start(filled(self.command, self._params(run), self.typed), folder)
-                running[folder] = run
-            else:
-                ended = self._commands.next_exit()
-                yield self._observe(running.pop(ended.folder), ended)
-        self._require_effects()
+        # It is raised once the runs that have begun have ended, so that they are not lost.
+        stop: ConfigError | None = None
+        while running or (waiting and not stop):
+            try:
+                if waiting and self._commands.idle and not stop:
+                    self._require_same_code()
+                    folder = self._make_folder(run := waiting.pop(0))
+                    if unread := self._read_unread(run, folder):
+                        yield unread
+                    else:
+                        self._start(run, folder)
+                        running[folder] = run
+                else:
+                    ended = self._commands.next_exit()
+                    self._forget_written_files()
+                    yield self._observe(running.pop(ended.folder), ended)
+            except ConfigError as error:
+                stop = stop or error
+        if stop:
+            raise stop
+        require_effects(read_log(self.space.folder), self.space.compare.metric, self.space.seeded)
+
+    def train_again(self, run: LoggedRun, folder: Path) -> Observation:
+        self._start(run, self._make_folder(run, folder))
+        return self._observe(run, self._commands.next_exit())
+
+    def _start(self, run: LoggedRun, folder: Path) -> None:
+        self._commands.start(filled(self.command, self._params(run, folder), self.typed), folder)
+
+    def _output(self, run: LoggedRun, folder: Path, started: float = 0.0) -> RunOutput:
+        return RunOutput(folder, list(map(show, run.params.values())), started)
 
     def _observe(self, run: LoggedRun, ended: Exit) -> Observation:
-        metric, metrics = self.space.compare.metric, {}
-        output = unredact(tail(ended.folder / OUTPUT))
-        # An earlier try may have left a log.
-        logs = [t for t in find_logs([ended.folder]).logs if t.written >= ended.started]
-        for key, name in self._wanted_metrics().items():
-            if (value := _reported(name, logs, output)) is not None:
-                metrics[key] = value
-        # A script may well raise once its loss is NaN.
-        if metric in metrics and not (ended.problem and math.isfinite(metrics[metric])):
-            return self._scored(run, metrics)
-        error = f"the command {ended.problem or _silence(metric, logs)}."
+        output, metric = self._output(run, ended.folder, ended.started), self._reader.metric
+        if not ended.problem:
+            write_json(ended.folder / _UNREAD, {"trial": run.trial, "started": ended.started})
+            if scored := self._read(run, output):
+                return scored
+        elif raised_about_nan(output.text) and not math.isfinite(output.other_metric(metric) or 0):
+            return self._scored(run, {metric: math.nan})
+        error = f"the command {ended.problem or output.why_no_score(metric)}."
+        if self._reader.pattern and not ended.problem:
+            error = "the command gave no score: study.score finds no number in its output."
         text = f"Run {run.number} failed: {error}"
         if not self._shown_a_failure:
-            last = [redact(row)[:300] for row in output.strip().splitlines()[-_LINES_SHOWN:]]
+            last = [redact(row)[:300] for row in output.text.strip().splitlines()[-_LINES_SHOWN:]]
             text += "\n  ".join([f"\nThe end of {display_path(ended.folder / OUTPUT)}:", *last])
         console.warn(text)
         self._shown_a_failure = True
         return self._failed(run, error)
 
-    def _require_effects(self) -> None:
-        """Refuse a script that takes its rate or its seed, and does nothing with it."""
-        by_rate, by_seed = defaultdict(list), defaultdict(list)
-        for run in read_log(self.space.folder):
-            if (score := run.metrics.get(self.space.compare.metric)) is not None:
-                by_rate[run.trial._replace(rate=None)].append(score)
-                # A perfect score is the same on every seed.
-                if score not in (0, 1):
-                    by_seed[run.trial._replace(seed=0)].append(score)
-        for key, groups, enough in (("lr", by_rate, _RATES_ALIKE), ("seed", by_seed, _SEEDS_ALIKE)):
-            repeats = sum(len(scores[1:]) for scores in groups.values())
-            if repeats >= enough and all(len(set(scores)) < 2 for scores in groups.values()):
-                example = next(scores[0] for scores in groups.values() if scores[1:])
-                raise ConfigError(
-                    f"The command ignores its {key}: another {{{key}}} always gave the very same "
-                    f"{self.space.compare.metric}, such as {show(example)}.",
-                    "Have the script use it, or print more digits. Then start in a new folder.",
-                )
+    def _read(self, run: LoggedRun, output: RunOutput) -> Observation | None:
+        if (score := self._reader.read(output)) is None:
+            return None
+        (output.folder / _UNREAD).unlink()
+        key, name = self._metric_on_test()
+        on_test = {} if (value := output.other_metric(name)) is None else {key: value}
+        return self._scored(run, {**on_test, self._reader.metric: score})
 
+    def _read_unread(self, run: LoggedRun, folder: Path) -> Observation | None:
+        if not (folder / _UNREAD).exists():
+            return None
+        unread = json.loads((folder / _UNREAD).read_bytes())
+        output = self._output(run, folder, unread["started"])
+        if unread["trial"] == list(run.trial) and (scored := self._read(run, output)):
+            return scored
+        (folder / _UNREAD).unlink()
+        return None
 
-def _check_command(command: Sequence[str], keys: Sequence[str]) -> None:
-    """`keys` are those that the user gave values to."""
-    example = "python -m runner study scheduler=a,b -- python train.py --lr {lr} --seed {seed}"
-    if not command:
-        raise ConfigError("There is no command after --.", f"Write it like: {example} ...")
-    for key in ["lr", "seed", *keys]:
-        if not any(f"{{{key}}}" in word for word in command):
-            otherwise = ", or leave that key out" if key in keys else ""
+    def _with_score(self, run: LoggedRun, score: float | None) -> LoggedRun:
+        if score is None and run.status == "completed":
             raise ConfigError(
-                f"The command ignores {key}: it has no {{{key}}}.",
-                f"Pass it on, like --{key} {{{key}}}{otherwise}.",
+                f"study.score='{self._reader.pattern}' finds no number in the output of run "
+                f"{run.folder}, which has finished.",
+                "Give a pattern that fits every run.",
             )
-    for word in command:
-        gap = re.fullmatch(r"(?:[-+\w.]+=)?\{([\w.]+)\}", word)
-        if gap and gap[1] not in ("lr", "seed", "dir", *keys):
+        metrics = json_safe({**run.metrics, self._reader.metric: score})
+        finite = metrics[self._reader.metric] is not None
+        return replace(run, status="completed" if finite else "diverged", metrics=metrics)
+
+    def _changed_files(self) -> list[str]:
+        code = read_plan(self.space.folder).code
+        states: dict[str, object] = {}
+        for name in code:
+            with suppress(OSError):
+                states[name] = (stat := Path(name).stat()).st_size, stat.st_mtime_ns
+        changed = [] if states == self._file_states else changed_files(code, self.fingerprint())
+        if not changed:
+            self._file_states = states
+        return changed
+
+    def _forget_written_files(self) -> None:
+        """A file that the command names, and that its first run changes, is one that it writes."""
+        if not self._a_run_has_ended:
+            self._a_run_has_ended, plan = True, read_plan(self.space.folder)
+            written = [name for name in self._changed_files() if not is_source(name)]
+            plan.code = {name: digest for name, digest in plan.code.items() if name not in written}
+            write_record(self.space.folder / STUDY_PLAN, plan)
+
+    def _require_same_code(self) -> None:
+        """Each run reads the files anew, so an edit would reach the rest of this study."""
+        changed = [n for n in self._changed_files() if self._a_run_has_ended or is_source(n)]
+        if changed and self.space.keys.on_code_change != "ignore":
             raise ConfigError(
-                f"The command has {word}, but {gap[1]} has no value.",
-                f"Add {gap[1]}=... before --.",
+                f"Your code was changed while the study ran: {', '.join(changed)}.",
+                "Put the old code back, and resume it. If the edit changes no score, resume it "
+                "with study.on_code_change=check.",
             )
-    if "{" not in command[0] and not shutil.which(command[0]):
-        raise ConfigError(
-            f"{command[0]} is not a program that can be run.",
-            "Give the program and each argument as words of their own: python train.py ...",
-        )
-
-
-def _logged(name: str, logs: Sequence[RunLog]) -> list[tuple[RunLog, float]]:
-    found = [(t, t.metrics[n]) for t in logs for n in matching_names(name, t.metrics)[:1]]
-    return [(t, value) for t, cell in found if (value := NumberFormat().parse(cell)) is not None]
-
-
-def _reported(name: str, logs: Sequence[RunLog], output: str) -> float | None:
-    """What the logs agree on, or else what was printed."""
-    values = [value for log, value in _logged(name, logs) if not log.partial]
-    # One log may hold it in single precision.
-    if values and all(math.isclose(value, values[0], rel_tol=1e-5) for value in values[1:]):
-        return values[0]
-    return last_printed(output, name)
-
-
-def _silence(metric: str, logs: Sequence[RunLog]) -> str:
-    unprinted = f"printed no line like {metric}=0.31"
-    if not (scored := [log for log, _ in _logged(metric, logs)]):
-        names = ", ".join(dict.fromkeys(name for log in logs for name in log.metrics))
-        return f"gave no score: it {unprinted}, and logged {names or 'nothing that we read'}"
-    if scored[0].partial:
-        return f"gave no final score: it {unprinted}, and its last checkpoint {scored[0].ending}"
-    return f"gave no single score: it {unprinted}, and its {len(scored)} logs disagree"

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from runner.analysis.observations import Observation, Status
 from runner.analysis.study_result import metric_on_test
-from runner.base.files import writing_to
+from runner.base import console
+from runner.base.code_fingerprint import changed_files
+from runner.base.files import display_path, writing_to
 from runner.base.secrets import redact
 from runner.importers.column_names import standard_name
 from runner.store.run_folder import STUDY_PLAN, locked
@@ -18,6 +21,7 @@ from runner.study.store import LoggedRun, read_log, read_plan
 class ExternalBackend(Backend):
     def open(self) -> None:
         self.enter_context(locked(self.space.folder))
+        self._unfinished = [run for run in read_log(self.space.folder) if not run.finished]
 
     def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
         space = self.space
@@ -26,28 +30,61 @@ class ExternalBackend(Backend):
             plan = read_plan(study)
             if plan.command != self.command or not (plan.command or plan.function):
                 continue
+            if plan.question.get("study.length") != space.keys.length:
+                continue
+            # Two patterns may read two different numbers.
+            if plan.score and space.keys.score not in (None, plan.score):
+                continue
+            changed = changed_files(plan.code, self.fingerprint())
             for run in read_log(study):
                 keys = {
                     key: value for key, value in run.params.items() if key not in ("lr", "seed")
                 }
                 if run.finished and keys in entries and run.status != "pending":
                     trial = run.trial._replace(entry=entries.index(keys))
+                    if changed:
+                        self.changed_since_reused[trial] = changed
                     yield Observation(trial, run.status, metrics=run.metrics)
 
-    def _make_folder(self, run: LoggedRun) -> Path:
-        folder = self.space.folder / str(run.number)
+    def move_unfinished_aside(self) -> None:
+        self._move_aside(self._unfinished)
+
+    def _move_displaced_aside(self) -> None:
+        """A study with no score is planned anew, so a folder may pass to another run."""
+        planned = {(run.number, run.trial) for run in read_log(self.space.folder)}
+        self._move_aside([r for r in self._unfinished if (r.number, r.trial) not in planned])
+
+    def _move_aside(self, runs: Sequence[LoggedRun]) -> None:
+        folder, self._unfinished = self.space.folder, []
+        own = [folder / str(run.number) for run in runs]
+        if old := [path for path in own if any(path.glob("*"))]:
+            aside = next(p for n in count(1) if not (p := folder / "replaced" / str(n)).exists())
+            with writing_to(folder):
+                aside.mkdir(parents=True)
+                for path in old:
+                    path.rename(aside / path.name)
+            console.say(
+                f"Runs that had not finished start anew. Their files are in {display_path(aside)}"
+            )
+
+    def _make_folder(self, run: LoggedRun, folder: Path | None = None) -> Path:
+        folder = folder or self.space.folder / str(run.number)
         with writing_to(self.space.folder):
-            folder.mkdir(exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
         return folder
 
-    def _params(self, run: LoggedRun) -> dict[str, Any]:
+    def _params(self, run: LoggedRun, folder: Path) -> dict[str, Any]:
         """What the user's code is given."""
-        return {**run.params, "dir": str(self._make_folder(run))}
+        params = {**run.params, "dir": str(folder)}
+        if self.space.keys.length:
+            # Down, to stay within the budget, but 0.29 * 100 is 28.999999999999996.
+            params["length"] = max(1, math.floor(round(run.length * self.space.keys.length, 6)))
+        return params
 
-    def _wanted_metrics(self) -> dict[str, str]:
-        """The metric and its twin on the test split, each with a spelling to look for."""
+    def _metric_on_test(self) -> tuple[str, str]:
+        """Our name for the metric on the test split, and a spelling to look for."""
         metric = self.space.compare.metric
-        return {metric_on_test(metric): metric_on_test(standard_name(metric)), metric: metric}
+        return metric_on_test(metric), metric_on_test(standard_name(metric))
 
     def _scored(self, run: LoggedRun, metrics: Mapping[str, float]) -> Observation:
         finite = math.isfinite(metrics[self.space.compare.metric])

@@ -4,15 +4,18 @@ import reprlib
 import traceback
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from runner.analysis.observations import Observation
 from runner.base import console
+from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError, RunnerError, refusing_exit
 from runner.base.secrets import reveal
 from runner.importers.column_names import matching_names
-from runner.study.backends.base import TrainFunction, refuse_timeout
+from runner.study.backends.base import TrainFunction, refuse_command_keys
 from runner.study.backends.external import ExternalBackend
+from runner.study.backends.function_fingerprint import fingerprint_function
 from runner.study.space import free_space
 from runner.study.store import LoggedRun
 
@@ -27,17 +30,22 @@ class FunctionBackend(ExternalBackend):
         if not callable(train):
             raise ConfigError(f"train={train!r} cannot be called.", "Pass the function itself.")
         self.space = free_space(words)
-        refuse_timeout(self.space.keys)
+        refuse_command_keys(self.space.keys)
         if (self.space.sweep.workers or 1) > 1:
             console.warn("sweep.workers has no effect: a function is called one run at a time.")
         self._train, self.function = train, getattr(train, "__name__", "train")
+        self._fingerprint = fingerprint_function(train)
         self._shown_a_failure = False
 
     def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
-        return (self._call(run) for run in runs if not run.finished)
+        self._move_displaced_aside()
+        return (self.train_again(run, self._make_folder(run)) for run in runs if not run.finished)
 
-    def _call(self, run: LoggedRun) -> Observation:
-        params = reveal(self._params(run))
+    def fingerprint(self) -> Fingerprint:
+        return self._fingerprint
+
+    def train_again(self, run: LoggedRun, folder: Path) -> Observation:
+        params = reveal(self._params(run, self._make_folder(run, folder)))
         try:
             with refusing_exit():
                 returned = self._train(params)
@@ -59,7 +67,8 @@ class FunctionBackend(ExternalBackend):
         for name, value in given.items():
             with suppress(TypeError, ValueError, RuntimeError):
                 metrics[str(name)] = float(value)
-        found = {key: matching_names(name, metrics) for key, name in self._wanted_metrics().items()}
+        wanted = [self._metric_on_test(), (self.space.compare.metric,) * 2]
+        found = {key: matching_names(name, metrics) for key, name in wanted}
         metrics |= {key: metrics[names[0]] for key, names in found.items() if len(names) == 1}
         if self.space.compare.metric not in metrics:
             raise RunnerError(
