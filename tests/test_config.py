@@ -41,7 +41,7 @@ MISTAKES = [
     ("seed=0,1", "seed=0,1", "Add -m"),
     ("seed=${nowhere}", "seed", "nowhere"),
     ("seed=[1", "seed=[1", "key=value"),
-    ("sweeep", "sweeep", "--help"),
+    ("xyzzy", "xyzzy", "--help"),
     ("model._target_=nowhere.Net", "module nowhere", "nowhere.py"),
     ("model._target_=parts.nett", "parts.nett", "Did you mean net?"),
     ("model._target_=parts.net model.dropuot=0", "model.dropuot=0", "model.dropout?"),
@@ -78,6 +78,16 @@ MISTAKES = [
     ("scheduler=sequence scheduler.phases=[{name:cosin}]", "phases.0.name=cosin", "cosine?"),
     ("scheduler=sequence scheduler.phases=[{name:wsd,length:9}]", "from update 1 to 9", "length"),
     ("scheduler=sequence scheduler.phases=[{name:wsd,decai:1}]", "phases.0.decai", "decay?"),
+    (
+        "scheduler=sequence scheduler.phases=[{name:constant,length:3},{name:linear}]",
+        "phases.1 would drop the rate",
+        "warmup:0",
+    ),
+    (
+        "scheduler=torch scheduler.name=ReduceLROnPlateau data.val=3 scheduler.monitor=val/score",
+        "val/score does not say which way",
+        "scheduler.args.mode=max",
+    ),
     ("param_groups.a.match=[tail.*]", "matches no parameter", "head.weight, head.bias"),
     ("param_groups.a.match=[*] param_groups.b.match=[*.bias]", "both match head.bias", "narrow"),
     ("optimizer=prodigy param_groups.a={match:[*.bias],lr:10%}", "prodigy", "a.optimizer="),
@@ -218,6 +228,7 @@ def test_yaml_works_as_people_save_it(cli, saved):
     ("text", "message"),
     [
         ("trainer:\n\tmax_epochs: 3", "line 3"),
+        ("seed:\xa01\nlr_scale: 2", "no-break spaces"),
         ("seed: [1", "not valid YAML"),
         ("seed: 1\nseed: 2", "duplicate key"),
         ("- 1", "holds a list"),

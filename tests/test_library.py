@@ -153,7 +153,9 @@ def test_rates_are_finite_and_between_zero_and_the_peak(name, data, total, per_e
         keys["spec"] = f"{peak / 3}:2, {peak}:5, 0"
     if name == "sequence":
         curves = data.draw(st.lists(st.sampled_from(sorted(CURVES)), min_size=2, max_size=2))
-        keys = {"phases": [{**keys_for(c), "name": c, "length": "50%"} for c in curves]}
+        keys = {
+            "phases": [{"warmup": 0, **keys_for(c), "name": c, "length": "50%"} for c in curves]
+        }
     try:
         rate = build(name, total_steps=total, peak=peak, steps_per_epoch=per_epoch, **keys)
     except ValueError as error:

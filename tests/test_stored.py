@@ -13,6 +13,7 @@ from pytest import approx
 
 import runner
 from runner.base.errors import ConfigError
+from runner.schedules.config import read_scheduler
 from runner.store.migrate import configs
 from runner.store.migrate.configs import Change
 from runner.store.summary import RunResult, read_summary
@@ -84,21 +85,31 @@ def test_a_new_branch_has_the_lineage_that_the_last_release_gave(cli, first_rele
 @pytest.mark.parametrize(
     ("stored", "format", "expected"),
     [
-        ({}, 1, {"added": "off", "redefined": "legacy"}),
-        ({"added": "x", "redefined": "auto"}, 1, {"added": "x", "redefined": "legacy"}),
-        ({"redefined": "y"}, 1, {"added": "off", "redefined": "y"}),
-        ({"redefined": "auto"}, 2, {"redefined": "auto"}),
-        ({"_target_": "mine.table", "redefined": "auto"}, 1, {"redefined": "auto"}),
+        ({}, 1, "off"),
+        ({"added": "x"}, 1, "x"),
+        ({}, 2, None),
+        ({"_target_": "mine.table"}, 1, None),
     ],
 )
 def test_an_old_config_gets_its_old_values(monkeypatch, stored, format, expected):
-    changes = (
-        Change("data.added", old="off", new="on", target="runner.data.table"),
-        Change("data.redefined", old="legacy", new="auto", was="auto", target="runner.data.*"),
-    )
-    monkeypatch.setattr(configs, "CHANGES", changes)
+    change = Change("data.added", old="off", new="on", target="runner.data.table")
+    monkeypatch.setattr(configs, "CHANGES", (change,))
     data = configs.upgrade_config({"data": {"_target_": "runner.data.table", **stored}}, format)
-    assert {key: value for key, value in data["data"].items() if key != "_target_"} == expected
+    assert data["data"].get("added") == expected
+
+
+def test_an_old_schedule_keeps_the_warmup_and_the_mode_that_were_assumed():
+    def rates(**keys):
+        config = configs.upgrade_config({"scheduler": keys}, format=1)
+        schedule = read_scheduler("scheduler", config["scheduler"]).bind_phase(1, 80, 80, 0)
+        for step in range(1, 4):
+            schedule.observe(step, {"val/score": step})
+        return [schedule(t) for t in range(39, 43)]
+
+    phases = [{"name": "constant", "length": 40}, {"name": "linear"}]
+    assert rates(_target_="runner.schedules.sequence", phases=phases) == [1, 0, 0.5, 1]
+    keys = {"name": "ReduceLROnPlateau", "monitor": "val/score", "args": {"patience": 1}}
+    assert rates(_target_="runner.schedules.torch", **keys) == [0.1] * 4
 
 
 @pytest.fixture

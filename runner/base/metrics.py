@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from runner.base.errors import ConfigError
+
 _LOWER = {"loss", "err", "error", "mse", "rmse", "mae", "nll", "ppl", "perplexity", "wer", "cer"}
 _LOWER |= {"mape", "fid", "bpb", "bpc", "divergence", "distance"}
 # Higher is better, and they run from 0 to 1.
@@ -66,6 +68,13 @@ def direction(metric: str) -> str | None:
             return None
         lower = not lower
     return "min" if lower else "max"
+
+
+def unknown_direction(key: str, metric: str, mode_key: str) -> ConfigError:
+    return ConfigError(
+        f"{key}={metric} does not say which way is better.",
+        f"Check the name, or add {mode_key}=min or {mode_key}=max.",
+    )
 
 
 def name_words(name: str) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from runner.base.errors import ConfigError, suggest
-from runner.base.metrics import direction
+from runner.base.metrics import direction, unknown_direction
 from runner.config.experiment import within
 from runner.config.sections import CompareKeys
 
@@ -15,10 +15,7 @@ def sign_of(keys: CompareKeys) -> int:
     """1 if a lower value of the metric is better, else -1."""
     mode = keys.mode or direction(keys.metric)
     if mode is None:
-        raise ConfigError(
-            f"compare.metric={keys.metric} does not say which way is better.",
-            "Add compare.mode=min or compare.mode=max.",
-        )
+        raise unknown_direction("compare.metric", keys.metric, "compare.mode")
     return 1 if mode == "min" else -1
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.base.errors import ConfigError, UnknownKeyError, show
-from runner.base.metrics import direction
+from runner.base.metrics import direction, unknown_direction
 from runner.config.metrics import Metrics, read_metrics
 from runner.config.param_groups import (
     ParamGroup,
@@ -259,10 +259,7 @@ def _read_job(given: dict[str, Any], processes: int, known: dict[str, Any]) -> J
 def _refuse_conflicts(job: Job) -> None:
     trainer = job.trainer
     if trainer.watches and not (trainer.monitor_mode or direction(trainer.monitor)):
-        raise ConfigError(
-            f"trainer.monitor={trainer.monitor} does not say which way is better.",
-            "Check the name, or add trainer.monitor_mode=min or trainer.monitor_mode=max.",
-        )
+        raise unknown_direction("trainer.monitor", trainer.monitor, "trainer.monitor_mode")
     for part in job.optimizers if job.layer_decay else ():
         if traits(part).one_rate or part.keys.get("relative_step"):
             raise ConfigError(

@@ -21,6 +21,7 @@ from runner.schema.parts import Part, read_part
 
 # The shared keys that these schedules support. The others support all five.
 _SUPPORTED_KEYS = {"adafactor": (), "sequence": ("length",), "torch": ("length", "interval")}
+_NAMED_FOR_THEIR_RISE = ("one_cycle", "constant_with_warmup", "warmup_linear")
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,13 @@ def read_scheduler(path: str, values: Any) -> SchedulerConfig:
     if part.kind == "sequence":
         listed = part.keys["phases"]
         part.keys["phases"] = tuple(
-            _read_phase(f"{path}.phases.{index}", phase, last=phase is listed[-1])
+            _read_phase(f"{path}.phases.{index}", phase, index == 0, index == len(listed) - 1)
             for index, phase in enumerate(listed)
         )
     return SchedulerConfig(part, shared)
 
 
-def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
+def _read_phase(path: str, values: dict[str, Any], first: bool, last: bool) -> Phase:
     if "name" not in values or (not last and "length" not in values):
         missing = "length" if "name" in values else "name"
         raise ConfigError(f"{path} has no {missing}.", "Write it like {name:cosine,length:20%}.")
@@ -123,17 +124,18 @@ def _read_phase(path: str, values: dict[str, Any], last: bool) -> Phase:
             f"{path}={show(values)} cannot be a phase.", "Name a built-in curve, such as cosine."
         )
     scheduler = read_scheduler(path, expand_name("scheduler", path, own))
-    length = values.get("length")
-
+    usual = scheduler.shared.warmup
+    if usual.amount and not (first or "warmup" in values or own["name"] in _NAMED_FOR_THEIR_RISE):
+        raise ConfigError(
+            f"{path} would drop the rate and warm up again, as {own['name']} usually does.",
+            f"Add warmup:0 to that phase, or warmup:{usual} if that is meant.",
+        )
     return Phase(
-        length=None
-        if length is None
-        else read_value(PositiveDurationKey, length, f"{path}.length"),
+        length=read_value(PositiveDurationKey | None, values.get("length"), f"{path}.length"),
         peak=read_value(RateKey, values.get("peak", "100%"), f"{path}.peak"),
         bind=scheduler.bind_phase,
         keys={"_target_": scheduler.part.target, **scheduler.keys},
         text=show(values),
-        warmup_given="warmup" in values,
     )
 
 

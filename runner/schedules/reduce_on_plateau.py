@@ -8,8 +8,7 @@ from typing import Annotated, Literal
 
 from annotated_types import Lt
 
-from runner.base.errors import ConfigError
-from runner.base.metrics import direction
+from runner.base.metrics import direction, unknown_direction
 from runner.schedules.shape import ScheduleParams, Shape
 from runner.schema.keys import Natural, NonNegative, Positive, Text
 
@@ -40,10 +39,7 @@ class Plateau(Shape):
     ) -> None:
         mode = mode or direction(monitor)
         if mode is None:
-            raise ConfigError(
-                f"scheduler.monitor={monitor} does not say which way is better.",
-                "Add scheduler.mode=min or scheduler.mode=max.",
-            )
+            raise unknown_direction("scheduler.monitor", monitor, "scheduler.mode")
         self.monitors, self.patience = (monitor,), patience
         self._params, self._factor, self._cooldown = params, factor, cooldown
         self._sign = 1 if mode == "min" else -1

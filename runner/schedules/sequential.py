@@ -26,7 +26,6 @@ class Phase:
     # Every key of the phase's schedule, and the text that it was given as.
     keys: Mapping[str, Any]
     text: str
-    warmup_given: bool
 
     def __str__(self) -> str:
         return self.text
@@ -66,11 +65,6 @@ class Phases(Shape):
             peak = phase.peak.value(params.peak)
             schedule = phase.bind(peak, stop - start, params.steps_per_epoch, start)
             params.warnings += schedule.params.warnings
-            if index and schedule.params.warmup and not phase.warmup_given:
-                params.warnings.append(
-                    f"scheduler.phases.{index} begins with its schedule's usual warmup, "
-                    f"{schedule.params.warmup_as_given}. Give it warmup: 0 if that is not meant."
-                )
             self.starts.append(start)
             self.schedules.append(schedule)
             start = stop

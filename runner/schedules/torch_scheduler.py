@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from runner.base.errors import ConfigError, UnknownKeyError, suggest
-from runner.base.metrics import direction
+from runner.base.metrics import direction, unknown_direction
 from runner.schedules.shape import ScheduleParams, Shape
 from runner.schema.keys import Text
 
@@ -38,7 +38,8 @@ class Torch(Shape):
         self._arguments = self._with_defaults(dict(args or {}))
         if inspect.isclass(self._kind) and issubclass(self._kind, ReduceLROnPlateau):
             self.monitors = (monitor,)
-            self._arguments.setdefault("mode", direction(monitor) or "min")
+            if not self._arguments.setdefault("mode", direction(monitor)):
+                raise unknown_direction("scheduler.monitor", monitor, "scheduler.args.mode")
         self._rewind()
         # Find a bad argument now rather than hours into the run.
         rates = {self(n * self._unit) for n in range(min(self._length, _STEPS_TRIED))}

@@ -2,33 +2,32 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-_ABSENT = object()
+from runner.base.metrics import direction
+from runner.schema.builtin_options import options_of
 
 
 @dataclass(frozen=True)
 class Change:
-    """A key that is new, or whose default or meaning has changed."""
+    """A key that earlier releases did not have."""
 
     key: str
     # The value that gives the old behaviour today.
     old: Any
     # Today's default.
     new: Any
-    # How the old behaviour was written then, if the key existed. Where only the default has
-    # changed, this equals `old`.
-    was: Any = _ABSENT
     # For a key of a part: a pattern for the `_target_` names that have it.
     target: str = "*"
     # The first config format (`config.job.CONFIG_FORMAT`) that has the change.
     since: int = 2
 
 
-# Every new key of the experiment needs a line, and so does every change of a default or a meaning.
+# Every new key of the experiment needs a line.
 CHANGES = (
     Change("trainer.drop_last", old=False, new=False),
     Change("trainer.sampler", old=None, new=None),
@@ -54,11 +53,29 @@ def upgrade_config(config: dict[str, Any], format: int) -> dict[str, Any]:
     """A stored config of that format, with the values that mean today what it meant then."""
     config = deepcopy(config)
     for change, section, name in _changes_since(format, config):
-        if (name in section and section[name] == change.was) or (
-            name not in section and change.old != change.new
-        ):
-            section[name] = change.old
+        if change.old != change.new:
+            section.setdefault(name, change.old)
+    if format == 1:
+        _spell_out_schedules(config)
     return config
+
+
+def _spell_out_schedules(values: Any) -> None:
+    """Format 1 assumed a later phase's warmup and a torch scheduler's mode, where we now ask."""
+    if not isinstance(values, dict):
+        return
+    kind = values.get("_target_") or f"runner.schedules.{values.get('name')}"
+    # A damaged config is reported when it is read.
+    with suppress(LookupError, TypeError, AttributeError):
+        if kind == "runner.schedules.sequence":
+            for phase in values["phases"][1:]:
+                if usual := options_of("scheduler")[phase["name"]].get("warmup"):
+                    phase.setdefault("warmup", usual)
+        plateau = kind == "runner.schedules.torch" and values["name"].endswith("OnPlateau")
+        if plateau and not direction(values.get("monitor", "val/loss")):
+            values["args"] = {"mode": "min", **(values.get("args") or {})}
+    for inner in values.values():
+        _spell_out_schedules(inner)
 
 
 def with_old_defaults(
@@ -74,10 +91,12 @@ def with_old_defaults(
         c.key: section.get(name, c.new) for c, section, name in _changes_since(format, stored)
     }
     for change, section, name in _changes_since(format, config):
-        value = section.get(name, change.new)
-        by_default = value == change.new and change.key not in typed
-        meant_old = (by_default or value == change.was) and value != change.old
-        if meant_old and theirs.get(change.key, change.old) == change.old:
+        by_default = section.get(name, change.new) == change.new and change.key not in typed
+        if (
+            by_default
+            and change.old != change.new
+            and theirs.get(change.key, change.old) == change.old
+        ):
             section[name] = change.old
     return config
 
@@ -88,10 +107,7 @@ def stable_keys(resolved: Mapping[str, str]) -> dict[str, str]:
     for change in reversed(CHANGES):
         target = json.loads(keys.get(f"{change.key.rpartition('.')[0]}._target_", '""'))
         if keys.get(change.key) == json.dumps(change.old) and fnmatchcase(target, change.target):
-            if change.was is _ABSENT:
-                del keys[change.key]
-            else:
-                keys[change.key] = json.dumps(change.was)
+            del keys[change.key]
     return keys
 
 
