@@ -110,6 +110,7 @@ def test_an_archive_too_large_for_memory_is_refused(train, monkeypatch):
     assert "as .npy files" in arrays(train, status=2, x=X, y=Y).err
 
 
+@pytest.mark.slow
 @pytest.mark.figures
 def test_regression_logs_no_accuracy_and_is_compared_on_any_metric(train, sweep):
     targets = X @ np.arange(5.0) + 1
@@ -426,7 +427,9 @@ def test_utf_16_with_no_byte_order_mark_is_named_as_the_cause(read, encoding):
         ([1, 2, -999], -999),
         ([*range(150), 255], 255),
         ([0, 1, 254, 255], 255),
+        ([-9, -1, 0, 1, 2], -9),
         ([0, 255], None),
+        ([-10, -5, 0, 5, 10], None),
         ([-1, 1], None),
         ([-2, -1, 0, 1, 2], None),
         ([10, 20, 30], None),

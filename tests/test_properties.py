@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -94,90 +95,42 @@ BASE = {
     "trainer.batch_size": 10,
 }
 # From the table in docs/resuming.md. The run has 10 epochs of 10 updates.
-SAME = {
-    **{f"logger.{k}": v for k, v in {"mode": "disabled", "every": 3, "name": "x"}.items()},
-    **{"sweep.compile": True, "sweep.report": False},
-    **{
-        f"sweep.{k}": v
-        for k, v in {"fail_fast": True, "stack": False, "share_prefix": False, "workers": 2}.items()
-    },
-    **{
-        f"compare.{k}": v
-        for k, v in {"metric": "val/acc", "mode": "max", "tune": [], "by": []}.items()
-    },
-    **{
-        f"study.{k}": v
-        for k, v in {
-            "margin": 1,
-            "max_runs": 9,
-            "lr_range": [1, 2],
-            "reuse": ["x"],
-            "report": False,
-            "timeout": 5,
-        }.items()
-    },
-    "limits.jobs": 5,
-    "limits.config_values": 5,
-    **{
-        f"trainer.{k}": v
-        for k, v in {
-            "checkpoint_every": 5,
-            "keep_checkpoints": [5],
-            "save": "trainable",
-            "num_workers": 2,
-            "stop_if_dead": True,
-        }.items()
-    },
-    **{
-        f"trainer.{k}": v
-        for k, v in {"device": "cpu", "compile": True, "tf32": True, "deterministic": True}.items()
-    },
-    "trainer.parallel": "fsdp",
-    # The data's fingerprint shows what these change.
-    **{"trainer.group_duplicates": False, "task.void_is_class": True},
-}
-OTHER = {
-    **{"seed": 1, "lr_scale": 2, "branch_from": "x", "optimizer.lr": 0.2, "optimizer.momentum": 0},
-    **{"model.channels": 3, "model.channel_axis": "last", "task.ignore_index": 9},
-    **{
-        f"scheduler.{k}": v
-        for k, v in {
-            "warmup": 3,
-            "start_lr": "1%",
-            "min_lr": "1%",
-            "length": 50,
-            "interval": "epoch",
-        }.items()
-    },
-    **{
-        f"trainer.{k}": v
-        for k, v in {
-            "max_epochs": 3,
-            "max_steps": 7,
-            "batch_size": 4,
-            "gradient_accumulation_steps": 2,
-        }.items()
-    },
-    **{
-        f"trainer.{k}": v
-        for k, v in {
-            "clip_grad_norm": 1,
-            "shuffle": False,
-            "drop_last": True,
-            "precision": "bf16",
-        }.items()
-    },
-    **{
-        f"trainer.{k}": v
-        for k, v in {
-            "val_fraction": 0.2,
-            "test_fraction": 0.2,
-            "eval_every": 3,
-            "max_eval_batches": 1,
-        }.items()
-    },
-    **{"trainer.sampler": "balanced", "trainer.ema": 0.9, "trainer.select": "best"},
-    **{"trainer.early_stopping": 2, "task.class_weights": [1, 2], "task.label_smoothing": 0.1},
+SAME = dict(
+    flatten(
+        yaml.safe_load("""
+logger: {mode: disabled, every: 3, name: x}
+trainer: {
+  checkpoint_every: 5, keep_checkpoints: [5], save: trainable, num_workers: 2, stop_if_dead: true,
+  allow_code_change: true, device: cpu, compile: true, tf32: true, deterministic: true,
+  parallel: fsdp}
+sweep: {fail_fast: true, stack: false, compile: true, share_prefix: false, workers: 2}
+compare: {metric: val/acc, mode: max, tune: [], by: []}
+study: {margin: 1, max_runs: 9, lr_range: [1, 2], reuse: [x], report: false, timeout: 5}
+limits: {jobs: 5, config_values: 5}
+# The data's fingerprint shows what these change.
+trainer.group_duplicates: false
+task.void_is_class: true
+""")
+    )
+)
+OTHER = dict(
+    flatten(
+        yaml.safe_load("""
+seed: 1
+lr_scale: 2
+branch_from: x
+optimizer: {lr: 0.2, momentum: 0}
+model: {channels: 3, channel_axis: last}
+task: {ignore_index: 9, class_weights: [1, 2], label_smoothing: 0.1}
+scheduler: {warmup: 3, start_lr: 1%, min_lr: 1%, length: 50, interval: epoch}
+trainer: {
+  max_epochs: 3, max_steps: 7, batch_size: 4, gradient_accumulation_steps: 2, clip_grad_norm: 1,
+  shuffle: false, drop_last: true, precision: bf16, val_fraction: 0.2, test_fraction: 0.2,
+  eval_every: 3, max_eval_batches: 1, sampler: balanced, ema: 0.9, select: best, early_stopping: 2}
+""")
+    )
+)
+OTHER |= {
     "param_groups": {"g": {"match": ["*"]}},
     "callbacks": {"c": {"_target_": "parts.Average"}},
 }
@@ -192,7 +145,9 @@ def identity(*changes):
 
 def test_the_table_is_tested_for_every_key():
     config = OmegaConf.to_container(OmegaConf.load(PROJECT / "conf/config.yaml"))
-    keys = {key for key, _ in flatten(config) if not key.startswith(("hydra", "defaults"))}
+    # No key of these sections is part of a run.
+    others = ("hydra", "defaults", "sweep.", "compare.", "study.", "limits.")
+    keys = {key for key, _ in flatten(config) if not key.startswith(others)}
     idle = {"trainer.monitor": "val/acc", "trainer.monitor_mode": "max", "metrics": ["f1"]}
     assert keys <= {*SAME, *OTHER, *idle}
     assert identity(idle) == identity()

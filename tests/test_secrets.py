@@ -6,6 +6,8 @@ import stat
 import sys
 from ast import literal_eval
 from pathlib import Path
+from unittest.mock import patch
+from zlib import crc32
 
 import pytest
 import yaml
@@ -254,7 +256,9 @@ def test_what_only_resembles_one_is_left_alone(line):
 
 @given(st.lists(st.sampled_from([*"a1 =:@/'\",{}-", "token", "--password", "://"])).map("".join))
 def test_revealing_undoes_hiding(text):
-    assert reveal(hide({"a": text, "password": text})) == {"a": text, "password": text}
+    # The real digest of a short secret is slow on purpose.
+    with patch.object(secrets, "digest", lambda text: f"{crc32(text.encode()):08x}"):
+        assert reveal(hide({"a": text, "password": text})) == {"a": text, "password": text}
 
 
 def test_output_loses_its_secrets_and_nothing_else():

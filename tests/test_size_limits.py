@@ -56,6 +56,7 @@ print(json.dumps(results))
 """
 
 
+@pytest.mark.slow
 def test_input_past_a_limit_is_refused(train):
     """In a process of its own with capped memory and time, which a failure would use up."""
     cases = [([option(text, f"m{n}")], error) for n, (text, error) in enumerate(TOO_MUCH.values())]

@@ -12,7 +12,7 @@ import torch
 
 from runner import data
 
-from support import PROJECT, TESTS, at, largest_gap
+from support import PROJECT, TESTS, at, largest_gap, toy
 
 RANDOM = np.random.default_rng(0)
 N = np.arange(200)
@@ -44,6 +44,11 @@ NUMBERING = {
     "when": TIMES,
     "day": TIMES.strftime("%d/%m/%Y"),
     "patient": N // 4,
+    "datum": pd.date_range("2024-01-01", periods=200).strftime("%d.%m.%Y"),
+    "time": 10 * N + np.random.default_rng(1).normal(0, 15, 200),
+    "invoice": np.random.default_rng(1).integers(1, 12, 200).cumsum(),
+    "nr": 10 * N,
+    "at": 1000 * (1.7e9 + SECONDS),
 }
 
 
@@ -53,7 +58,7 @@ def test_a_column_that_numbers_the_rows_is_left_out(capsys, name):
     assert f"data.keep=[{name}]" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["id", "customerID", "timestamp"])
+@pytest.mark.parametrize("name", ["id", "customerID", "timestamp", "invoice", "nr", "at"])
 def test_it_is_left_out_of_a_shuffled_table_too_and_can_be_kept(name):
     table = NOISE.assign(**{name: NUMBERING[name]}).sample(frac=1, random_state=0)
     assert whole(table)[0].shape == (200, 2)
@@ -65,6 +70,13 @@ def test_a_feature_that_the_table_is_sorted_by_is_used(capsys):
     for name in ("a", "age"):
         assert whole(table.sort_values(name))[0].shape == (200, 3)
     assert capsys.readouterr().err == ""
+
+
+def test_so_is_one_that_orders_the_rows_within_each_class():
+    random = np.random.default_rng(0)
+    table = pd.DataFrame({"age": random.integers(18, 80, 5000), "y": random.integers(2, size=5000)})
+    table["income"] = random.lognormal(10, 0.5, 5000).round()
+    assert whole(table.sort_values(["y", "age"]))[0].shape == (5000, 2)
 
 
 def with_changes(values, rows=(5, 50, 150)):
@@ -80,6 +92,7 @@ COPIES = {
     "with gaps": (NOISE, np.where(N % 3, WORDS, "")),
     "filled for one class": (NOISE, np.where(NOISE.y, NOISE.a, np.nan)),
     "of a rare class": (NOISE.assign(y=N % 10 == 0), with_changes(N % 10 == 0, (10, 20, 30))),
+    "of many small classes": (NOISE.assign(y=N % 67), [f"class {n % 67}" for n in N]),
     "one-hot": (THREE, N % 3 == 1),
     "finer classes": (THREE, [f"kind {n % 12}" for n in N]),
     "with a little noise": (THREE, N % 3 + NOISE.a / 1000),
@@ -113,6 +126,14 @@ def test_equal_rows_stay_on_one_side(ids):
     distinct = {name: set(map(tuple, x)) for name, (x, _) in found.items()}
     assert [len(distinct[name]) for name in ("train", "val", "test")] == [140, 40, 20]
     assert [np.mean(y) for _, y in found.values()] == [0.5] * 3
+
+
+def test_so_do_those_of_a_table_of_flags_that_was_repeated_whole():
+    flags = pd.DataFrame(
+        np.random.default_rng(0).integers(2, size=(300, 9)), columns=[*"abcdefghy"]
+    )
+    found = load(pd.concat([flags] * 10))
+    assert not {*map(tuple, found["train"][0])} & {*map(tuple, found["val"][0])}
 
 
 def test_a_table_of_a_few_categories_is_split_by_row():
@@ -151,9 +172,10 @@ def test_a_spreadsheets_negative_numbers_are_numbers(form):
 
 
 @pytest.mark.parametrize("share", [0.03, 0.5, 1])
-def test_numbers_that_cannot_be_read_are_refused_with_the_cell(share):
-    table = NOISE.assign(a=[f"{n}.52 CR" if n < 200 * share else NOISE.a[n] for n in N])
-    with pytest.raises(ValueError, match=r"0\.52 CR"):
+@pytest.mark.parametrize("form", ["{}.52 CR", "EUR {}.52", "{}.52 metres"])
+def test_numbers_that_cannot_be_read_are_refused_with_the_cell(form, share):
+    table = NOISE.assign(a=[form.format(n) if n < 200 * share else NOISE.a[n] for n in N])
+    with pytest.raises(ValueError, match=form.format(0)):
         load(table)
 
 
@@ -165,6 +187,13 @@ def test_codes_with_leading_zeros_are_categories(codes):
     assert len(set(whole(NOISE.assign(y=column), void_is_class=True)[1])) == 3
 
 
+def test_two_encodings_of_an_accent_are_one_category():
+    table = pd.DataFrame({"town": np.array(["K\xf6ln", "Ko\u0308ln", "Oslo"])[N % 3], "y": N % 2})
+    table.to_json("t.jsonl", orient="records", lines=True)
+    encoding = data.table("t.jsonl", ("y",))["train"].table_encoding
+    assert encoding.transform(table[:3]).tolist() == [[1, 0], [1, 0], [0, 1]]
+
+
 def test_a_column_that_is_constant_in_train_stays_small_in_val():
     Path("d").mkdir()
     NOISE.assign(c=0.1).to_csv("d/train.csv", index=False)
@@ -172,13 +201,27 @@ def test_a_column_that_is_constant_in_train_stays_small_in_val():
     assert data.table("d", ("y",))["val"].tensors[0][:, 2].tolist() == pytest.approx([0.1] * 200)
 
 
-def test_every_warning_is_kept_in_each_runs_summary(sweep):
+def test_every_warning_is_kept_in_each_runs_summary_and_shown_in_the_report(sweep):
     NOISE.assign(id=N, y=NOISE.y.mask(N == 3)).to_csv("t.csv", index=False)
     swept = sweep(*TABLE, "trainer.max_steps=1", "seed=0,1")
     for run in swept.runs:
         dropped, left_out = run.summary["warnings"]
         assert ("1 train row with no y" in dropped, "data.keep=[id]" in left_out) == (True, True)
     assert swept.err.count("data.keep=[id]") == 1
+    page = (swept.folder / "report.html").read_text()
+    assert ("1 train row with no y" in page, "data.keep=[id]" in page) == (True, True)
+
+
+def test_a_study_shows_them_too(cli):
+    NOISE.assign(id=N).to_csv("t.csv", index=False)
+    words = (
+        "scheduler=cosine,linear",
+        "study.max_runs=4",
+        "trainer.max_steps=2",
+        "sweep.workers=1",
+    )
+    cli("study", *toy(*TABLE, *words), "hydra.sweep.dir=s")
+    assert "data.keep=[id]" in Path("s/report.html").read_text()
 
 
 def test_the_docs_code_predicts_new_rows_as_the_run_would(train):

@@ -30,6 +30,8 @@ Hashes = NDArray[np.uint64]
 _MAX_ITEMS_READ, _MAX_BYTES_READ = 250_000, 2**30
 # Of files that together are larger than this, only the sizes and the first blocks are hashed.
 _MAX_FILE_BYTES, _BLOCK = 20 * 10**9, 2**16
+# The usual odd factor for mixing the bits of a 64-bit hash.
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class DatasetHashes(NamedTuple):
@@ -68,7 +70,12 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
 
 def combine(*columns: NDArray[Any]) -> Hashes:
     """One hash for each row, from several columns of whole numbers."""
-    return hash_rows(np.stack([column.astype(np.uint64) for column in columns], axis=1))
+    found = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        found ^= column.astype(np.uint64, copy=False)
+        found *= _GOLDEN_RATIO
+        found ^= found >> np.uint64(32)
+    return found
 
 
 def is_among(hashes: Hashes, known: Hashes) -> NDArray[np.bool_]:

@@ -27,18 +27,20 @@ def duplicate_groups(hashes: NDArray[Any], columns: Iterable[NDArray[Any]] = ())
     Rows of a few categories are equal by chance, and holding out all of a kind would test the
     model on combinations that it never saw. `columns` are the inputs, from which that is judged.
     """
-    if np.diff(np.sort(hashes)).all():
-        return None
     _, first, places, sizes = np.unique(
         hashes, return_index=True, return_inverse=True, return_counts=True
     )
+    if len(first) == len(hashes):
+        return None
     groups, shares = first[places], []
     large = first[sizes >= _COMMON_BY_CHANCE / 2]
     for column in columns if len(large) else ():
         _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
         shares.append(counts[codes[large]] / len(hashes))
     if shares:
-        common = large[len(hashes) * np.prod(shares, axis=0) >= _COMMON_BY_CHANCE]
+        # Data that was repeated whole has only so many rows that could be equal by chance.
+        originals = len(hashes) // (np.gcd.reduce(sizes) if np.ptp(sizes) else 1)
+        common = large[originals * np.prod(shares, axis=0) >= _COMMON_BY_CHANCE]
         groups = np.where(np.isin(groups, common), np.arange(len(hashes)), groups)
     return groups if len(np.unique(groups)) >= _MIN_GROUPS else None
 

@@ -40,8 +40,10 @@ def void_label(labels: Collection[Any]) -> int | None:
     """A label that seems to mark examples which have none, as -1 or 255 do beside 0, 1 and 2."""
     ordered = sorted(label for label in labels if isinstance(label, int))
     negative, rest = [n for n in ordered if n < 0], [n for n in ordered if n >= 0]
-    if len(negative) == 1 and len(rest) >= 2:
-        return negative[0]
+    if negative and len(rest) >= 2:
+        below_a_gap = negative[0] < -rest[-1] and negative[0] + 1 not in negative
+        if len(negative) == 1 or below_a_gap:
+            return negative[0]
     # One or two labels at the top, with a gap below them.
     for others in (rest[:-1], rest[:-2]):
         if len(others) >= 2:

@@ -50,7 +50,7 @@ def plan_splits(
     _require_rows_left(size, fractions)
     datasets = {"train": plain} | {name: parts[name] for name in ("test", "val") if name in parts}
     hashes = {name: hash_dataset(dataset) for name, dataset in datasets.items()}
-    warnings = []
+    warnings, has_copies = [], not np.diff(np.sort(hashes["train"].rows)).all()
     if isinstance(plain, TokenWindows):
         # Neighbouring windows of a text are alike, so its end is held out.
         rows = hold_out(np.arange(size)[::-1], fractions)
@@ -58,7 +58,7 @@ def plan_splits(
             rows["train"], warnings = _without_repeated_text(plain, rows["train"], group_duplicates)
     else:
         groups = None
-        if group_duplicates and fractions:
+        if group_duplicates and fractions and has_copies:
             groups = duplicate_groups(hashes["train"].rows, _input_columns(plain))
         rows = hold_out(permutation(size, "held out").numpy(), fractions, groups=groups)
 
@@ -72,7 +72,7 @@ def plan_splits(
                     f"Its noise is held fixed. Return '{name if name in parts else 'train_eval'}' "
                     "without it."
                 )
-            if not isinstance(plain, TokenWindows):
+            if not isinstance(plain, TokenWindows) and (has_copies or name in parts):
                 train = hashes["train"].rows[rows["train"]]
                 warnings += _overlap_warning(name, hashes[source].rows[own], train)
     wholes = [each.whole for each in hashes.values()]

@@ -16,7 +16,7 @@ from runner.data.table_columns import Column, name_key
 from runner.store.records import read_record, write_record
 from runner.store.run_folder import ENCODING
 from runner.tabular.parse_numbers import NumberFormat
-from runner.tabular.read_table import read_table
+from runner.tabular.read_table import normalized, read_table
 
 MAX_ROWS = 1_000_000
 _MAX_CATEGORIES = 100
@@ -103,7 +103,7 @@ class TableEncoding:
         if not isinstance(table, pd.DataFrame):
             known = name_key(self.inputs[0].column)
             table = read_table(Path(table), MAX_ROWS, "Split the file.", known, min_cells=1)
-        table = table.astype(object).where(table.notna(), None)
+        table = table.map(normalized).astype(object).where(table.notna(), None)
         names, parts = {name_key(str(name)): name for name in table}, []
         number_format = NumberFormat.detect(table.head(1000).to_numpy().flat, None)
         # Where the new rows show no decimal mark, the training table's holds.

@@ -93,6 +93,8 @@ def _yaml_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:
         return ConfigError(f"{path} is not text that YAML allows.", "Save it as UTF-8.")
     line = "".join(text.splitlines()[mark.line : mark.line + 1])
     fix = "Use spaces, not tabs." if "\t" in line else "Check its indentation, quotes and brackets."
+    if "\xa0" in text:
+        fix = "It has no-break spaces, as text from a web page does. Replace them with spaces."
     return ConfigError(
         f"{path}, line {mark.line + 1}, is not valid YAML: {getattr(error, 'problem', '')}.",
         f"{hide(line.strip())}\n{fix}".lstrip(),

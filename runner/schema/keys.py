@@ -88,7 +88,7 @@ def validate(annotation: Any, value: Any) -> Any:
     if NoneType in get_args(annotation) and value == "None":
         return None  # YAML reads Python's `None` as a string.
     try:
-        return _adapter(annotation).validate_python(value)
+        return adapter(annotation).validate_python(value)
     except ValidationError as errors:
         error = errors.errors()[0]
     context, given = error.get("ctx", {}), show(error["input"])
@@ -121,7 +121,7 @@ def _is_key(annotation: Any) -> bool:
 
 
 @cache
-def _adapter(annotation: Any) -> TypeAdapter[Any]:
+def adapter(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
 
 

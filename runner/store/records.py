@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterable
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
 from runner.base.errors import ConfigError
 from runner.base.files import write_json
+from runner.schema.keys import adapter
 from runner.store import migrate
 
 T = TypeVar("T")
@@ -44,21 +46,12 @@ def read_record(path: Path, schema: type[T], required: Iterable[str] = ()) -> T:
 def parse_record(record: Any, schema: type[T], path: Path) -> T:
     """Check the types of plain values that were read from `path`. Unknown fields are ignored,
     so a later version can add some without raising the format."""
-    from pydantic import ValidationError
-
     try:
-        parsed: T = _adapter(schema).validate_python(record)  # type: ignore[arg-type]
+        parsed: T = adapter(schema).validate_python(record)  # type: ignore[arg-type]
     except ValidationError as error:
         first = error.errors()[0]
         raise _damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     return parsed
-
-
-@cache
-def _adapter(schema: type) -> Any:
-    from pydantic import TypeAdapter
-
-    return TypeAdapter(schema)
 
 
 def _damaged(path: Path, problem: str) -> ConfigError:

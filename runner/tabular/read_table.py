@@ -177,12 +177,13 @@ class _Reader:
         rows = {n: dict(flatten(record)) for n, record in islice(records, self.max_rows + 1)}
         names = list(dict.fromkeys(name for row in rows.values() for name in row))
         self._check_limits(columns=len(names))
-        return self._frame({n: list(map(row.get, names)) for n, row in rows.items()}, names)
+        cells = {n: [normalized(row.get(name)) for name in names] for n, row in rows.items()}
+        return self._frame(cells, names)
 
     def _from_lines(self, lines: list[list[Any]], allow_extra_cells: bool = False) -> "DataFrame":
         if (top := _find_header(lines[:_MAX_TITLE_ROWS], self.known_column)) is None:
             return self._frame({}, [])
-        header = ["" if cell is None else _normalized(str(cell)).strip() for cell in lines[top]]
+        header = ["" if cell is None else normalized(str(cell)).strip() for cell in lines[top]]
         self._check_limits(columns=(width := _count_filled(header)))
         named, file = {n: name for n, name in enumerate(header) if name}, display_path(self.path)
         for name, times in Counter(named.values()).items():
@@ -199,7 +200,7 @@ class _Reader:
                     f"{file}, line {number:,}, has {len(line)} cells under {len(header)} names.",
                     "Put quotes around a cell that holds the separator.",
                 )
-            rows[number] = [_normalized(line[n]) if n < len(line) else None for n in named]
+            rows[number] = [normalized(line[n]) if n < len(line) else None for n in named]
         return self._frame(rows, list(named.values()))
 
     def _frame(self, rows: Mapping[int, list[Any]], names: list[str]) -> "DataFrame":
@@ -230,6 +231,6 @@ def _count_filled(cells: Iterable[Any]) -> int:
     return sum(not is_missing(cell) for cell in cells)
 
 
-def _normalized(cell: Any) -> Any:
+def normalized(cell: Any) -> Any:
     """Without full-width forms, or the padding of fixed-width exports."""
     return normalize("NFKC", cell).strip("\0") if isinstance(cell, str) else cell

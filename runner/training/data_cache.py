@@ -18,7 +18,7 @@ from runner.tasks import classification
 
 T = TypeVar("T")
 
-# What is kept compute a data set that is about to be loaded.
+# What is kept beside a data set that is about to be loaded.
 _KEPT_BYTES, _KEPT_SETS = 2**29, 16
 _STATEFUL_WARNING = (
     "Reading the data changes it, as a generator of its own would. So each run loads it again and "

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from runner.base import console
 from runner.base.errors import ConfigError
+from runner.base.seeding import permutation
 from runner.data.hashing import combine
 from runner.data.hold_out import Rows
 from runner.data.table_columns import Column
@@ -17,8 +18,14 @@ from runner.data.table_columns import Column
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|index|key|row)$|^unnamed)|[a-z]I[dD]$")
 _TIME_NAME = re.compile(r"(?i:timestamp|datetime|(^|[\W_])(date|ts|created|updated)($|[\W_]))")
 _DATE = re.compile(r"\d{1,4}[-/.]\d\d?[-/.]\d|\d:\d\d|\d{4}-\d\d|[a-z]{3}[a-z]*.{1,6}\b\d{4}\b")
-# One number, with a few other characters around it: `0.52 CR`, `<5`, `12 kg`.
-_DECORATED_NUMBER = re.compile(r"\W{0,2}\d[\d.,' ]*\D{0,4}")
+_DECORATED_NUMBER = re.compile(
+    # Not a date such as 31.12.2024.
+    r"(?!\d\d?\.\d\d?\.\d)"
+    # A number with a few other characters (`0.52 CR`, `<5`), or a decimal with a word (`EUR 0.5`).
+    r"(\W{0,2}\d[\d.,' ]*\D{0,4}|([^\W\d]{1,8} )?\W{0,2}\d[\d,' ]*[.,]\d+( \D{1,16})?)"
+)
+# 2001 to 2039, in seconds since 1970.
+_UNIX_TIMES = 1e9, 2.2e9
 # With fewer distinct values than this, a column is not taken for row numbers.
 _MIN_DISTINCT = 12
 
@@ -36,13 +43,13 @@ def usable_columns(
     """
     hashes = combine(*(column.codes[rows] for column in (*inputs, *targets)))
     distinct_rows = rows[np.sort(np.unique(hashes, return_index=True)[1])]
-    sorted_by_target = any(_is_sorted_by(target, distinct_rows, classify) for target in targets)
+    sorted_by = [target for target in targets if _is_sorted_by(target, distinct_rows, classify)]
     usable = []
     for column in inputs:
         to_keep = f"'data.keep=[{column.name}]'"
         if column.name not in keep:
             _refuse_unreadable_numbers(column, rows, to_keep)
-            if _numbers_the_rows(column, distinct_rows, sorted_by_target):
+            if _numbers_the_rows(column, distinct_rows, sorted_by, classify):
                 console.warn(
                     f"The column {column.name} is left out: it only numbers the rows, as an id or "
                     f"a time stamp does.\nIf it is a real input, add {to_keep}."
@@ -91,7 +98,10 @@ def _is_monotonic(values: NDArray[Any], share: float) -> bool:
     return bool(up + down and max(up, down) >= share * (up + down))
 
 
-def _numbers_the_rows(column: Column, rows: Rows, sorted_by_target: bool) -> bool:
+def _numbers_the_rows(
+    column: Column, rows: Rows, sorted_by: Sequence[Column], classify: bool
+) -> bool:
+    """`sorted_by` are the targets that the table is sorted by."""
     all_rows, rows = len(rows), rows[column.filled[rows]]
     distinct = len(np.unique(column.codes[rows]))
     if distinct < _MIN_DISTINCT:
@@ -101,16 +111,33 @@ def _numbers_the_rows(column: Column, rows: Rows, sorted_by_target: bool) -> boo
         in_blocks = np.count_nonzero(np.diff(column.codes[rows])) < 1.05 * distinct
         is_date = all(map(_DATE.search, column.texts[rows[:20]]))
         is_id = _ID_NAME.search(column.name) or column.holds_codes(rows)
-        return all_differ or bool(in_blocks and (is_date or (is_id and sorted_by_target)))
-    numbers = column.numbers[rows][np.isfinite(column.numbers[rows])]
-    whole = not (numbers % 1).any()
-    # Dozens of whole numbers from so small a range would not all differ by chance.
-    counting = whole and np.ptp(numbers) < (4 if len(rows) >= 50 else 1.2) * len(rows)
+        return all_differ or bool(in_blocks and (is_date or (is_id and sorted_by)))
+    rows = rows[np.isfinite(column.numbers[rows])]
+    numbers = column.numbers[rows]
+    whole = not (numbers % 1).any() and abs(numbers).max() < 2**62
     named = _TIME_NAME.search(column.name) or (whole and _ID_NAME.search(column.name))
-    if all_differ and (counting or named):
+    if all_differ and (named or _are_unix_times(numbers) or (whole and _are_serial(numbers))):
         return True
-    # A real input that the table is sorted by leaves the targets mixed.
-    return _is_monotonic(numbers, 0.9) and bool(sorted_by_target or named)
+    in_order = _is_monotonic(numbers, 0.9)
+    if classify and sorted_by and not in_order:
+        in_order = abs(np.corrcoef(rows, numbers)[0, 1]) > 0.99
+    # A real input that the table is also sorted by leaves the targets mixed.
+    by_value = rows[np.lexsort([permutation(len(rows), "ties").numpy(), numbers])]
+    return in_order and bool(named or any(_is_sorted_by(t, by_value, classify) for t in sorted_by))
+
+
+def _are_unix_times(numbers: NDArray[Any]) -> bool:
+    first, last = _UNIX_TIMES
+    units = (1, 1e3, 1e6, 1e9)
+    return any(first * unit < numbers.min() and numbers.max() < last * unit for unit in units)
+
+
+def _are_serial(numbers: NDArray[Any]) -> bool:
+    """Whether whole numbers repeat far less often than they would by chance in their range."""
+    distinct = np.unique(numbers).astype(np.int64)
+    slots = np.ptp(distinct) // np.gcd.reduce(np.diff(distinct)) + 1
+    by_chance = len(numbers) - slots * -np.expm1(-len(numbers) / slots)
+    return bool(slots < 1.2 * len(numbers) or by_chance >= 8 + 5 * (len(numbers) - len(distinct)))
 
 
 def _is_copy(
@@ -124,7 +151,7 @@ def _is_copy(
     for values, own in views if classify or len(np.unique(target.codes)) <= 10 else ():
         counts = pd.DataFrame({"value": values[own], "label": target.codes[own]}).value_counts()
         by_value, by_label = counts.groupby("value"), counts.groupby("label")
-        if not 1 < by_value.ngroups <= len(own) / 4 or 4 * len(own) < len(rows):
+        if not 1 < by_value.ngroups <= len(own) / 2 or 4 * len(own) < len(rows):
             continue
         # How many rows are guessed wrong: the label from nothing, from the value, and the reverse.
         blind = len(own) - by_label.sum().max()
