@@ -30,7 +30,7 @@ def main(lr, scheduler, seed, folder, habit):
         file.write(f"{scheduler} {lr} {seed} {os.environ.get('CUDA_VISIBLE_DEVICES')}\n")
     lr = float(lr)
     value = 0.5 if habit == "constant" else loss(lr, scheduler, int(seed))
-    if habit == "crashes" or (habit == "crashes-when-high" and lr > 1):
+    if habit == "crashes" or (habit == "crashes-when-high" and lr > 0.05):
         raise ZeroDivisionError("the user's own mistake")
     if habit == "hangs" or (folder.endswith("/5") and os.path.exists("hang")):
         hang(folder)

@@ -15,7 +15,7 @@ import runner
 from runner.config.overrides import filled
 from runner.study.backends.command_checks import require_effects
 from runner.study.backends.function import FunctionBackend
-from runner.study.store import LoggedRun
+from runner.study.store import LoggedRun, TrialLog
 
 from scripts import loss
 from support import TESTS, finish, launch, start, toy, until
@@ -59,7 +59,10 @@ def alive(pids):
 def test_a_command_and_a_function_give_the_same_study(cli, habit, workers):
     result = cli("study", *KEYS, SHORT, f"sweep.workers={workers}", *command(habit))
     assert (result.status, study()["recommended"]) == (0, "good")
-    assert study() == as_a_function()
+    for point in study()["points"]:
+        assert point["score"] == loss(point["lr"], point["label"], point["seed"])
+    # The number of workers sets the size of a round, and so which runs are chosen.
+    assert workers > 1 or study() == as_a_function()
     assert f"scripts.py {study()['entries'][0]['lr']} good 0 " in result.out
     assert "epoch 1" in Path("study/0/output.log").read_text()
 
@@ -131,9 +134,12 @@ def test_a_broken_script_is_named_for_what_it_is(cli, habit, status, named, most
 
 
 def test_a_script_that_crashes_at_some_rates_loses_only_those(cli):
-    assert cli("study", *KEYS, "lr=0.1", *command("crashes-when-high")).status == 1
+    assert (
+        cli("study", *KEYS, "study.max_runs=16", "lr=0.01", *command("crashes-when-high")).status
+        == 1
+    )
     assert study()["recommended"] == "good"
-    assert {p["status"] for p in study()["points"] if p["lr"] > 1} == {"failed"}
+    assert {p["status"] for p in study()["points"] if p["lr"] > 0.05} == {"failed"}
 
 
 @pytest.mark.slow
@@ -250,6 +256,36 @@ def test_a_script_that_raises_because_of_its_nan_has_diverged(cli):
     nan = "if name == 'bad': print('val_loss nan'); raise ValueError('the loss is NaN')"
     assert cli(*script(nan, PRINT)).status == 0
     assert {p["status"] for p in study()["points"] if p["label"] == "bad"} == {"diverged"}
+
+
+def test_a_score_from_before_the_end_of_training_is_said_to_be_and_one_from_its_start_fails(cli):
+    def printing(step):
+        return script(f"print('step {step}: val loss', loss)", "print('iter 100: loss 0.1')")
+
+    assert (cli(*printing(0)).status, study()["recommended"]) == (1, None)
+    assert "step 60 of 100" in cli(*printing(60)).out
+
+
+def test_a_logged_score_from_before_the_end_of_training_is_said_to_be(cli):
+    rows = "f'step,train_loss,val_loss\\n60,5,{loss}\\n100,5,\\n'"
+    assert "step 60 of 100" in cli(*script(f"open(folder + '/metrics.csv', 'w').write({rows})")).out
+
+
+def test_an_unfinished_run_finds_its_checkpoint_and_another_in_its_place_does_not():
+    found = []
+
+    def train(params):
+        found.append((checkpoint := Path(params["dir"], "last.ckpt")).exists())
+        checkpoint.touch()
+        return 1
+
+    for rate in (0.1, 0.1, 0.2):
+        runs = [LoggedRun(0, {"scheduler": "good", "lr": rate, "seed": 0})]
+        with FunctionBackend(KEYS, train) as backend:
+            backend.open()
+            TrialLog(backend.space.folder, runs)
+            list(backend.train(runs))
+    assert found == [False, True, False]
 
 
 @pytest.mark.parametrize("mended", ["command", "script"])

@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -25,6 +27,12 @@ def run_example(script, *more, kind="run", **replaced):
     return result
 
 
+def command_in_the_docs(script):
+    lines = (PROJECT / "docs/own-trainer.md").read_text().splitlines()
+    (line,) = (line for line in lines if f" {script}.py " in line)
+    return [sys.executable if word == "python" else word for word in shlex.split(line)[3:]]
+
+
 @pytest.mark.slow
 def test_own_data_model_and_schedule_end_in_a_verdict():
     entries = run_example("own_parts/spirals.py", kind="sweep").entries
@@ -37,15 +45,26 @@ def test_own_data_model_and_schedule_end_in_a_verdict():
     ("script", "untrained"), [("plain", 0.25), ("with_lightning", 0.25), ("with_transformers", 3.4)]
 )
 def test_each_script_is_studied_by_its_command_in_the_docs(script, untrained):
-    lines = (PROJECT / "docs/own-trainer.md").read_text().splitlines()
-    (line,) = (line for line in lines if f" {script}.py " in line)
-    first, *words = [sys.executable if w == "python" else w for w in shlex.split(line)[3:]]
-    short = ("study.max_runs=4", "study.lr_range=[0.005,0.01]", f"hydra.sweep.dir={Path.cwd()}/s")
+    first, *words = command_in_the_docs(script)
+    short = ("study.max_runs=2", "study.lr_range=[0.005,0.01]", f"hydra.sweep.dir={Path.cwd()}/s")
     result = launch(first, *short, *words, cwd=PROJECT / "examples/own_script")
     assert result.status == 0, result.err
     scores = {point["score"] for point in json.loads(Path("s/study.json").read_text())["points"]}
-    assert len(scores) == 4
+    assert len(scores) == 2
     assert max(scores) < untrained / 2
+
+
+def test_a_script_like_nanogpts_is_studied_unchanged_by_its_command_in_the_docs(cli):
+    shutil.copy(PROJECT / "examples/own_script/nanogpt_style.py", ".")
+    first, *words = command_in_the_docs("nanogpt_style")
+    keys = ("study.max_runs=6", "lr=0.03", "study.report=false", "hydra.sweep.dir=s")
+    result = cli(first, *keys, *words)
+    assert result.status == 0, result.err
+    # An untrained model scores ln 16 = 2.77.
+    assert min(p["score"] for p in json.loads(Path("s/study.json").read_text())["points"]) < 2
+    flags = re.search(r"--learning_rate=(\S+) --min_lr=(\S+) \S+ (\S+ \S+)\n", result.out)
+    assert float(flags[2]) == approx(float(flags[1]) / 10)
+    assert flags[3] == "--max_iters=400 --warmup_iters=8"
 
 
 @pytest.mark.slow

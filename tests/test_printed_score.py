@@ -6,7 +6,13 @@ import random
 import pytest
 from tqdm import tqdm
 
-from runner.importers.printed_score import Question, Score, find_score, read_by_pattern
+from runner.importers.printed_score import (
+    Question,
+    Score,
+    find_score,
+    printed_early,
+    read_by_pattern,
+)
 
 KERAS = (
     "Epoch {n}/9\n\r 1/5 ━━━━━━━━━━━━━━━━━━━━ 0s 48ms/step - loss: 2.1\b\b\b\b\r"
@@ -119,6 +125,21 @@ def test_later_runs_are_read_from_the_same_line(first, later, expected):
 )
 def test_a_pattern_never_lets_an_earlier_value_stand(text, expected):
     assert read_by_pattern(lines(text), r"epoch \d+ score ([\d.]+)") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("step 60: train loss 1, val loss 0.31 ⏎ iter 100: loss 2, time 3ms", ("step", 60, 100)),
+        ("epoch 5 val_loss 0.31 ⏎ epoch 6 loss 2 ⏎ Epoch 8 step 9 train_loss=1", ("epoch", 5, 8)),
+        ("step 100: val loss 0.31 ⏎ iter 100: loss 2", None),
+        ("epoch 9 val_loss 0.31 ⏎ epoch 10 loss 2", None),
+        ("step 8 val_loss 0.31 ⏎ test step 80 loss 2 ⏎ saved at step 100", None),
+        ("iter 100: loss 2 ⏎ val_loss 0.31", None),
+    ],
+)
+def test_training_that_goes_on_after_the_score_is_noticed(text, expected):
+    assert printed_early(lines(text), "val/loss", 0.31) == expected
 
 
 def test_tqdm(capsys):

@@ -12,13 +12,12 @@ from runner.config.experiment import Experiment
 from runner.importers import column_names
 from runner.importers.column_names import matching_names, names_ending_in, standard_name
 from runner.importers.guess_columns import Columns
+from runner.importers.run_log import FULL_LENGTH
 from runner.importers.run_table import RunTable
 from runner.store.results import Excluded, FinishedRun
 from runner.tabular.parse_numbers import NumberFormat, is_missing, looks_numeric
 
 MAX_ENTRIES = 200
-# A run whose score is from before this share of the longest run's steps has stopped short.
-_FULL_LENGTH = 0.99
 
 
 class RunConverter:
@@ -71,7 +70,7 @@ class RunConverter:
         for row, log in enumerate(table.runs):
             run, why = self._run(row), log.ending
             step, most = log.steps.get(metric, math.inf), longest[groups[row]]
-            if not why and step < _FULL_LENGTH * most:
+            if not why and step < FULL_LENGTH * most:
                 why = f"stopped short, at {step:,g} of the others' {most:,g}"
             if skipped := self._why_skipped(row):
                 yield Excluded(log.path, "skipped", skipped)
@@ -152,6 +151,4 @@ class RunConverter:
         keys |= {"scheduler._target_": label, "optimizer.lr": show(rate), "seed": str(seed)}
         experiment, options = Experiment(keys, keys), {"scheduler": label}
         run = FinishedRun(log.path, status, seed, finite, rate, experiment, options, setting)
-        if (step := log.trained_for.get(columns.metric, math.inf)) < _FULL_LENGTH * log.last_step:
-            return replace(run, scored_at=(step, log.last_step))
-        return run
+        return replace(run, scored_at=log.scored_at(columns.metric))

@@ -92,6 +92,11 @@ def read_value(text: str) -> Decimal | None:
     return Decimal(match["number"]).scaleb(-2) if match["percent"] else Decimal(match["number"])
 
 
+def counters_in(line: str) -> dict[str, float]:
+    """Such as {"epoch": 3}. The counter of a line that begins like `3/10` has no name."""
+    return {word.lower(): float(n or m) for word, n, m in _COUNTER.findall(line)}
+
+
 def variable_parts(run_values: Collection[str]) -> re.Pattern[str]:
     """What may differ between runs, which includes the values of their keys, such as `cosine`."""
     own = [rf"\b{re.escape(value)}\b" for value in run_values if value[:1].isalpha()]
@@ -178,7 +183,7 @@ def _mentions(
 
     label = (*loose_words(before), *split_words(name[0]), *loose_words(between))
     subjects = [subject.lower() for subject in _SUBJECT.findall(before + tail)]
-    counters = {word.lower(): float(n or m) for word, n, m in _COUNTER.findall(f"{before}|{tail}")}
+    counters = counters_in(f"{before}|{tail}")
     in_bar = bool(_BAR.search(before))
     kind = _kind(before, between, after, tail if match else None)
     if since_split is not None and kind == "score":

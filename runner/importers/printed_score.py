@@ -12,14 +12,19 @@ from typing import NamedTuple
 
 from runner.importers.metric_mentions import (
     Mention,
+    counters_in,
     find_mentions,
     plain_lines,
     read_value,
     variable_parts,
 )
+from runner.importers.run_log import FULL_LENGTH
 from runner.tabular.parse_numbers import NumberFormat
 
 _MOST_CANDIDATES = 6
+# The names of each counter of training's progress, the coarser first.
+_PROGRESS = {"epoch": ("epoch", "ep"), "step": ("step", "iter", "iteration")}
+_TRAINING_LINE = re.compile(r"(?im)^(?!.*(?<![a-z])(?:val|eval|dev|test)).*loss.*")
 
 
 class Score(NamedTuple):
@@ -79,6 +84,25 @@ def read_by_pattern(output: str, pattern: str) -> float | None:
                 word = later[2]
     value = read_value(word)
     return NumberFormat().parse(word.rstrip(",;")) if value is None else float(value)
+
+
+def printed_early(output: str, metric: str, score: float) -> tuple[str, float, float] | None:
+    """If training went on after the score's line: the unit, its count then, and the last."""
+    text = plain_lines(output)
+    mentions = find_mentions(text, metric, variable_parts(()))
+    *_, mention = None, *(m for m in mentions if m.value is not None and float(m.value) == score)
+    if not mention:
+        return None
+    *_, last_line = "", *_TRAINING_LINE.findall(text, mention.value_start)
+    for unit, names in _PROGRESS.items():
+        then, last = (
+            [count for name, count in counters.items() if name in names]
+            for counters in (mention.counters, counters_in(last_line))
+        )
+        # One of the two may count from 0.
+        if then and last and then[0] + 1 < FULL_LENGTH * last[0]:
+            return unit, then[0], last[0]
+    return None
 
 
 def _candidates(mentions: Sequence[Mention]) -> list[Mention]:

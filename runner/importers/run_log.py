@@ -9,6 +9,9 @@ from runner.config.experiment import flatten
 from runner.importers.column_names import is_logged_in_training
 from runner.tabular.parse_numbers import is_missing
 
+# A score from before this share of a run's steps is not its final one.
+FULL_LENGTH = 0.99
+
 
 @dataclass
 class RunLog:
@@ -46,6 +49,11 @@ class RunLog:
         for name, value in row.items():
             self.metrics[name], self.steps[name] = value, step
             self.trained_for[name] = self.last_step
+
+    def scored_at(self, metric: str) -> tuple[float, float] | None:
+        """If training went on after the metric was last logged: that step, and the last."""
+        step = self.trained_for.get(metric, self.last_step)
+        return (step, self.last_step) if step < FULL_LENGTH * self.last_step else None
 
     def extend(self, resumed: "RunLog") -> None:
         self.config |= resumed.config

@@ -60,6 +60,10 @@ class CommandBackend(ExternalBackend):
         commands = Commands(self.space.sweep.workers, self.space.keys.timeout)
         self._commands = self.enter_context(closing(commands))
 
+    @property
+    def workers(self) -> int:
+        return len(self._commands.idle) + len(self._commands.busy)
+
     def fingerprint(self) -> Fingerprint:
         own = [{**self.space.fixed, **entry.params} for entry in self.space.entries]
         return fingerprint_command(
@@ -128,13 +132,17 @@ class CommandBackend(ExternalBackend):
                 return scored
         elif raised_about_nan(output.text) and not math.isfinite(output.other_metric(metric) or 0):
             return self._scored(run, {metric: math.nan})
-        error = f"the command {ended.problem or output.why_no_score(metric)}."
+        problem = ended.problem or output.why_no_score(metric)
         if self._reader.pattern and not ended.problem:
-            error = "the command gave no score: study.score finds no number in its output."
+            problem = "gave no score: study.score finds no number in its output"
+        return self._report_failure(run, output, f"{problem}.")
+
+    def _report_failure(self, run: LoggedRun, output: RunOutput, problem: str) -> Observation:
+        error = f"the command {problem}"
         text = f"Run {run.number} failed: {error}"
         if not self._shown_a_failure:
             last = [redact(row)[:300] for row in output.text.strip().splitlines()[-_LINES_SHOWN:]]
-            text += "\n  ".join([f"\nThe end of {display_path(ended.folder / OUTPUT)}:", *last])
+            text += "\n  ".join([f"\nThe end of {display_path(output.folder / OUTPUT)}:", *last])
         console.warn(text)
         self._shown_a_failure = True
         return self._failed(run, error)
@@ -143,9 +151,20 @@ class CommandBackend(ExternalBackend):
         if (score := self._reader.read(output)) is None:
             return None
         (output.folder / _UNREAD).unlink()
+        warnings = []
+        if math.isfinite(score) and (early := output.scored_early(self._reader.metric, score)):
+            unit, then, last = early
+            fix = "Have the script evaluate at its end."
+            if not then:
+                problem = f"gave no final score: it evaluated only at {unit} 0 of {last:,g}. {fix}"
+                return self._report_failure(run, output, problem)
+            when = f"{unit} {then:,g} of {last:,g}" if run.length == 1 else "before their end"
+            runs = "The scores" if run.length == 1 else "The scores of short runs"
+            warnings.append(f"{runs} are from {when}. {fix}")
         key, name = self._metric_on_test()
         on_test = {} if (value := output.other_metric(name)) is None else {key: value}
-        return self._scored(run, {**on_test, self._reader.metric: score})
+        scored = self._scored(run, {**on_test, self._reader.metric: score})
+        return replace(scored, warnings=warnings)
 
     def _read_unread(self, run: LoggedRun, folder: Path) -> Observation | None:
         if not (folder / _UNREAD).exists():

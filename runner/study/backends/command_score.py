@@ -12,7 +12,13 @@ from runner.base.secrets import redact, unredact
 from runner.config.overrides import command
 from runner.importers.column_names import matching_names
 from runner.importers.find_logs import find_logs
-from runner.importers.printed_score import Question, Score, find_score, read_by_pattern
+from runner.importers.printed_score import (
+    Question,
+    Score,
+    find_score,
+    printed_early,
+    read_by_pattern,
+)
 from runner.importers.run_log import RunLog
 from runner.study.backends.subprocesses import OUTPUT
 from runner.tabular.parse_numbers import NumberFormat
@@ -51,6 +57,14 @@ class RunOutput:
         ):
             return found.value
         return value
+
+    def scored_early(self, metric: str, score: float) -> tuple[str, float, float] | None:
+        """If training went on after this score: the unit, its count then, and the last."""
+        for log, value in self._in_logs(metric):
+            if value == score and not log.partial:
+                steps = log.scored_at(matching_names(metric, log.metrics)[0])
+                return steps and ("step", *steps)
+        return printed_early(self.text, metric, score)
 
     def why_no_score(self, metric: str) -> str:
         unprinted = f"printed no line like {metric}=0.31"

@@ -37,6 +37,10 @@ class FunctionBackend(ExternalBackend):
         self._fingerprint = fingerprint_function(train)
         self._shown_a_failure = False
 
+    @property
+    def workers(self) -> int:
+        return 1
+
     def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
         self._move_displaced_aside()
         return (self.train_again(run, self._make_folder(run)) for run in runs if not run.finished)
