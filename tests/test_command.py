@@ -232,6 +232,12 @@ def test_an_unclear_score_stops_the_study_and_the_pattern_costs_no_run(cli, work
     assert set(scores().values()) == {0.25}
 
 
+def test_no_pattern_that_is_offered_holds_a_secret(cli):
+    lines = ("print('val_loss', loss)", "print('as', sys.argv[-1], 'val_loss 0.25')")
+    asked = cli(*script(*lines, words=["--hf_token", "madeup.sesame.word"]))
+    assert (asked.status, "sesame" in asked.out + asked.err) == (2, False)
+
+
 def test_it_says_once_which_line_it_reads_and_keeps_to_it(cli):
     words = script(PRINT, "if not folder.endswith('/0'): print('smoothed val_loss 0.25')")
     assert cli(*words).out.count("Reading val/loss") == 1

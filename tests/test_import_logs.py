@@ -306,6 +306,8 @@ def write_csv_logs(text):
         "epoch,step,train_loss,val_loss\n0,1,5,9\nval_loss,step,epoch\n{},2,1\n",
         "\ufeffstep,val_loss\r\n\r\n1,9\r\n2,{}\r\n",
         "Step;Val_Loss\n1;9\n2;{}\n",
+        "step,val_loss\n1,9\n2,{}",
+        "step,val_loss,lr\n1,9,1\n2,{},1\n3,0.0",
     ],
 )
 def test_a_csv_log_is_read_by_its_latest_header(compare, text):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from runner.base.text import read_text
 from runner.importers.column_names import ENTRY, SEED, names_ending_in
 from runner.importers.run_log import RunLog
+from runner.tabular.parse_numbers import NumberFormat
 from runner.tabular.read_table import warn_half_written
 
 
@@ -33,11 +34,12 @@ class CsvLog(NamedTuple):
     def read(self, folder: Path) -> RunLog | None:
         if not self.is_log(path := folder / self.file):
             return None
-        whole_lines, _, rest = read_text(path).rpartition("\n")
-        if rest:
+        rows = list(_rows(text := read_text(path)))
+        if rows[1:] and not text.endswith("\n") and len(rows[-1]) < len(rows[-2]):
             warn_half_written(path)
+            rows.pop()
         log, names, step_column = RunLog(folder, self.trainer), [], 0
-        for number, row in enumerate(_rows(whole_lines), start=1):
+        for number, row in enumerate(rows, start=1):
             # A resumed run writes its header again, perhaps with other columns.
             if (column := self._step_column(row)) is not None:
                 names, step_column = row, column
@@ -45,7 +47,9 @@ class CsvLog(NamedTuple):
                 cells = f"{len(row)} cells under {len(names)} names"
                 raise ValueError(f"in {self.file}, line {number:,} has {cells}")
             elif names and row[step_column:] and row[step_column]:
-                log.add_metrics(dict(zip(names, row, strict=False)), float(row[step_column]))
+                if (step := NumberFormat().parse(row[step_column])) is None:
+                    raise ValueError(f"in {self.file}, line {number:,} has no number for its step")
+                log.add_metrics(dict(zip(names, row, strict=False)), step)
         return log
 
     def _step_column(self, row: list[str]) -> int | None:

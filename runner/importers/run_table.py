@@ -8,6 +8,7 @@ from typing import Any
 from runner.base.errors import show
 from runner.importers.run_log import RunLog
 from runner.tabular.parse_numbers import NumberFormat, is_missing
+from runner.tabular.read_table import normalized
 
 
 @dataclass
@@ -40,7 +41,7 @@ class RunTable:
     def _column(self, name: str) -> list[str]:
         """Each run's value of a key, as texts that are equal if they mean the same: 1e-3, 0.001."""
         cells = (run.config.get(name) for run in self.runs)
-        return ["" if cell is None else self._normalized(show(cell)) for cell in cells]
+        return ["" if cell is None else self._normalized(normalized(show(cell))) for cell in cells]
 
     def _normalize(self, cell: str) -> str:
         number = self.numbers.parse(cell)

@@ -37,7 +37,8 @@ class RunOutput:
         with (folder / OUTPUT).open("rb") as file:
             file.seek(max(0, (folder / OUTPUT).stat().st_size - _TAIL_BYTES))
             self.text = unredact(file.read().decode(errors="replace"))
-        self.logs = [log for log in find_logs([folder]).logs if log.written >= started]
+        logs, self._damaged = find_logs([folder])
+        self.logs = [log for log in logs if log.written >= started]
 
     def logged(self, metric: str) -> float | None:
         """What its logs agree on."""
@@ -68,6 +69,8 @@ class RunOutput:
 
     def why_no_score(self, metric: str) -> str:
         unprinted = f"printed no line like {metric}=0.31"
+        if self._damaged:
+            return f"gave no score: it {unprinted}, and its log {[*self._damaged.values()][0]}"
         if not (scored := [log for log, _ in self._in_logs(metric)]):
             names = ", ".join(dict.fromkeys(name for log in self.logs for name in log.metrics))
             return f"gave no score: it {unprinted}, and logged {names or 'nothing that we read'}"
@@ -121,7 +124,8 @@ class ScoreReader:
             lines.append(f"  {_short(found.line)}")
         for each in found.candidates if isinstance(found, Question) else ():
             reading = "no number can be read here" if each.value is None else f"{each.value:.10g}"
-            if each.pattern:
+            # The pattern for a line that holds a secret would spell parts of it out.
+            if each.pattern and redact(each.line) == each.line:
                 reading = f"for {reading}, add study.score='{each.pattern}'"
             lines += [f"  {_short(each.line)}", f"      {reading}"]
         resume = command(["resume", display_path(self._study_folder)])
