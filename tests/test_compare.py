@@ -181,6 +181,7 @@ def test_nothing_usable_is_an_error(add, compare):
 
 
 @pytest.mark.figures
+@pytest.mark.slow
 def test_a_missing_or_torn_history_costs_only_its_curve(add, compare):
     for seed in range(3):
         add(seed=seed, val=0.2, test=0.2)

@@ -225,6 +225,7 @@ def test_other_models_are_ranked_apart_and_higher_accuracy_is_better(compare):
     ]
 
 
+@pytest.mark.slow
 def test_our_own_sweep_as_a_table_gives_the_verdict_of_its_folders(sweep, compare):
     grid = ("scheduler=cosine,linear,constant", "optimizer.lr=0.03,0.3", "seed=0,1,2")
     swept = sweep(*grid, "data.val=6", "data.test=6")
@@ -244,6 +245,7 @@ def test_our_own_sweep_as_a_table_gives_the_verdict_of_its_folders(sweep, compar
     assert [len(ranking["entries"]) for ranking in mixed] == [3, 2]
 
 
+@pytest.mark.slow
 def test_formulas_and_html_stay_text_and_torch_is_not_imported():
     names = {"cosine": "=HYPERLINK(1)", "linear": "<script>alert(1)</script>$\\x{"}
     Path("runs.csv").write_text(text([[names[row[0]], *row[1:]] for row in ROWS]))

@@ -69,8 +69,8 @@ class RunOutput:
 
     def why_no_score(self, metric: str) -> str:
         unprinted = f"printed no line like {metric}=0.31"
-        if self._damaged:
-            return f"gave no score: it {unprinted}, and its log {[*self._damaged.values()][0]}"
+        if why := next(iter(self._damaged.values()), None):
+            return f"gave no score: it {unprinted}, and its log {why}"
         if not (scored := [log for log, _ in self._in_logs(metric)]):
             names = ", ".join(dict.fromkeys(name for log in self.logs for name in log.metrics))
             return f"gave no score: it {unprinted}, and logged {names or 'nothing that we read'}"
