@@ -23,6 +23,7 @@ trainer:
   drop_last: false
   sampler: null
   ema: null
+  ema_bias_correction: true
   monitor: val/loss
   monitor_mode: null
   select: last

@@ -1,8 +1,8 @@
 """Users' models that try a stack's recording and its substitutes."""
 
-import itertools
 import random
 
+import stateful_helpers
 import torch
 from torch import nn
 from torch.nn import functional
@@ -114,53 +114,92 @@ class Telling(nn.Module):
         return self.head(h)
 
 
-def tick():
-    tick.calls += 1
-    return tick.calls
+class Switches(nn.Linear):
+    """Doubles its outputs whenever a helper in another module gives more than 10."""
+
+    def __init__(self, helper):
+        super().__init__(5, 3)
+        stateful_helpers.reset()
+        self.helper = getattr(stateful_helpers, helper)
+
+    def forward(self, x):
+        return super().forward(x) * (2 if self.training and self.helper() > 10 else 1)
 
 
-CALLS, FIRST = 0, derive("weights", 0)
+class CallsAHelper(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        stateful_helpers.reset()
+
+    def forward(self, x):
+        return super().forward(x) * (2 if stateful_helpers.count() > 10 else 1)
 
 
-class Habit(nn.Linear):
+def sets_the_phase(progress):
+    """A schedule that tells the model how far the run is."""
+    stateful_helpers.phase = 100 * (progress > 0.5)
+    return 1
+
+
+class CountsInAnAttribute(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += self.training
+        return super().forward(x) * (2 if self.calls > 10 else 1)
+
+
+class CountsInItsClass(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        CountsInItsClass.calls = 0
+
+    def forward(self, x):
+        type(self).calls += self.training
+        return super().forward(x) * (2 if self.calls > 10 else 1)
+
+
+class ShortBatches(nn.Linear):
+    """Changes on an epoch's short last batch, which no trial batch is."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.epochs = 0
+
+    def forward(self, x):
+        self.epochs += len(x) < 4
+        return super().forward(x) * (1 + self.epochs)
+
+
+class DrawsInPython(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        return super().forward(x * random.random() if len(x) < 4 else x)
+
+
+class Unrecordable(nn.Linear):
     """Does one thing that a recording would freeze, or give to the wrong seed."""
 
-    calls = 0
-
     def __init__(self, kind):
-        global CALLS
         super().__init__(5, 3)
-        self.kind, self.seen, Habit.calls, CALLS, tick.calls = kind, 0, 0, 0, 0
-        self.ticks = itertools.cycle(range(20)) if kind == "counter" else None
-        self.function = torch.nn.functional.relu
-        if kind == "drawn_function":
-            # Seeds 0 and 1 choose differently.
-            self.function = [functional.relu, functional.silu][torch.initial_seed() == FIRST]
+        self.kind, self.function = kind, functional.relu
+        if kind == "drawn_function" and torch.initial_seed() == derive("weights", 0):
+            self.function = functional.silu
         if kind == "drawn_hook":
             shift = torch.rand(3)
             self.register_forward_hook(lambda _, given, y: y + 1e-12 * shift)
+        stateful_helpers.settings["scale"] = 1 + 1e-12 * random.random() * (kind == "drawn_global")
         self.scale = torch.rand(()).item() if kind == "drawn_number" else 1
         self.mask = torch.rand(5) if kind == "drawn_tensor" else torch.ones(5)
 
     def forward(self, x):
-        global CALLS
-        x, late = x * self.scale * self.mask.to(x), 0
-        if self.training and self.kind == "attribute":
-            late = self.seen = self.seen + 1
-        elif self.training and self.kind == "class":
-            late = Habit.calls = Habit.calls + 1
-        elif self.training and self.kind == "global":
-            late = CALLS = CALLS + 1
-        elif self.training and self.kind == "counter":
-            late = next(self.ticks)
-        elif self.training and self.kind == "function":
-            late = tick()
-        elif self.kind == "short" and len(x) < 4:
-            x = x * random.random()
-        elif self.kind == "python_random":
-            late = 100 * (random.random() < 0.05)
-        elif self.kind == "reads_data":
-            late = 100 * (x.tolist()[0][0] > 2)
+        x = x * self.scale * self.mask.to(x) * stateful_helpers.settings["scale"]
+        if self.kind == "reads_data" and x.tolist()[0][0] > 2:
+            x = 2 * x
         elif self.kind == "permutes":
             x = x + 0.1 * x[torch.randperm(len(x))]
-        return super().forward(self.function(x)) * (2 if late > 10 else 1)
+        return super().forward(self.function(x))

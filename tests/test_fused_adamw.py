@@ -5,7 +5,9 @@ from copy import deepcopy
 import pytest
 import torch
 
+from runner.optim import torch_adamw
 from runner.optim.optimizer_group import ScheduledOptimizer
+from runner.training.devices import map_tensors
 
 SINGLE, DOUBLE = torch.float32, torch.float64
 
@@ -72,3 +74,68 @@ def test_a_loaded_state_replaces_the_one_in_use():
         member.step(None)
         theirs.step()
     assert_same(ours, theirs)
+
+
+def low_rank_start():
+    return torch.linalg.svd(torch.arange(48.0).sin().view(6, 8), full_matrices=False).Vh[:3]
+
+
+LAYOUTS = {
+    "columns": lambda: torch.arange(48.0).sin().view(6, 8)[:, :4],
+    "every other": lambda: torch.arange(48.0).sin()[::2],
+    "svd": low_rank_start,
+    "transposed": lambda: torch.arange(48.0).sin().view(6, 8).t(),
+}
+
+
+def fit(weight, step, between=lambda: None):
+    goal = torch.arange(float(weight.numel())).view(weight.shape).cos()
+    for _ in range(6):
+        weight.grad = None
+        (weight - goal).square().sum().backward()
+        between()
+        step()
+    return weight.detach()
+
+
+def by_torchs_default(make, kind=torch.optim.AdamW, **keys):
+    weight = torch.nn.Parameter(make())
+    return fit(weight, kind([weight], lr=0.1, **keys).step)
+
+
+@pytest.mark.parametrize("make", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_default_optimizer_trains_a_parameter_of_any_layout(make):
+    weight = torch.nn.Parameter(make())
+    trained = fit(weight, torch_adamw([weight], lr=0.1).step)
+    torch.testing.assert_close(trained, by_torchs_default(make))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_a_users_fused_optimizer_trains_a_slice(kind):
+    weight = torch.nn.Parameter(LAYOUTS["columns"]())
+    ours = ScheduledOptimizer("main", kind([weight], lr=0.1, fused=True), 0.1, [], direct=False)
+    trained = fit(weight, lambda: ours.step(None))
+    torch.testing.assert_close(trained, by_torchs_default(LAYOUTS["columns"], kind))
+
+
+@pytest.mark.parametrize("what", ["weight", "gradient", "loaded state"])
+def test_a_layout_may_change_during_the_run(what):
+    def make():
+        return torch.arange(48.0).sin().view(6, 8)
+
+    def by_columns(tensor):
+        return tensor.t().contiguous().t() if tensor.ndim else tensor
+
+    weight = torch.nn.Parameter(make())
+    ours = ScheduledOptimizer("main", torch_adamw([weight], lr=0.1), 0.1, [], direct=True)
+
+    def change():
+        if what == "gradient":
+            weight.grad = by_columns(weight.grad)
+        elif what == "weight" and ours.optimizer.state:
+            weight.data = by_columns(weight.data)
+        elif what == "loaded state":
+            ours.load(map_tensors(by_columns, ours.optimizer.state_dict()))
+
+    trained = fit(weight, lambda: ours.step(None), change)
+    torch.testing.assert_close(trained, by_torchs_default(make))

@@ -259,3 +259,20 @@ def test_accuracy_over_a_vocabulary_takes_the_first_of_equal_logits():
     logits[:3, [7, 90]] = 1
     result = classification()(lambda x: x, (logits, torch.tensor([7, 7, 90, 0])))
     assert result.metrics["acc"] == 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "average"),
+    [
+        ("trainer.ema=0.5", (-1 - 2 * 2 - 4 * 3) / 7),
+        ("trainer.ema=0.999999", -2),
+        ("trainer.ema=0", -3),
+        ("trainer.ema=0.5 trainer.ema_bias_correction=false", (-1 - 2) / 4 - 3 / 2),
+    ],
+)
+def test_the_average_weighs_each_update_by_its_age_alone(train, interrupt, keys, average):
+    # The weight is -1, -2 and -3 after the three updates.
+    words = (*scripted([[1, 0, 1, 0]] * 3), *keys.split())
+    interrupt(2)
+    train(*words, folder="run", status=130)
+    assert train(*words, folder="run").weights["w"].item() == approx(average, abs=1e-5)

@@ -5,12 +5,16 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 from scipy import special, stats
 from sklearn import metrics as sk
 
-from runner.base.metrics import direction
+from runner.base.metrics import Totals, direction
+from runner.config.job import read_job
 from runner.config.metrics import read_metrics
+from runner.training.distributed.processes import Processes
+from runner.training.eval_metrics import EvalMetrics
 
 from cooking import sample
 from support import at, torchrun, toy
@@ -163,3 +167,33 @@ def test_a_mistake_is_refused_before_training(train, monkeypatch, more, named):
     run = train("data._target_=cooking.uneven", *more, status=2)
     assert named in run.err
     assert not run.folder.exists()
+
+
+def measure(names, logits, targets, task="classification"):
+    parts = {"model": "models.linear", "data": "data.mnist1d", "task": f"tasks.{task}"}
+    parts |= {"optimizer": "optim.sgd", "scheduler": "schedules.constant"}
+    config = {group: {"_target_": f"runner.{name}"} for group, name in parts.items()}
+    config["optimizer"]["lr"] = 0.1
+    metrics = EvalMetrics(read_job(config | {"metrics": names}))
+    metrics.add(torch.tensor(logits), torch.tensor(targets))
+    return list(metrics.compute(Totals(), Processes()).means("").values())
+
+
+RANKING = ["auroc", "average_precision"]
+
+
+@pytest.mark.parametrize("offset", [90.0, -800.0, 1e6])
+def test_ranking_metrics_tell_apart_logits_whose_probabilities_round_alike(offset):
+    scores, truth = [offset + n for n in range(10)], [0] * 5 + [1] * 5
+    named = [*RANKING, "torchmetrics.classification.BinaryAUROC"]
+    assert measure(named, [[0, score] for score in scores], truth) == [1, 1, 1]
+    labels = [[score, score] for score in scores], [[y, y] for y in truth]
+    assert measure(RANKING, *labels, task="multilabel") == [1, 1]
+    # Class 0 is always the most likely. Its example ranks first, as does that of class 1.
+    logits = [[abs(offset) + n, 0, 0] for n in range(3)]
+    assert measure(["auroc"], logits, [1, 2, 0]) == approx([(1 + 1 + 0.5) / 3])
+
+
+def test_one_very_wrong_logit_gives_a_finite_perplexity():
+    logits = [[0.0, 0.0]] * 99 + [[1000.0, 0.0]]
+    assert measure(["perplexity"], logits, [1] * 100) == approx([np.exp(0.99 * np.log(2) + 10)])

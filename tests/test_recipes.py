@@ -78,8 +78,13 @@ def loss_under(weights, size, seed):
     return nn.functional.cross_entropy(model(x), y).item()
 
 
-def test_the_averaged_weights_are_torchs_and_training_does_not_see_them(train):
-    run = train(*OVERFITS, "trainer.ema=0.9", "callbacks.k._target_=cooking.Keeps")
+def test_uncorrected_averaged_weights_are_torchs_and_training_does_not_see_them(train):
+    run = train(
+        *OVERFITS,
+        "trainer.ema=0.9",
+        "trainer.ema_bias_correction=false",
+        "callbacks.k._target_=cooking.Keeps",
+    )
     model = net((5,), 2).double()
     averaged = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.9))
     for weights in torch.load("kept.pt"):

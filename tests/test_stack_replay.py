@@ -58,30 +58,69 @@ def test_each_seed_of_a_compiled_stack_equals_its_run_alone(sweep, problem):
     assert forms(assert_stacked_runs_equal_lone_ones(sweep, *words)) == ["compiled"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        *(
-            (kind, "changes a Python value")
-            for kind in ("attribute", "class", "global", "counter", "function")
-        ),
-        ("python_random", "random numbers from Python"),
-        ("reads_data", "cannot be recorded"),
-        ("permutes", "through randperm"),
-        ("drawn_number", "its seed changes more than"),
-        ("drawn_tensor", "its seed changes more than"),
-        ("drawn_hook", "its seed changes more than"),
-        ("drawn_function", "its seed changes more than"),
-    ],
-)
-def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, kind, reason):
-    words = ("model._target_=stacking_parts.Habit", f"model.kind={kind}", "trainer.max_steps=30")
-    words += ("trainer.precision=fp64",)
+def own_model(name, *keys):
+    return f"model._target_=stacking_parts.{name}", *(f"model.{key}" for key in keys)
+
+
+COUNTERS = ("", "_in_a_list", "_in_slots", "_in_a_tensor", "_with_an_iterator", "_after_an_import")
+UNRECORDABLE = [
+    "CallsAHelper",
+    "CountsInAnAttribute",
+    "CountsInItsClass",
+    "DrawsInPython",
+    *(f"Switches helper=count{how}" for how in (*COUNTERS, "_by_name")),
+    *(f"Switches helper=draw_from_{what}" for what in ("numpy", "random")),
+    *(f"Switches helper=draw_from_the_global_{what}" for what in ("numpy", "random")),
+    *(f"Switches helper=read_{what}" for what in ("the_clock", "the_environment", "a_file")),
+    *(f"Unrecordable kind={kind}" for kind in ("reads_data", "permutes")),
+    *(f"Unrecordable kind=drawn_{x}" for x in ("number", "tensor", "hook", "function", "global")),
+]
+
+
+@pytest.mark.parametrize("model", UNRECORDABLE)
+def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, model):
+    words = (*own_model(*model.split()), "trainer.max_steps=14", "trainer.precision=fp64")
     result = sweep(*words, "seed=0,1", "lr_scale=1,2", STACK)
-    assert reason in result.out.partition("Not stacked across seeds: ")[2].splitlines()[0]
+    assert largest_gap(result.run(3).weights, train(*words, "seed=1", "lr_scale=2").weights) < 1e-12
+    assert "Not stacked across seeds: " in result.out
     assert forms(result) == ["called", "called"]
     assert result.run(3).summary["stack"]
-    assert largest_gap(result.run(3).weights, train(*words, "seed=1", "lr_scale=2").weights) < 1e-12
+
+
+def test_a_helper_that_reads_only_constants_is_recorded(sweep):
+    result = sweep(*own_model("Switches", "helper=read_a_setting"), "seed=0,1", STACK)
+    assert forms(result) == ["recorded"]
+    assert all(run.summary["stack"] for run in result.runs)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        (*own_model("ShortBatches"), "data.size=14"),
+        (
+            *own_model("Switches", "helper=read_the_phase"),
+            "scheduler._target_=stacking_parts.sets_the_phase",
+        ),
+    ],
+    ids=["on a short batch", "by another part"],
+)
+def test_a_value_that_changes_only_later_is_not_frozen(sweep, words):
+    result, alone = (sweep(*words, "seed=0,1", f"sweep.stack={on}") for on in (True, False))
+    assert [run.record for run in result.runs] == [run.record for run in alone.runs]
+    assert "go on alone" in result.err
+
+
+def test_runs_that_would_call_a_helper_unequally_often_are_not_stacked(sweep, train):
+    words = (*own_model("CallsAHelper"), "trainer.max_steps=12", "data.val=4")
+    words += ("trainer.precision=fp64",)
+    result = sweep(*words, "trainer.eval_every=1,12", STACK)
+    assert largest_gap(result.run(1).weights, train(*words, "trainer.eval_every=12").weights) < 1e-9
+
+
+def test_a_helpers_state_is_not_lost_where_runs_fork(sweep, train):
+    words = (*own_model("CallsAHelper"), "scheduler=wsd", "trainer.max_steps=20")
+    result = sweep(*words, "scheduler.decay=2,4", "sweep.stack=false")
+    assert result.run(0).record == train(*words, "scheduler.decay=2").record
 
 
 @pytest.mark.parametrize(
@@ -97,13 +136,6 @@ def test_a_model_that_can_tell_how_it_is_computed_still_equals_its_run_alone(swe
     )
     words += ("trainer.batch_size=8", "trainer.eval_every=50", "optimizer=sgd", "lr_scale=0.1,0.2")
     assert_stacked_runs_equal_lone_ones(sweep, *words)
-
-
-def test_python_that_only_a_short_batch_reaches_is_not_frozen(sweep):
-    words = ("model._target_=stacking_parts.Habit", "model.kind=short", "data.size=14", "seed=0,1")
-    result, alone = sweep(*words, STACK), sweep(*words, "sweep.stack=false")
-    assert "go on alone: it draws random numbers from Python" in result.err
-    assert [run.record for run in result.runs] == [run.record for run in alone.runs]
 
 
 def test_a_mostly_frozen_model_is_stacked_seed_by_seed(sweep):

@@ -1,7 +1,6 @@
 """Snapshots of a user's object. Compare two of them to tell whether using it has changed it."""
 
 import random
-import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 _DEEPEST, _WIDEST = 6, 1000
-_OF_EVERY_MODULE = vars(torch.nn.Module()).keys() - {"training"}
+MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Their state is derived from where a run is.
 _GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)
@@ -36,27 +35,12 @@ def code_of(model: torch.nn.Module, task: Any) -> list[Any]:
     hooks = [
         h for m in modules for own in (m._forward_pre_hooks, m._forward_hooks) for h in own.values()
     ]
+    everywhere = torch.nn.modules.module
+    hooks += [
+        *everywhere._global_forward_pre_hooks.values(),
+        *everywhere._global_forward_hooks.values(),
+    ]
     return [task, *modules, *hooks]
-
-
-def surroundings_of(owners: list[Any]) -> list[Any]:
-    """Equal at two times if they, their classes and their own modules' globals are unchanged."""
-    code = [each.func if isinstance(each, partial) else each for each in owners]
-    spaces = dict.fromkeys(
-        space
-        for each in code
-        if not str(each.__module__).startswith(("torch.", "runner."))
-        for space in (type(each), sys.modules.get(each.__module__, type(each)))
-    )
-    named = [[v for k, v in vars(space).items() if not k.startswith("__")] for space in spaces]
-    held = (value for owner in (*owners, *named) for value in _held(owner, _DEEPEST, set()))
-    # An iterator does not show where it stands, so it counts as changed.
-    return [object() if isinstance(value, Iterator) else _mark(value) for value in held]
-
-
-def python_generators() -> list[Any]:
-    """Equal at two times if nothing was drawn from Python's or NumPy's global generator."""
-    return [random.getstate(), state_of(np.random.get_state(legacy=False))]
 
 
 def outline_of(owner: Any) -> list[Any]:
@@ -95,7 +79,7 @@ def _parts(value: Any) -> Any:
     if isinstance(value, torch.nn.Module):
         # `fully_shard` keeps its own state in attributes too.
         names = [name for name in vars(value) if not name.startswith("__composable_api")]
-        own = [vars(value)[name] for name in names if name not in _OF_EVERY_MODULE]
+        own = [vars(value)[name] for name in names if name not in MODULE_INTERNALS]
         return [*own, *map(value._buffers.get, sorted(value._non_persistent_buffers_set))]
     if not hasattr(value, "__dict__"):
         return None

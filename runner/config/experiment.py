@@ -63,6 +63,8 @@ def experiment_of(job: Job) -> Experiment:
             values[f"trainer.{name}"] = value
     if not job.trainer.watches:
         values |= {"trainer.monitor": TrainerKeys.monitor, "trainer.monitor_mode": None}
+    if job.trainer.ema is None:
+        del values["trainer.ema_bias_correction"]
     if job.layer_decay:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
     for key in _unused_rate_keys(job):

@@ -91,6 +91,7 @@ class TrainerKeys:
     drop_last: Flag = False
     sampler: Literal["balanced", "weights"] | None = None
     ema: BelowOne | None = None
+    ema_bias_correction: Flag = True
     monitor: Annotated[Text, AfterValidator(_monitor)] = "val/loss"
     monitor_mode: Literal["min", "max"] | None = None
     select: Literal["last", "best"] = "last"

@@ -55,8 +55,11 @@ def torch_adamw(
     """torch's AdamW, fused where it can be."""
     import torch
 
+    from runner.optim.fused_layout import is_dense
+
     tensors = [p for item in params for p in (item["params"] if isinstance(item, dict) else [item])]
     fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in tensors)
+    fused = fused and all(map(is_dense, tensors))
     return torch.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from runner.optim.fused_adamw import DirectAdamW
+from runner.optim.fused_layout import FusedLayout
 from runner.schedules.group_schedules import MAIN, GroupRate, Rates
 
 # The key that ties one of torch's parameter groups to one of `param_groups`.
@@ -49,6 +50,7 @@ class ScheduledOptimizer:
         """`direct` says that `torch_adamw` built it, so that no user's code has a hook on it."""
         self.name, self.optimizer = name, optimizer
         self._direct = DirectAdamW(optimizer) if direct else None
+        self._layout = FusedLayout(optimizer)
         self._built = [dict(group) for group in optimizer.param_groups]
         self._keys = {*keys, "weight_decay", "fused", TAG}
         self._ratios = [
@@ -73,11 +75,12 @@ class ScheduledOptimizer:
                 group.update({k: built[k] for k in built.keys() & {"betas", "momentum"}})
 
     def step(self, skip: torch.Tensor | None) -> None:
-        if skip is None:
-            (self._direct or self.optimizer).step()
-        else:
-            vars(self.optimizer).update(found_inf=skip, grad_scale=None)
-            self.optimizer.step()
+        with self._layout.aligned():
+            if skip is None:
+                (self._direct or self.optimizer).step()
+            else:
+                vars(self.optimizer).update(found_inf=skip, grad_scale=None)
+                self.optimizer.step()
 
     def set_mode(self, mode: str) -> None:
         getattr(self.optimizer, mode)()
@@ -92,6 +95,7 @@ class ScheduledOptimizer:
             group.pop("cycled", None)
         self.optimizer.load_state_dict({**saved, "param_groups": groups})
         self._direct = self._direct and DirectAdamW(self.optimizer)
+        self._layout = FusedLayout(self.optimizer)
 
 
 class OptimizerGroup:
@@ -132,14 +136,17 @@ class OptimizerGroup:
         for member in self._members:
             member.step(skip)
 
-    def update_average(self) -> None:
-        """As torch.optim.swa_utils: it starts from the weights after the first update."""
+    def update_average(self, step: int, bias_correction: bool) -> None:
+        """Move the EMA towards the weights after update number `step`.
+
+        With Adam's bias correction, the weights of `k` updates ago count `ema**k`. Without it, as
+        in torch.optim.swa_utils, those of the first update also stand for all earlier times.
+        """
         if self._ema is None:
             return
         if self._average:
-            torch._foreach_lerp_(
-                self._average, [p.detach() for p in self.parameters], 1 - self._ema
-            )
+            share = (1 - self._ema) / (1 - self._ema**step if bias_correction else 1)
+            torch._foreach_lerp_(self._average, [p.detach() for p in self.parameters], share)
         else:
             self._average = self.training_weights()
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from runner.base.metrics import Totals
+from runner.base.mutation_check import code_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader, MultiSeedBatchLoader
@@ -17,7 +18,7 @@ from runner.data.splits import Data
 from runner.schedules.group_schedules import MAIN
 from runner.stacking.model import StackedModel
 from runner.stacking.optimizer import StackedOptimizer, columns
-from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable, unchanged
+from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable
 from runner.stacking.replay import Replay
 from runner.store.history import Row
 from runner.store.sweep_manifest import Unit
@@ -28,6 +29,7 @@ from runner.training.distributed.processes import Processes
 from runner.training.distributed.strategy import Strategy
 from runner.training.engine import Outcome, Step
 from runner.training.eval_metrics import EvalMetrics
+from runner.training.python_state import PythonState
 
 # A GPU may be a whole block behind the host when a signal comes.
 _SECONDS_PER_BLOCK, _MAX_BLOCK_SIZE = 0.25, 100
@@ -79,6 +81,11 @@ class StackedEngine:
         self._clip = limits if any(clips) else None
         self._counts_nonzero = any(member.trainer.stop_if_dead for member in members)
         self._replays: dict[Any, tuple[Replay, list[str]]] = {}
+        self._python = PythonState(code_of(self.model, self.task) if unit.form != "called" else [])
+        if self._python.unverifiable:
+            raise Unstackable(
+                f"it uses {self._python.unverifiable}, which a recording would freeze"
+            )
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
         clock, made, placement = time.monotonic(), [], self._placement
@@ -155,6 +162,8 @@ class StackedEngine:
 
     def _replay(self, step: int, batches: Sequence[Any], table: Tensor) -> tuple[list[str], Tensor]:
         replay, names = self.prepare(batches)
+        if self._python.changed():
+            raise Unstackable("a Python value that it reads has changed")
         return names, replay(
             [*tree_leaves(batches), table, *self._random_inputs(replay.draws, step)]
         )[0]
@@ -174,7 +183,7 @@ class StackedEngine:
         tensors, structure = tree_flatten((self._state, batches, table))
         copies = [tensor.clone() for tensor in tensors]
         state, batches, table = tree_unflatten(copies, structure)
-        with unchanged(self.model, self.task), KernelRecorder(copies) as recorder:
+        with KernelRecorder(copies) as recorder:
             names, numbers = self._update(state, batches, table, recorder.begin)
         state, compiled = tree_leaves(self._state), self._form == "compiled"
         return Replay(recorder.finish([numbers]), state, compiled), names

@@ -17,6 +17,7 @@ from runner.stacking.recording import Unstackable
 from runner.training.batch_results import checked_sums
 from runner.training.build_parts import build_model, build_task
 from runner.training.devices import Placement
+from runner.training.python_state import PythonState
 
 
 class StackedModel:
@@ -31,11 +32,14 @@ class StackedModel:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
         self._placement, self._fast_layers, built, states = placement, fast_layers, {}, []
+        first = None
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
             built[seed] = [*model.parameters(), *model.buffers()]
             states.append(_shared_state(model, task))
-            if states[-1] != states[0]:
+            # Building a model may also set a global that the first model reads.
+            first = first or PythonState(code_of(model, task))
+            if len(built) > 1 and (states[-1] != states[0] or first.changed()):
                 raise Unstackable("its seed changes more than its state_dict")
         # The last model and task run for all rows. The model also exports one row at a time.
         self.model, self.task = model, task

@@ -3,13 +3,14 @@
 import textwrap
 import warnings
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from runner.base.errors import first_line, refusing_exit
-from runner.base.mutation_check import code_of, generators_of, surroundings_of
+from runner.base.mutation_check import code_of, generators_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
@@ -22,6 +23,7 @@ from runner.training.batch_results import checked_sums, evaluating
 from runner.training.build_parts import build_model, build_task
 from runner.training.devices import Placement
 from runner.training.engine import Step
+from runner.training.python_state import PythonState, changes_undone
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
@@ -41,6 +43,8 @@ class Probe:
     unrecordable: str | None = None
     fast_layers: bool = False
     has_convolutions: bool = False
+    # Whether its results may depend on how often it has been called.
+    stateful: bool = False
 
 
 @refusing_exit()
@@ -52,11 +56,12 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None, num_workers=0)
     )
     with placement.configured():
-        alone = _LoneRun(job, data, placement)
-        if alone.size >= stack_below:
-            return Probe(alone.size)
-        if obstacle := alone.finish():
-            return Probe(alone.size, obstacle)
+        with ExitStack() as cleanup:
+            alone = _LoneRun(job, data, placement, cleanup)
+            if alone.size >= stack_below:
+                return Probe(alone.size)
+            if obstacle := alone.finish():
+                return Probe(alone.size, obstacle)
         # Take the fastest form that matches. If a form fails both ways, the failure without the
         # fast layers gives the clearer reason.
         reasons = {"recorded": alone.unrecordable}
@@ -64,23 +69,23 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
             for fast_layers in (True, False):
                 reasons[form] = _mismatch(alone, Unit([], True, form, fast_layers))
                 if not reasons[form]:
-                    return Probe(
-                        alone.size, None, reasons["recorded"], fast_layers, alone.has_convolutions
-                    )
+                    traits = fast_layers, alone.has_convolutions, alone.stateful
+                    return Probe(alone.size, None, reasons["recorded"], *traits)
     return Probe(alone.size, reasons["called"])
 
 
 class _LoneRun:
     """What a lone run computes from the first batch of each of its first updates."""
 
-    def __init__(self, job: Job, data: Data, placement: Placement) -> None:
+    def __init__(self, job: Job, data: Data, placement: Placement, cleanup: ExitStack) -> None:
         self.job, self.data, self.placement, self.step = job, data, placement, 0
         self._loader = BatchLoader(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
         self._task = build_task(job, data, placement)
         self._owners = code_of(model, self._task)
+        cleanup.enter_context(changes_undone(self._owners))
         self._generators = list(map(generators_of, self._owners))
-        self._python = surroundings_of(self._owners)
+        self._python = PythonState(self._owners)
         self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
         self.has_convolutions = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules())
         self.unrecordable = None
@@ -114,7 +119,8 @@ class _LoneRun:
                 "loss": [loss, self._loss("evaluation", 0, 0)],
                 "state": list(self._model.buffers()),
             }
-        if self._python != surroundings_of(self._owners):
+        self.stateful = self._python.changed()
+        if self.stateful:
             self.unrecordable = "calling it changes a Python value"
         if self._generators != list(map(generators_of, self._owners)):
             return "it or its task draws from a generator of its own"
@@ -141,8 +147,9 @@ def _mismatch(alone: _LoneRun, unit: Unit) -> str | None:
     # The last member's model object runs for both rows, so row 0 tests the other seed.
     members = [job, job if unit.form == "called" else replace(job, seed=job.seed + 1)]
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), ExitStack() as cleanup:
             engine, loader = build_stack(unit, members, alone.data, placement)
+            cleanup.enter_context(changes_undone(code_of(engine.model, engine.task)))
             updates = zip(steps, loader.updates(steps), strict=True)
             made = engine.advance(Step(n, 1, batches[:1], rates) for n, batches in updates)
             totals = made[0][-1].totals, engine.evaluate([alone.batch])[0]

@@ -5,8 +5,7 @@ does the same, but takes seconds to import, and cannot give each row its own ran
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from runner.base.errors import RunnerError
-from runner.base.mutation_check import code_of, python_generators, surroundings_of
 
 aten = torch.ops.aten
 # Random draws that depend on no tensor's values, only on a tensor's shape or on a size.
@@ -30,17 +28,6 @@ _DRAWN_BY_SIZE = {aten.rand.default, aten.randn.default}
 
 class Unstackable(RunnerError):
     """The model or task does something that works only for one run at a time."""
-
-
-@contextmanager
-def unchanged(model: torch.nn.Module, task: Any) -> Iterator[None]:
-    """Around a call of them: refuses what they do in Python, which a recording would freeze."""
-    generators, values = python_generators(), surroundings_of(code_of(model, task))
-    yield
-    if generators != python_generators():
-        raise Unstackable("it draws random numbers from Python or NumPy")
-    if values != surroundings_of(code_of(model, task)):
-        raise Unstackable("calling it changes a Python value")
 
 
 @dataclass(frozen=True)

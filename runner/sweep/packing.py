@@ -204,6 +204,9 @@ class Packer:
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
         trial, model = self._probe(family[0], self._capacity.largest), self._model_label(family[0])
+        evaluations = {self._resolved[number]["trainer.eval_every"] for number in family}
+        if trial.stateful and (len(evaluations) > 1 or trainer.early_stopping):
+            return f"{model}: calling it changes a Python value, and the runs' evaluations differ"
         if obstacle := trial.obstacle or (trial.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
         if self._capacity.too_large(trial):

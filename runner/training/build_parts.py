@@ -1,6 +1,7 @@
 """Building a run's model, task, optimizers and callbacks from their targets."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
-from runner.base.mutation_check import generators_of, state_of
+from runner.base.mutation_check import code_of, generators_of, state_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.splits import Data
@@ -23,6 +24,7 @@ from runner.training.distributed.ddp import DDP
 from runner.training.distributed.processes import Processes
 from runner.training.distributed.strategy import Strategy
 from runner.training.distributed.torchrun import connect
+from runner.training.python_state import PythonState
 
 FROM_DATA = ("input_shape", "num_classes")
 
@@ -53,8 +55,13 @@ class Learner:
             p for p in masked if not (job.task.built_in or is_lazy(p))
         )
 
-    def unsaved_state(self) -> list[Any]:
-        """A snapshot of the state that no checkpoint holds. If it changes, a fork would lose it."""
+    def watch_unsaved_state(self) -> Callable[[], bool]:
+        """Returns a test of whether state that no checkpoint holds has changed since now."""
+        owners = [*code_of(self.model, self.task), *self.callbacks.stateless]
+        python, before = PythonState(owners, libraries=False), self._unsaved_state()
+        return lambda: python.changed() or self._unsaved_state() != before
+
+    def _unsaved_state(self) -> list[Any]:
         owners: list[Any] = [*self.model.modules(), self.task, *self.callbacks.stateless]
         if isinstance(self.task, torch.nn.Module):
             owners += [*self.task.modules(), *self.task.buffers()]

@@ -33,10 +33,10 @@ class EagerEngine:
         files.pack(learner.callbacks.state_dict(), "callbacks")
 
     def advance(self, block: Iterable[Step]) -> dict[int, list[Outcome]]:
-        outcomes = []
+        outcomes, trainer = [], self._learner.job.trainer
         for step in block:
             outcomes.append(update(self._learner, step))
-            self._learner.optimizers.update_average()
+            self._learner.optimizers.update_average(step.number, trainer.ema_bias_correction)
         if self._learner.deferred:
             _to_host(outcomes)
         return {0: outcomes}

@@ -1,6 +1,7 @@
 """The config's `metrics`, over a whole held-out split. A mean of batches' AUROCs is no AUROC."""
 
 import math
+import re
 import warnings
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -17,6 +18,9 @@ from runner.schema import targets as parts
 from runner.schema.parts import Part
 from runner.tasks import IGNORED_TARGET, regression
 from runner.training.distributed.processes import Processes
+
+# torchmetrics' classes whose value depends only on the order of the scores.
+_OF_RANKING = re.compile(r"AUROC|AveragePrecision|LogAUC|EER|Ranking|CoverageError")
 
 
 @dataclass
@@ -109,7 +113,7 @@ def _mean_of(name: str, logits: Tensor, targets: Tensor) -> float:
     # On the host: these check their arguments, which waits for a GPU anyway.
     logits, targets, classes = logits.double().cpu(), targets.long().cpu(), logits.shape[1]
     if name == "perplexity":
-        return float(functional.text.perplexity(logits[None], targets[None]).log())
+        return float(torch.nn.functional.cross_entropy(logits, targets))
     best = min(int(name[3:]), classes)
     return float(
         functional.accuracy(logits, targets, "multiclass", num_classes=classes, top_k=best)
@@ -118,6 +122,15 @@ def _mean_of(name: str, logits: Tensor, targets: Tensor) -> float:
 
 def _unsuitable(name: str, needs: str) -> ConfigError:
     return ConfigError(f"metrics holds {name}, which needs {needs}.", "Choose another metric.")
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """log(p / (1 - p)) for each class's probability p, without rounding p to 0 or 1."""
+    top, likeliest = logits.max(dim=1, keepdim=True)
+    log_p = logits.log_softmax(dim=1)
+    # Only the likeliest class can have p near 1.
+    rest = logits.scatter(1, likeliest, -math.inf).logsumexp(dim=1, keepdim=True)
+    return (log_p - torch.log1p(-log_p.exp())).scatter(1, likeliest, top - rest)
 
 
 class _WholeSplit:
@@ -133,7 +146,9 @@ class _WholeSplit:
         # A user's task may give probabilities. Decide that once for the whole split: torchmetrics
         # would decide for each batch.
         are_probabilities = not job.task.built_in and bool(((scores >= 0) & (scores <= 1)).all())
+        self._order = scores
         if not are_probabilities or (single_label and (scores.sum(dim=1) - 1).abs().max() > 0.02):
+            self._order = _log_odds(scores) if single_label else scores
             scores = scores.softmax(dim=1) if single_label else scores.sigmoid()
         self._all_scores, width = scores, scores.shape[1]
         self._guesses = scores.argmax(dim=1) if single_label else (scores > 0.5).long()
@@ -145,6 +160,15 @@ class _WholeSplit:
             self._kind = {"task": "multiclass", "num_classes": width}
         self._scores, self._targets = scores, targets
 
+    def _ranks(self, binary: bool) -> Tensor:
+        """Numbers in [0, 1] that are in the order of the exact probabilities.
+
+        A metric of ranking takes these, since the probabilities of large logits all round to 1.
+        """
+        distinct, ranks = self._order.unique(return_inverse=True)
+        scaled: Tensor = ranks.double() / len(distinct)
+        return scaled[:, -1] if binary else scaled
+
     def by_name(self, name: str) -> float:
         from torchmetrics import functional as f
 
@@ -155,7 +179,9 @@ class _WholeSplit:
             raise _unsuitable(name, "classes as its targets")
         if name in ("auroc", "average_precision"):
             # The mean over the classes that have examples on both sides.
-            each = getattr(f, name)(self._scores, truth, average="none", **kind).reshape(-1)
+            each = getattr(f, name)(
+                self._ranks(kind["task"] == "binary"), truth, average="none", **kind
+            ).reshape(-1)
             members = truth.reshape(len(truth), -1).sum(dim=0)
             if kind["task"] == "multiclass":
                 members = truth.bincount(minlength=kind["num_classes"])
@@ -199,6 +225,9 @@ class _WholeSplit:
         if kind.__module__.startswith("torchmetrics.classification"):
             binary = kind.__name__.startswith("Binary")
             given = (self._scores if binary else self._all_scores, self._targets)
+            # Fixed thresholds are probabilities.
+            if _OF_RANKING.search(kind.__name__) and getattr(metric, "thresholds", None) is None:
+                given = (self._ranks(binary), self._targets)
         try:
             return float(metric(*given))
         except (ValueError, RuntimeError, TypeError) as error:

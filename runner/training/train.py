@@ -2,14 +2,15 @@
 
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import torch
 
 from runner.base import console
 from runner.base.errors import ConfigError, RunnerError, WriteError, first_line, refusing_exit
 from runner.base.files import display_path
+from runner.base.mutation_check import code_of
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
@@ -27,6 +28,7 @@ from runner.training.eager_engine import EagerEngine
 from runner.training.engine import Engine
 from runner.training.export_model import export_model
 from runner.training.loop import advance
+from runner.training.python_state import changes_undone
 from runner.training.resume import find_starts, restore
 from runner.training.run import Run
 from runner.training.shared_prefix import group_by_prefix, shared_until
@@ -147,8 +149,7 @@ class _Trainer:
                 ]
                 with services.stop.obeying():
                     engine, loader = stacker(members, data, placement)
-                self._check_model(jobs[0], engine, data, loader, placement)
-                with services.stop.deferring():
+                with self._checked(jobs[0], engine, data, loader, placement):
                     for run in runs:
                         restore(run, engine, loader, services, fill_slot=True)
                     self._train_stack(runs, engine, loader, placement)
@@ -181,10 +182,8 @@ class _Trainer:
             group = pending.pop(0)
             learner = Learner(group[0].job, data, placement, services.processes)
             engine = EagerEngine(learner)
-            self._check_model(
-                max(group, key=lambda run: run.end).job, engine, data, loader, placement
-            )
-            with services.stop.deferring():
+            longest = max(group, key=lambda run: run.end).job
+            with self._checked(longest, engine, data, loader, placement):
                 if group[0].recorder.is_open:
                     path = files.path_of(group[0].job.folder, group[0].step)
                     state = engine.strategy.read(path)
@@ -193,29 +192,35 @@ class _Trainer:
                 else:
                     for run in group:
                         restore(run, engine, loader, services, run is group[0])
-                unsaved = learner.unsaved_state() if len(group) > 1 else None
+                has_changed = learner.watch_unsaved_state() if len(group) > 1 else None
                 step = group[0].step
                 limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
                 until = shared_until([run.schedules for run in group], step, limit)
                 self._advance(group, engine, loader, placement, until)
-                if unsaved and not services.stopping() and learner.unsaved_state() != unsaved:
+                if has_changed and not services.stopping() and has_changed():
                     # The new checkpoints lack that state, so the runs must not resume from them.
                     for run in (run for run in group if run.recorder.writes):
                         files.prune(run.job.folder, range(run.first_step + 1))
                     raise RunnerError("a part keeps state that a checkpoint does not hold")
                 self._close_ended(group, engine, loader)
             pending[:0] = self._groups([run for run in group if run.continues])
-            del learner, engine
+            del learner, engine, has_changed
 
-    def _check_model(
+    @contextmanager
+    def _checked(
         self, job: Job, engine: Engine, data: Data, loader: BatchLoader, placement: Placement
-    ) -> None:
+    ) -> Iterator[None]:
+        """Check a new model, and let it train. Meanwhile a signal waits for the update to end."""
         for text in model_warnings(job, engine.model, engine.task):
             if text not in self._services.warned:
                 self._services.warned.add(text)
                 console.warn(text)
-        check_batch_norm(job, engine, data, placement)
-        sanity_check_evaluation(job, engine, loader)
+        # Each run of a sweep must find the user's globals as a run on its own would.
+        with changes_undone(code_of(engine.model, engine.task) if self._quiet else []):
+            check_batch_norm(job, engine, data, placement)
+            sanity_check_evaluation(job, engine, loader)
+            with self._services.stop.deferring():
+                yield
 
     def _groups(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
         """Group the runs whose next update is the same (`from_origin`: and all earlier ones)."""

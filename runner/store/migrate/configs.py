@@ -32,6 +32,7 @@ CHANGES = (
     Change("trainer.drop_last", old=False, new=False),
     Change("trainer.sampler", old=None, new=None),
     Change("trainer.ema", old=None, new=None),
+    Change("trainer.ema_bias_correction", old=False, new=True),
     Change("trainer.monitor", old="val/loss", new="val/loss"),
     Change("trainer.monitor_mode", old=None, new=None),
     Change("trainer.select", old="last", new="last"),
