@@ -203,3 +203,14 @@ class Unrecordable(nn.Linear):
         elif self.kind == "permutes":
             x = x + 0.1 * x[torch.randperm(len(x))]
         return super().forward(self.function(x))
+
+
+class Counting:
+    """A task whose count of its calls keeps a stack from recording it."""
+
+    calls = 0
+
+    def __call__(self, model, batch):
+        self.calls += 1
+        x, y = batch
+        return BatchResult(functional.cross_entropy(model(x), y, reduction="sum"), len(y))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytest import approx
 from sklearn.utils.class_weight import compute_class_weight
-from test_distributed import assert_same
+from test_torchrun import assert_same
 from torch import nn
 from torch.optim import swa_utils
 

@@ -208,8 +208,8 @@ def test_each_update_of_a_stack_is_one_cuda_graph(sweep, monkeypatch, problem):
     replay, calls = torch.cuda.CUDAGraph.replay, []
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: calls.append(1) or replay(g))
     sweep(*problem.split(), "seed=0,1", "trainer.max_steps=50", "trainer.device=cuda", STACK)
-    # And the trial's few.
-    assert 50 < len(calls) < 55
+    # Two trials replay two updates each, and each new graph is checked by one replay.
+    assert 50 < len(calls) < 60
 
 
 COMPILING = ("-m", *toy("seed=0,1,2,3", STACK, "sweep.compile=true", "hydra.sweep.dir=s"))

@@ -20,8 +20,10 @@ def preserve_global_state() -> Iterator[None]:
     # Hydra would close the caller's handlers.
     token = KEEPS_LOGGING.set(bool(handlers))
     states = random.getstate(), np.random.get_state()
+    # Reading a GPU's generator would start CUDA. A run that starts it restores its own GPU's.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with torch.random.fork_rng(gpus):
             yield
     except Stopped as stopped:
         if stopped.args[0] == signal.SIGINT:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -20,12 +21,15 @@ from runner.stacking.recording import Unstackable
 class FastOps(TorchFunctionMode):
     """With `fast_layers`, results may have other strides than torch's, which a model can notice."""
 
-    def __init__(self, device: torch.device, fast_layers: bool) -> None:
+    def __init__(self, device: torch.device, fast_layers: bool, one_seed: bool) -> None:
         super().__init__()
         self._fast_layers, self._reshaped = fast_layers, list[tuple[Tensor, int]]()
-        on_a_cpu = _FAST_LAYERS_ON_A_CPU if device.type == "cpu" else {}
-        optional = _FAST_LAYERS | on_a_cpu if fast_layers else {functional.dropout: _dropout}
-        self._table = _ALWAYS | optional
+        dropout = _dropout_with_one_mask if one_seed else functional.dropout
+        if fast_layers:
+            on_a_cpu = _FAST_LAYERS_ON_A_CPU if device.type == "cpu" else {}
+            self._table = _ALWAYS | _FAST_LAYERS | on_a_cpu | {functional.dropout: dropout}
+        else:
+            self._table = _ALWAYS | {functional.dropout: partial(_in_memory_order, dropout)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, substitute = kwargs or {}, self._table.get(func)
@@ -114,10 +118,20 @@ def _view(x: Tensor, *shape: Any, **keys: Any) -> Any:
     return NotImplemented if keys or isinstance(shape[0], torch.dtype) else x.reshape(*shape)
 
 
-def _dropout(x: Tensor, **keys: Any) -> Tensor:
+def _in_memory_order(dropout: Callable[..., Tensor], x: Tensor, **keys: Any) -> Tensor:
     """torch draws a mask in the order of the memory, and vmap in that of the dimensions."""
     order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
-    return functional.dropout(x.permute(order), **keys).permute([*map(order.index, range(x.ndim))])
+    return dropout(x.permute(order), **keys).permute([*map(order.index, range(x.ndim))])
+
+
+def _dropout_with_one_mask(x: Tensor, p: float, training: bool, inplace: bool) -> Tensor:
+    """The mask is drawn outside vmap, which on CUDA would use another kernel than a lone run."""
+    if not (training and p):
+        return x
+    shape, dtype, device = x.shape, x.dtype, x.device
+    with temporarily_pop_interpreter_stack():  # type: ignore[no-untyped-call]
+        mask = functional.dropout(torch.ones(shape, dtype=dtype, device=device), p, True, inplace)
+    return x.mul_(mask) if inplace else x * mask
 
 
 def _by_channel(function: Callable[..., Tensor], x: Tensor, *tensors: Tensor | None) -> Any:

@@ -69,19 +69,21 @@ class StackedModel:
         With `batch_per_row`, each row has its own batch and its own random numbers.
         """
         each_row = torch.vmap(
-            partial(self._one_row, predict),
+            partial(self._one_row, predict, not batch_per_row),
             in_dims=(0, 0 if batch_per_row else None),
             randomness="different" if batch_per_row else "same",
         )
         with self._placement.autocast():
             return each_row(list(tensors), batch)
 
-    def _one_row(self, predict: bool, tensors: Sequence[Tensor], batch: Any) -> tuple[Any, ...]:
+    def _one_row(
+        self, predict: bool, one_seed: bool, tensors: Sequence[Tensor], batch: Any
+    ) -> tuple[Any, ...]:
         # What torch.func.functional_call does, without walking the model on every call.
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            with FastOps(self._placement.device, self._fast_layers):
+            with FastOps(self._placement.device, self._fast_layers, one_seed):
                 result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")

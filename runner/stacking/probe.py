@@ -16,7 +16,7 @@ from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.schedules.group_schedules import MAIN, GroupRate
-from runner.stacking.engine import build_stack
+from runner.stacking.engine import StackedEngine, build_stack
 from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit
 from runner.training.batch_results import checked_sums, evaluating
@@ -50,11 +50,6 @@ class Probe:
 @refusing_exit()
 def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Probe:
     """Measure a run. If it is under `stack_below` bytes, compare each form of stack with it."""
-    # With no rate, momentum, decay or clipping, the optimizer's state is the last gradient.
-    optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
-    job = replace(
-        job, optimizer=optimizer, trainer=replace(job.trainer, clip_grad_norm=None, num_workers=0)
-    )
     with placement.configured():
         with ExitStack() as cleanup:
             alone = _LoneRun(job, data, placement, cleanup)
@@ -74,10 +69,32 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
     return Probe(alone.size, reasons["called"])
 
 
+def build_checked_stack(
+    unit: Unit, members: Sequence[Job], data: Data, placement: Placement
+) -> tuple[StackedEngine, BatchLoader]:
+    """`build_stack`, but on a GPU first compare such a stack with a lone run there.
+
+    The plan may come from a probe on another GPU, or on the CPU of a cluster's login node.
+    """
+    if placement.is_async:
+        with ExitStack() as cleanup:
+            alone = _LoneRun(members[0], data, placement, cleanup)
+            obstacle = alone.finish()
+        uncompiled = replace(unit, form="recorded") if unit.form == "compiled" else unit
+        if reason := obstacle or _mismatch(alone, uncompiled):
+            raise Unstackable(f"on {placement.name}, {reason}")
+        del alone
+    return build_stack(unit, members, data, placement)
+
+
 class _LoneRun:
     """What a lone run computes from the first batch of each of its first updates."""
 
     def __init__(self, job: Job, data: Data, placement: Placement, cleanup: ExitStack) -> None:
+        # With no rate, momentum, decay or clipping, the optimizer's state is the last gradient.
+        optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
+        trainer = replace(job.trainer, clip_grad_norm=None, num_workers=0)
+        job = replace(job, optimizer=optimizer, trainer=trainer)
         self.job, self.data, self.placement, self.step = job, data, placement, 0
         self._loader = BatchLoader(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))

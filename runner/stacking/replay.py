@@ -1,8 +1,6 @@
 """Running a recording: kernel by kernel, compiled, or as one CUDA graph."""
 
-import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +9,8 @@ from torch import Tensor, fx
 
 from runner.base import console
 from runner.base.errors import first_line
+from runner.stacking.cuda_graph import CudaGraph, Program
 from runner.stacking.recording import Recording
-
-Program = Callable[..., Sequence[Tensor]]
 
 # Compiled programs by their source, since the stacks of a sweep are mostly alike.
 _compiled: dict[str, Program | None] = {}
@@ -24,41 +21,21 @@ class Replay:
 
     @torch.no_grad()
     def __init__(self, recording: Recording, state: Sequence[Tensor], compiled: bool) -> None:
-        self.draws, self._fixed = recording.draws, [*recording.constants, *state]
+        self.draws, fixed = recording.draws, [*recording.constants, *state]
         source = recording.program.code + str([(t.shape, t.dtype) for t in recording.inputs])
         if compiled and source not in _compiled:
             _compiled[source] = _compile(recording)
-        self._program = (_compiled[source] if compiled else None) or _direct(recording.program)
-        self._graph: torch.cuda.CUDAGraph | None = None
+        program = (_compiled[source] if compiled else None) or _direct(recording.program)
+        self._program: Program = partial(program, *fixed)
         if all(device.type == "cuda" for device in recording.devices):
-            # Some kernels cannot be captured. They are then launched one by one, to the same end.
-            with suppress(Exception):
-                self._graph = self._capture(recording.inputs)
-
-    def _capture(self, copies: Sequence[Tensor]) -> torch.cuda.CUDAGraph:
-        """A graph reads and writes fixed places. Capturing it runs nothing."""
-        graph, before = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-        # A kernel that waits for the host is found first: within a capture it would spoil the GPU.
-        with warnings.catch_warnings(action="ignore"):
-            torch.cuda.set_sync_debug_mode("error")
-        try:
-            self._program(*copies)
-        finally:
-            torch.cuda.set_sync_debug_mode(before)
-        self._inputs = copies[len(self._fixed) :]
-        # Other threads may use the GPU meanwhile, as a loader's does to pin memory.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            self._outputs = self._program(*self._fixed, *self._inputs)
-        return graph
+            try:
+                self._program = CudaGraph(self._program, recording.inputs[len(fixed) :], state)
+            except Exception as error:
+                console.warn(f"The stack runs without a CUDA graph, so slower: {first_line(error)}")
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self._graph is None:
-            return self._program(*self._fixed, *inputs)
-        for place, value in zip(self._inputs, inputs, strict=True):
-            place.copy_(value)
-        self._graph.replay()
-        return [output.clone() for output in self._outputs]
+        return self._program(*inputs)
 
 
 def _compile(recording: Recording) -> Program | None:

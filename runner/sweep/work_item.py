@@ -7,7 +7,7 @@ from functools import partial
 from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
-from runner.stacking.engine import build_stack
+from runner.stacking.probe import build_checked_stack
 from runner.store.run_folder import previous_run
 from runner.store.secrets_file import load_secrets
 from runner.store.summary import Summary
@@ -46,7 +46,7 @@ class WorkItem:
         jobs = list(self.jobs.values())
         whole = not self.stack or services.processes.on_rank_zero(partial(_stack_is_intact, jobs))
         if len(jobs) > 1 and whole:
-            stacker = partial(build_stack, self.stack) if self.stack else None
+            stacker = partial(build_checked_stack, self.stack) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
                 return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}, None

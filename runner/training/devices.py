@@ -59,13 +59,11 @@ class Placement:
         switched = trainer.deterministic and not torch.are_deterministic_algorithms_enabled()
         if switched:
             torch.use_deterministic_algorithms(True)
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
-            torch.cuda.reset_peak_memory_stats(self.device)
-        else:
+        if self.device.type == "cpu":
             keep_freed_memory()
         try:
-            yield
+            with _using_gpu(self.device) if self.device.type == "cuda" else nullcontext():
+                yield
         except torch.OutOfMemoryError:
             raise _out_of_memory(self) from None
         finally:
@@ -119,6 +117,19 @@ class Placement:
             # An expanded tensor cannot be pinned.
             tensor = (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
         return tensor.to(self.device, non_blocking=self.is_async)
+
+
+@contextmanager
+def _using_gpu(device: torch.device) -> Iterator[None]:
+    """Make it the current device. Afterwards its generator is as the caller had left it."""
+    torch.cuda.set_device(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    try:
+        yield
+    finally:
+        generator.set_state(state)
 
 
 def _out_of_memory(placement: Placement) -> RunnerError:
