@@ -24,6 +24,7 @@ trainer:
   sampler: null
   ema: null
   ema_bias_correction: true
+  recompute_batch_norm: true
   monitor: val/loss
   monitor_mode: null
   select: last

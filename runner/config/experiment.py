@@ -63,8 +63,8 @@ def experiment_of(job: Job) -> Experiment:
             values[f"trainer.{name}"] = value
     if not job.trainer.watches:
         values |= {"trainer.monitor": TrainerKeys.monitor, "trainer.monitor_mode": None}
-    if job.trainer.ema is None:
-        del values["trainer.ema_bias_correction"]
+    for key in _usual_averaging_keys(job):
+        del values[key]
     if job.layer_decay:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
     for key in _unused_rate_keys(job):
@@ -97,6 +97,17 @@ def experiment_of(job: Job) -> Experiment:
     values |= dict.fromkeys(keys_with(Role.UPDATE_SIZE), timeline.examples_per_update)
     values["trainer.eval_every"] = timeline.between_evaluations(job.trainer.eval_every)
     return Experiment(spelled, {k: json.dumps(value, default=str) for k, value in values.items()})
+
+
+def _usual_averaging_keys(job: Job) -> list[str]:
+    """These set a run apart only where they are turned off, and the run averages its weights."""
+    keys, ema = [], job.trainer.ema is not None
+    schedule_free = any("schedulefree" in p.target.lower().replace("_", "") for p in job.optimizers)
+    if job.trainer.ema_bias_correction or not ema:
+        keys.append("trainer.ema_bias_correction")
+    if job.trainer.recompute_batch_norm or not (ema or schedule_free):
+        keys.append("trainer.recompute_batch_norm")
+    return keys
 
 
 def _unused_rate_keys(job: Job) -> Iterator[str]:

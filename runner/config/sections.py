@@ -92,6 +92,7 @@ class TrainerKeys:
     sampler: Literal["balanced", "weights"] | None = None
     ema: BelowOne | None = None
     ema_bias_correction: Flag = True
+    recompute_batch_norm: Flag = True
     monitor: Annotated[Text, AfterValidator(_monitor)] = "val/loss"
     monitor_mode: Literal["min", "max"] | None = None
     select: Literal["last", "best"] = "last"

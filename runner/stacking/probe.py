@@ -28,7 +28,6 @@ from runner.training.python_state import PythonState, changes_undone
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5
 _MAX_STEPS = 20
-_FORMS: tuple[Form, ...] = ("recorded", "called")
 # Relative tolerances for a value, and for a gradient, which jumps where rounding flips a ReLU.
 _TOLERANCES = {"fp64": (1e-10, 1e-10), "fp32": (2e-5, 0.005)}
 
@@ -60,7 +59,8 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
         # Take the fastest form that matches. If a form fails both ways, the failure without the
         # fast layers gives the clearer reason.
         reasons = {"recorded": alone.unrecordable}
-        for form in _FORMS[bool(alone.unrecordable) :]:
+        forms: list[Form] = ["called"] if alone.unrecordable else ["recorded", "called"]
+        for form in forms:
             for fast_layers in (True, False):
                 reasons[form] = _mismatch(alone, Unit([], True, form, fast_layers))
                 if not reasons[form]:
@@ -182,10 +182,11 @@ def _mismatch(alone: _LoneRun, unit: Unit) -> str | None:
         "loss": [torch.tensor(each.means("")["loss"], dtype=torch.float64) for each in totals],
         "state": list(engine.model.buffers()),
     }
-    tolerances = _TOLERANCES.get("tf32" if job.trainer.tf32 else placement.precision, (0.05, 0.05))
+    precision = "tf32" if job.trainer.tf32 else placement.precision
+    of_values, of_gradients = _TOLERANCES.get(precision, (0.05, 0.05))
     for name, tensors in found.items():
         stacked, lone = _flattened(tensors), _flattened(alone.expected[name])
-        tolerance = tolerances[name == "gradient"] * lone.norm()
+        tolerance = (of_gradients if name == "gradient" else of_values) * lone.norm()
         if stacked.shape != lone.shape or not (stacked - lone).norm() <= tolerance:
             return f"its {name} comes out differently in a stack"
     return None

@@ -34,6 +34,7 @@ class Learner:
 
     def __init__(self, job: Job, data: Data, placement: Placement, processes: Processes) -> None:
         self.job, self.placement, self.processes = job, placement, processes
+        self.data = data
         self.model = model = build_model(job, data)
         # A model that is to be sharded may not fit on the device whole.
         whole = not job.sharded or any(map(is_lazy, model.parameters()))

@@ -1,7 +1,9 @@
 """The eager engine: one run's model and optimizers, called as in any PyTorch loop."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
 from runner.store.history import Row
+from runner.training.batch_norm import recomputed_statistics
 from runner.training.batch_results import evaluating, on_host
 from runner.training.build_parts import Learner
 from runner.training.callbacks import Context
@@ -58,16 +61,32 @@ class EagerEngine:
 
         # Each process keeps its own batch-norm statistics, and rank 0's are the ones saved.
         processes.broadcast(learner.model.buffers())
-        with evaluating(learner.model), learner.optimizers.evaluating():
+        with self._averaged(), evaluating(learner.model):
             for result, scores in self.strategy.evaluations(batches, score):
                 totals.add(scores)
                 metrics.add(result.predictions, result.targets)
         return [metrics.compute(processes.total(on_host(totals)), processes)]
 
     def weights(self, slot: int) -> dict[str, Any]:
-        with self._learner.optimizers.evaluating():
-            weights = self._learner.weights.export()
-            return deepcopy(weights) if self._learner.optimizers.has_modes else weights
+        with self._averaged():
+            return self._current_weights()
+
+    def _current_weights(self) -> dict[str, Any]:
+        weights = self._learner.weights.export()
+        return deepcopy(weights) if self._learner.optimizers.has_modes else weights
+
+    @contextmanager
+    def _averaged(self) -> Iterator[None]:
+        """The model as it is evaluated and saved: with its averaged weights, if it has any."""
+        learner, keys = self._learner, self._learner.job.trainer
+
+        def call(batch: Any) -> None:
+            self.strategy.call(partial(forward, learner, batch, learner.placement.is_async))
+
+        statistics = recomputed_statistics(self.model, learner.data.train, keys.batch_size, call)
+        wanted = learner.optimizers.has_modes and keys.recompute_batch_norm
+        with learner.optimizers.evaluating(), statistics if wanted else nullcontext():
+            yield
 
     def load_weights(self, slot: int, weights: dict[str, Any]) -> None:
         self._learner.weights.load(weights)
@@ -75,8 +94,11 @@ class EagerEngine:
 
     def export(self, slot: int) -> dict[str, Any]:
         learner = self._learner
+        # Without calling the model, since rank 0 may be the only one to write a checkpoint.
+        with learner.optimizers.evaluating():
+            weights = self._current_weights()
         return {
-            "model": self.weights(slot),
+            "model": weights,
             "training_weights": learner.optimizers.training_weights(),
             "optimizers": learner.optimizers.state_dict(),
             "scaler": learner.scaler.state_dict() if learner.scaler else {},

@@ -33,6 +33,7 @@ CHANGES = (
     Change("trainer.sampler", old=None, new=None),
     Change("trainer.ema", old=None, new=None),
     Change("trainer.ema_bias_correction", old=False, new=True),
+    Change("trainer.recompute_batch_norm", old=False, new=True),
     Change("trainer.monitor", old="val/loss", new="val/loss"),
     Change("trainer.monitor_mode", old=None, new=None),
     Change("trainer.select", old="last", new="last"),
