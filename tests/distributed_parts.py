@@ -156,7 +156,8 @@ def give(words, env):
         return _dispatch(words), errors.getvalue()
 
 
-if __name__ == "__main__":
+def give_all():
+    """The commands in commands.json, one after the other in the same processes."""
     from runner.training.distributed.torchrun import leave
 
     commands = json.loads(Path("commands.json").read_text())

@@ -11,7 +11,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from support import PROJECT, TESTS, finish
+from support import PROJECT, TESTS, finish, free_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [
@@ -19,6 +19,7 @@ _PRELOADED = [
     "runner.sweep.driver",
     "runner.cli",
     "torch._dynamo",
+    "runner.training.distributed.fsdp",
     "scipy.stats",
     "matplotlib.figure",
 ]
@@ -65,6 +66,20 @@ class Forked:
 
 def run_forked(*words, folder=None, **options):
     return finish(Forked(*words, **options), folder)
+
+
+def run_ranks(*words, processes=2, env=(), before=None):
+    """As under torchrun, with each rank on a node of its own. Returns rank 0's result.
+
+    Its `nodes` are the results of all. `support.torchrun` is the real one, and takes seconds more.
+    """
+    place = {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    env = {"GLOO_SOCKET_IFNAME": "lo", **place, **dict(env)}
+    ranks = [Forked(*words, env=env | {"RANK": str(n)}, before=before) for n in range(processes)]
+    results = [finish(rank) for rank in ranks]
+    results[0].nodes = results
+    return results[0]
 
 
 def _drain(stream):

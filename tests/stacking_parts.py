@@ -117,9 +117,10 @@ class Telling(nn.Module):
 class Switches(nn.Linear):
     """Doubles its outputs whenever a helper in another module gives more than 10."""
 
-    def __init__(self, helper):
+    def __init__(self, helper, reset=True):
         super().__init__(5, 3)
-        stateful_helpers.reset()
+        if reset:
+            stateful_helpers.reset()
         self.helper = getattr(stateful_helpers, helper)
 
     def forward(self, x):

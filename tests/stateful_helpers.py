@@ -68,6 +68,10 @@ def draw_from_random():
     return 100 * (generators[1].random() < 0.2)
 
 
+def draw_from_torch():
+    return 100 * (torch.rand((), generator=generators[2]) < 0.3)
+
+
 def draw_from_the_global_random():
     return 100 * (random.random() < 0.05)
 

@@ -9,6 +9,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 TESTS = Path(__file__).parent
@@ -42,6 +43,14 @@ def toy(*overrides):
         if f"{group}._target_" in words and group not in words
     ]
     return [*custom, *words.values()]
+
+
+def slow(*cases):
+    """Cases of a parametrized test that only the slow suite runs."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.slow)
+        for case in cases
+    ]
 
 
 def strict_json(text):

@@ -108,7 +108,7 @@ def test_with_several_gpus_the_parent_tries_no_model(sweep, monkeypatch):
 @pytest.mark.parametrize("data", ["data._target_=parts.noisy", "data=mnist1d", "data=text"])
 def test_loader_workers_need_not_be_forked(train, method, data):
     Path("a.txt").write_text(json.dumps(list(range(3000))))
-    more = ("data.path=a.txt", "model=gpt", "model.width=8") * (data == "data=text")
+    more = ("data.path=a.txt", "model=gpt", "model.width=8") if data == "data=text" else ()
     words = (data, *more, "trainer.max_steps=4", "trainer.eval_every=4")
     before = multiprocessing.get_start_method()
     multiprocessing.set_start_method(method, force=True)

@@ -1,4 +1,4 @@
-"""`trainer.parallel`: real torchrun on loopback, against one process with the whole batch."""
+"""`trainer.parallel`: several processes on loopback, against one process with the whole batch."""
 
 import json
 import pickle
@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from distributed_parts import give_all
 from pytest import approx
 
+from forked_command import run_ranks
 from support import TESTS, at, largest_gap, torchrun, toy
 
 pytestmark = pytest.mark.slow
@@ -58,7 +60,7 @@ def run_on(processes, parallel, folder, *more, **env):
 def give(processes, commands):
     """Each command's status and errors, by its name."""
     Path("commands.json").write_text(json.dumps(commands))
-    result = torchrun(processes=processes, module="distributed_parts")
+    result = run_ranks(processes=processes, before=give_all)
     assert result.status == 0, result.err[-3000:]
     return json.loads(Path("ended.json").read_text())
 
@@ -209,7 +211,7 @@ def test_runs_share_their_first_updates_under_fsdp(sweep):
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 def test_an_error_in_one_ranks_backward_pass_ends_all_with_its_cause(parallel):
     words, _ = run_on(2, parallel, "run", "task._target_=distributed_parts.fails_going_back")
-    result = torchrun(*words, "trainer.gradient_accumulation_steps=1", nodes=2)
+    result = run_ranks(*words, "trainer.gradient_accumulation_steps=1")
     assert all(node.status for node in result.nodes)
     assert "the user's own mistake" in "".join(node.err for node in result.nodes)
 
@@ -219,7 +221,7 @@ def test_killing_one_rank_ends_the_others_and_the_run_resumes(parallel):
     """Each on a node of its own, so that no torchrun ends them."""
     more = ("callbacks.trip._target_=parts.OnRank", "trainer.checkpoint_every=3")
     words, _ = run_on(3, parallel, "run", *more)
-    result = torchrun(*words, processes=3, nodes=3, env={"TRIP": "SIGKILL@8", "TRIP_RANK": "2"})
+    result = run_ranks(*words, processes=3, env={"TRIP": "SIGKILL@8", "TRIP_RANK": "2"})
     # Rank 2 wrote its last line just before it was killed.
     assert time.time() - Path("rank2.log").stat().st_mtime < 60
     for node in result.nodes[:2]:

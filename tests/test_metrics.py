@@ -17,7 +17,8 @@ from runner.training.distributed.processes import Processes
 from runner.training.eval_metrics import EvalMetrics
 
 from cooking import sample
-from support import at, torchrun, toy
+from forked_command import run_ranks
+from support import at, toy
 
 OWN = "task._target_=cooking.probabilities"
 TASKS = {"binary": "classification", "many": "classification", "labels": "multilabel"}
@@ -97,7 +98,7 @@ def test_a_stack_has_them_too_and_they_judge_a_sweep(sweep):
 @pytest.mark.parametrize("kind", ["binary", "many", "labels", "numbers"])
 def test_two_processes_give_scikit_learns_too(kind):
     # With batches of 41, one rank's share of val is a batch longer.
-    result = torchrun(*toy(*words(kind), "trainer.batch_size=41", "hydra.run.dir=two"))
+    result = run_ranks(*toy(*words(kind), "trainer.batch_size=41", "hydra.run.dir=two"))
     assert result.status == 0, result.err
     assert_scikit_learns(at("two"), kind)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from pytest import approx
 from sklearn.utils.class_weight import compute_class_weight
 from test_torchrun import assert_same
@@ -14,8 +15,9 @@ from torch.optim import swa_utils
 from runner.optim.layer_decay import by_layer
 
 from cooking import sample
+from forked_command import run_forked, run_ranks
 from parts import net
-from support import at, largest_gap, launch, torchrun, toy
+from support import at, largest_gap, slow, toy
 
 UNEVEN = ("data._target_=cooking.uneven", "trainer.precision=fp64")
 # It overfits within a few updates.
@@ -83,6 +85,7 @@ def test_uncorrected_averaged_weights_are_torchs_and_training_does_not_see_them(
         *OVERFITS,
         "trainer.ema=0.9",
         "trainer.ema_bias_correction=false",
+        "trainer.recompute_batch_norm=false",
         "callbacks.k._target_=cooking.Keeps",
     )
     model = net((5,), 2).double()
@@ -93,6 +96,32 @@ def test_uncorrected_averaged_weights_are_torchs_and_training_does_not_see_them(
     assert largest_gap(run.weights, averaged.module.state_dict()) == 0
     assert run.column("val/loss")[-1] == approx(loss_under(run.weights, 83, 1), abs=1e-12)
     assert run.column("train/cur_loss") == train(*OVERFITS).column("train/cur_loss")
+
+
+@pytest.mark.parametrize("averaging", ["trainer.ema=0.9", "optimizer=schedule_free"])
+def test_batch_norm_statistics_are_those_of_the_averaged_weights(train, averaging):
+    words = (*OVERFITS, averaging, "trainer.batch_size=16", "model.dropout=0")
+    run, model = train(*words), net((5,), 2, dropout=0).double()
+    model.load_state_dict(run.weights)
+    swa_utils.update_bn([sample("binary", 16, 0)[0]], model)
+    assert largest_gap(run.weights, model.state_dict()) < 1e-12
+    assert run.column("val/loss")[-1] == approx(loss_under(run.weights, 83, 1), abs=1e-12)
+    stale = train(*words, "trainer.recompute_batch_norm=false")
+    assert largest_gap(stale.weights, run.weights) > 0.01
+    assert stale.column("train/cur_loss") == run.column("train/cur_loss")
+
+
+def test_a_stored_run_goes_on_averaging_as_it_began(train, cli, interrupt):
+    words = (*OVERFITS, "trainer.ema=0.9", "trainer.max_steps=6")
+    old = ("trainer.ema_bias_correction=false", "trainer.recompute_batch_norm=false")
+    interrupt(3)
+    run = train(*words, *old, status=130)
+    # As a release without these keys wrote it.
+    config = yaml.safe_load((run.folder / "config.yaml").read_text())
+    del config["trainer"]["ema_bias_correction"], config["trainer"]["recompute_batch_norm"]
+    (run.folder / "config.yaml").write_text(yaml.safe_dump(config))
+    assert cli("resume", run.folder).status == 0
+    assert run.record == train(*words, *old).record != train(*words).record
 
 
 @pytest.mark.parametrize("more", [(), ("trainer.ema=0.5",), ("optimizer=schedule_free",)])
@@ -132,7 +161,7 @@ def test_early_stopping_counts_evaluations_since_the_best_and_ends_completed(tra
         ),
     ],
 )
-@pytest.mark.parametrize("select", ["best", "last"])
+@pytest.mark.parametrize("select", ["best", *slow("last")])
 def test_runs_that_train_together_stop_and_select_as_they_do_alone(sweep, how, together, select):
     words = (*OVERFITS, "trainer.early_stopping=4", f"trainer.select={select}", *DRAWN, *how)
     words += ("sweep.workers=1", "metrics=[auroc]", "scheduler.warmup=0")
@@ -150,6 +179,7 @@ def test_the_plan_says_why_averaged_runs_are_not_stacked(sweep):
     assert "Not stacked: runs with trainer.ema train alone" in result.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data", [DRAWN, ("data._target_=cooking.stream", "task.class_weights=[1,3]")]
 )
@@ -176,7 +206,7 @@ def test_with_everything_on_a_run_stopped_at_any_step_resumes_bit_for_bit(train,
 )
 def test_with_everything_on_two_processes_equal_one(train, data):
     words = (*OVERFITS, *EVERYTHING, *data, "model.norm=false", "model.dropout=0")
-    result = torchrun(*toy(*words, "trainer.batch_size=2", "hydra.run.dir=two"))
+    result = run_ranks(*toy(*words, "trainer.batch_size=2", "hydra.run.dir=two"))
     assert result.status == 0, result.err
     assert_same(at("two"), train(*words))
 
@@ -189,7 +219,7 @@ def test_with_everything_on_kills_change_nothing(train, data):
     whole = train(*words)
     # Between two checkpoints, just after one, and in the last update.
     for step in (5, 7, whole.summary["steps"]):
-        killed = launch(*toy(*words, "hydra.run.dir=killed"), env={"DIE_AT": str(step)})
+        killed = run_forked(*toy(*words, "hydra.run.dir=killed"), env={"DIE_AT": str(step)})
         assert killed.status == -9
     assert train(*words, folder="killed").record == whole.record
 

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from forked_command import Forked, run_forked
-from support import PROJECT, at, finish, largest_gap, launch, toy
+from support import PROJECT, at, finish, largest_gap, launch, slow, toy
 
 TRIP = "callbacks.trip._target_=parts.Trip"
 # Ten examples in updates of four, four and two, for three epochs.
@@ -49,21 +49,25 @@ def stopped(train, interrupt):
     return call
 
 
+STOPPED = [
+    *options("scheduler"),
+    *options("optimizer"),
+    [
+        "scheduler.name=ReduceLROnPlateau",
+        "scheduler=torch",
+        "scheduler.args={patience:0,threshold:0.5}",
+    ],
+    ["param_groups.head={match:[4.*],optimizer:schedule_free,scheduler:cosine}"],
+    ["trainer.num_workers=2"],
+    ["trainer.precision=fp16"],
+    ["trainer.precision=bf16"],
+]
+QUICK = ("scheduler=one_cycle", "scheduler=sequence", "optimizer=schedule_free")
+
+
 @pytest.mark.parametrize(
     "words",
-    [
-        *options("scheduler"),
-        *options("optimizer"),
-        [
-            "scheduler.name=ReduceLROnPlateau",
-            "scheduler=torch",
-            "scheduler.args={patience:0,threshold:0.5}",
-        ],
-        ["param_groups.head={match:[4.*],optimizer:schedule_free,scheduler:cosine}"],
-        ["trainer.num_workers=2"],
-        ["trainer.precision=fp16"],
-        ["trainer.precision=bf16"],
-    ],
+    [*(w for w in STOPPED if w[0] in QUICK), *slow(*(w for w in STOPPED if w[0] not in QUICK))],
     ids=lambda words: words[0],
 )
 def test_stopping_after_every_step_changes_nothing(train, stopped, cli, interrupt, words):

@@ -28,7 +28,7 @@ def test_the_default_run_reaches_92_percent():
     summary = at(folder).summary
     assert (result.status, result.err) == (0, "")
     assert summary["metrics"]["test/acc"] >= 0.92
-    assert (summary["format"], summary["status"], summary["steps"]) == (1, "completed", 1440)
+    assert (summary["format"], summary["status"], summary["steps"]) == (2, "completed", 1440)
     assert not set("=,") & set(folder.name)
     for text in ("3,600 train, 400 val, 1,000 test", "warmup 30% = 432", "test/acc", str(folder)):
         assert text in result.out

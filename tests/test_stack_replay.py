@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import stateful_helpers
 import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from runner.stacking.conv1d import conv1d
 from runner.training.run import Run
 
-from support import finish, largest_gap, launch, start, toy
+from support import finish, largest_gap, launch, slow, start, toy
 from test_devices import CUDA, needs_gpu
 from test_sweep_packing import HARD, STACK, assert_stacked_runs_equal_lone_ones
 
@@ -34,6 +35,7 @@ PROBLEMS = {
     "empty_updates": f"model._target_=parts.token_model {TOKENS} trainer.batch_size=1 "
     "optimizer=sgd optimizer.weight_decay=0.1",
 }
+OTHER_PROBLEMS = [name for name in PROBLEMS if name not in ("batch_norm", "draws")]
 
 
 def forms(result):
@@ -42,7 +44,7 @@ def forms(result):
 
 
 @pytest.mark.parametrize("device", ["cpu", CUDA])
-@pytest.mark.parametrize("problem", PROBLEMS)
+@pytest.mark.parametrize("problem", ["batch_norm", "draws", *slow(*OTHER_PROBLEMS)])
 def test_each_seed_of_a_stack_equals_its_run_alone(sweep, problem, device):
     words = (*PROBLEMS[problem].split(), "seed=3,4", "optimizer.lr=0.02")
     words += (f"trainer.device={device}",)
@@ -64,7 +66,6 @@ def own_model(name, *keys):
 
 COUNTERS = ("", "_in_a_list", "_in_slots", "_in_a_tensor", "_with_an_iterator", "_after_an_import")
 UNRECORDABLE = [
-    "CallsAHelper",
     "CountsInAnAttribute",
     "CountsInItsClass",
     "DrawsInPython",
@@ -73,11 +74,13 @@ UNRECORDABLE = [
     *(f"Switches helper=draw_from_the_global_{what}" for what in ("numpy", "random")),
     *(f"Switches helper=read_{what}" for what in ("the_clock", "the_environment", "a_file")),
     *(f"Unrecordable kind={kind}" for kind in ("reads_data", "permutes")),
-    *(f"Unrecordable kind=drawn_{x}" for x in ("number", "tensor", "hook", "function", "global")),
+    *(f"Unrecordable kind=drawn_{x}" for x in ("tensor", "hook", "function", "global")),
 ]
 
 
-@pytest.mark.parametrize("model", UNRECORDABLE)
+@pytest.mark.parametrize(
+    "model", ["CallsAHelper", "Unrecordable kind=drawn_number", *slow(*UNRECORDABLE)]
+)
 def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, model):
     words = (*own_model(*model.split()), "trainer.max_steps=14", "trainer.precision=fp64")
     result = sweep(*words, "seed=0,1", "lr_scale=1,2", STACK)
@@ -85,6 +88,17 @@ def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, 
     assert "Not stacked across seeds: " in result.out
     assert forms(result) == ["called", "called"]
     assert result.run(3).summary["stack"]
+
+
+@pytest.mark.parametrize("helper", ["count", "draw_from_torch"])
+def test_each_run_of_a_sweep_finds_a_helper_as_a_new_process_would(sweep, train, helper):
+    words = (*own_model("Switches", f"helper={helper}", "reset=false"), "trainer.max_steps=14")
+    words += ("trainer.precision=fp64",)
+    stateful_helpers.reset()
+    alone = train(*words, "seed=1", "lr_scale=2")
+    stateful_helpers.reset()
+    result = sweep(*words, "seed=0,1", "lr_scale=1,2", STACK)
+    assert largest_gap(result.run(3).weights, alone.weights) < 1e-12
 
 
 def test_a_helper_that_reads_only_constants_is_recorded(sweep):
@@ -125,7 +139,10 @@ def test_a_helpers_state_is_not_lost_where_runs_fork(sweep, train):
 
 @pytest.mark.parametrize(
     "kind",
-    ["noise", "transposed_noise", "view", "flatten", "unused_output", "group_norm", "encoder"],
+    [
+        "noise",
+        *slow("transposed_noise", "view", "flatten", "unused_output", "group_norm", "encoder"),
+    ],
 )
 def test_a_model_that_can_tell_how_it_is_computed_still_equals_its_run_alone(sweep, kind):
     words = (
@@ -144,7 +161,7 @@ def test_a_mostly_frozen_model_is_stacked_seed_by_seed(sweep):
     assert all(run.summary["stack"] for run in result.runs)
 
 
-@pytest.mark.parametrize("more", ["", "sweep.compile=true"])
+@pytest.mark.parametrize("more", ["", *slow("sweep.compile=true")])
 def test_a_stack_of_seeds_resumes_exactly(sweep, cli, interrupt, monkeypatch, more):
     # Where there is nothing to compile with, it goes on without.
     monkeypatch.setattr(torch, "compile", lambda *_, **__: None)

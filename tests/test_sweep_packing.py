@@ -17,7 +17,8 @@ from runner.training.eager_engine import EagerEngine
 from runner.training.run import Run
 
 import parts
-from support import at, finish, largest_gap, launch, start, toy
+from forked_command import Forked, run_forked
+from support import at, finish, largest_gap, slow, start, toy
 from wandb_file import read_runs
 
 NOISY = ("data._target_=parts.noisy", "data.size=30", "trainer.val_fraction=0.2")
@@ -48,11 +49,14 @@ def assert_stacked_runs_equal_lone_ones(sweep, *words):
     "optimizer",
     [
         "optimizer.weight_decay=0,0.3",
-        "optimizer.amsgrad=true optimizer.betas=[0.9,0.999],[0.5,0.6]",
-        "optimizer=reference_adamw optimizer.eps=1e-6,1e-2",
-        "optimizer=reference_adamw optimizer.correct_bias=false trainer.clip_grad_norm=null,0.5",
-        "optimizer=sgd optimizer.weight_decay=0.1 optimizer.momentum=0,0.8",
-        "optimizer=sgd optimizer.nesterov=true lr_scale=1,2",
+        *slow(
+            "optimizer.amsgrad=true optimizer.betas=[0.9,0.999],[0.5,0.6]",
+            "optimizer=reference_adamw optimizer.eps=1e-6,1e-2",
+            "optimizer=reference_adamw optimizer.correct_bias=false "
+            "trainer.clip_grad_norm=null,0.5",
+            "optimizer=sgd optimizer.weight_decay=0.1 optimizer.momentum=0,0.8",
+            "optimizer=sgd optimizer.nesterov=true lr_scale=1,2",
+        ),
     ],
 )
 def test_a_stacked_run_equals_the_same_run_alone(sweep, optimizer):
@@ -75,13 +79,15 @@ def test_a_stacked_run_equals_the_same_run_alone(sweep, optimizer):
 @pytest.mark.parametrize(
     "problem",
     [
-        "model._target_=parts.net optimizer=sgd",
         "model=cnn",
-        "model._target_=parts.signal_net optimizer=sgd",
-        "model=mlp data=arrays data.path=d.npz task=regression",
-        "model=resnet model.channels=2 data=arrays data.path=d.npz optimizer=sgd",
-        "model=gpt model.width=8 model.layers=1 data._target_=parts.tokens optimizer=sgd",
-        "model._target_=parts.Tied data._target_=parts.tokens trainer.batch_size=1",
+        *slow(
+            "model._target_=parts.net optimizer=sgd",
+            "model._target_=parts.signal_net optimizer=sgd",
+            "model=mlp data=arrays data.path=d.npz task=regression",
+            "model=resnet model.channels=2 data=arrays data.path=d.npz optimizer=sgd",
+            "model=gpt model.width=8 model.layers=1 data._target_=parts.tokens optimizer=sgd",
+            "model._target_=parts.Tied data._target_=parts.tokens trainer.batch_size=1",
+        ),
     ],
 )
 def test_other_models_and_tasks_stack(sweep, problem):
@@ -215,7 +221,7 @@ def test_budgets_share_a_trunk_if_the_warmup_is_in_steps(sweep):
     assert [run.record for run in shared.runs] == [run.record for run in alone.runs]
 
 
-@pytest.mark.parametrize("kind", ["int", "tensor", "array", "buffer"])
+@pytest.mark.parametrize("kind", ["int", *slow("tensor", "array", "buffer")])
 def test_state_that_no_checkpoint_holds_is_not_lost_at_a_fork(sweep, kind):
     words = (
         f"model.kind={kind}",
@@ -228,7 +234,7 @@ def test_state_that_no_checkpoint_holds_is_not_lost_at_a_fork(sweep, kind):
     assert [run.record for run in shared.runs] == [run.record for run in alone.runs]
 
 
-@pytest.mark.parametrize("together", [STACK, "sweep.stack=false"])
+@pytest.mark.parametrize("together", [*slow(STACK), "sweep.stack=false"])
 def test_stopping_after_every_step_changes_nothing(sweep, cli, interrupt, together):
     words = (*HARD, "scheduler=wsd", "scheduler.decay=2,4,6", "trainer.max_steps=9", together)
     whole = sweep(*words)
@@ -271,7 +277,7 @@ def test_a_stack_goes_back_to_the_checkpoint_that_all_its_runs_have(sweep, cli, 
     assert [run.record for run in result.runs] == [run.record for run in sweep(*words).runs]
 
 
-@pytest.mark.parametrize("optimizer", ["torch_adamw", "reference_adamw", "sgd"])
+@pytest.mark.parametrize("optimizer", ["torch_adamw", *slow("reference_adamw", "sgd")])
 def test_a_stacked_run_can_go_on_alone(sweep, cli, interrupt, optimizer):
     words = (
         *HARD,
@@ -290,9 +296,8 @@ def test_a_stacked_run_can_go_on_alone(sweep, cli, interrupt, optimizer):
     assert result.run(1).summary["changes"][0]["key"] == "sweep.stack"
 
 
-def in_workers(*words, **options):
-    command = toy(*words, "sweep.workers=2", "hydra.sweep.dir=workers")
-    return start("-m", *command, process_group=0, **options)
+def in_workers(*words, begin=Forked, **options):
+    return begin("-m", *toy(*words, "sweep.workers=2", "hydra.sweep.dir=workers"), **options)
 
 
 @pytest.mark.slow
@@ -300,7 +305,7 @@ def in_workers(*words, **options):
 def test_workers_give_the_runs_of_one_process(sweep, threads):
     words = (*HARD, "seed=0,1,2", "lr_scale=1,2", STACK, "logger=wandb")
     limits = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "MKL_DYNAMIC": "false"}
-    result = finish(in_workers(*words, env=limits), "workers")
+    result = finish(in_workers(*words, begin=start, env=limits), "workers")
     assert result.status == 0, result.err
     for ours, theirs in zip(result.runs, sweep(*words, "logger=none").runs, strict=True):
         assert largest_gap(ours.weights, theirs.weights) < 1e-2
@@ -323,8 +328,8 @@ def test_a_worker_that_dies_costs_only_its_own_run(cli):
 
 @pytest.mark.slow
 def test_ctrl_c_stops_every_worker_and_starts_nothing_more(sweep):
-    slow = ("callbacks.slow._target_=parts.Slow", "trainer.max_steps=400", "seed=0,1,2")
-    process = in_workers(*slow, env={"PAUSE": "0.05"})
+    words = ("callbacks.slow._target_=parts.Slow", "trainer.max_steps=400", "seed=0,1,2")
+    process = in_workers(*words, env={"PAUSE": "0.05"})
     while len([p for p in Path().glob("workers/*/metrics.jsonl") if p.stat().st_size]) < 2:
         assert process.poll() is None
         time.sleep(0.02)
@@ -333,8 +338,8 @@ def test_ctrl_c_stops_every_worker_and_starts_nothing_more(sweep):
     assert result.status == 130
     statuses = [run["status"] for run in result.comparison["excluded"]]
     assert statuses == ["interrupted", "interrupted", "not started"]
-    assert launch("resume", "workers").status == 0
-    assert [run.record for run in result.runs] == [run.record for run in sweep(*slow).runs]
+    assert run_forked("resume", "workers").status == 0
+    assert [run.record for run in result.runs] == [run.record for run in sweep(*words).runs]
 
 
 @pytest.mark.slow
@@ -342,14 +347,14 @@ def test_kills_change_nothing_in_stacks_forks_or_workers():
     words = [*HARD, "scheduler=wsd", "scheduler.decay=5%,10%,20%", "trainer.max_steps=1500"]
     words = ["-m", *toy(*words, "seed=0,1", "trainer.checkpoint_every=20", "sweep.workers=2")]
     for together in (STACK, "sweep.stack=false"):
-        assert launch(*words, together, "hydra.sweep.dir=whole").status == 0
+        assert run_forked(*words, together, "hydra.sweep.dir=whole").status == 0
         for goal in (0.1, 0.3, 0.6, 0.82, 0.9):
-            process, size = start(*words, together, "hydra.sweep.dir=killed"), _size("whole")
+            process, size = Forked(*words, together, "hydra.sweep.dir=killed"), _size("whole")
             while _size("killed") < goal * size and process.poll() is None:
                 time.sleep(0.002)
             process.kill()
             assert finish(process).status == -signal.SIGKILL
-        assert launch("resume", "killed").status == 0
+        assert run_forked("resume", "killed").status == 0
         assert [r.record for r in at("killed").runs] == [r.record for r in at("whole").runs]
         plans = [
             json.loads(Path(name, "sweep.json").read_text())["units"]

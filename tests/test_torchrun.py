@@ -1,10 +1,11 @@
-"""Real torchrun, on loopback."""
+"""Several processes on loopback, started by torchrun or as it would start them."""
 
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
+from forked_command import run_ranks
 from support import at, finish, largest_gap, start, torchrun, toy
 from wandb_file import read_runs
 
@@ -48,7 +49,7 @@ def test_a_sweep_runs_each_job_on_all_ranks_and_outlives_a_failure_on_one(sweep)
     words += ("callbacks.trip.seed=${seed}", "seed=0,1", "trainer.precision=fp64", "optimizer=sgd")
     words += ("optimizer.weight_decay=0.1", "optimizer.lr=0.1,1e300", "scheduler=cosine")
     trip = {"TRIP": "raise@2@0", "TRIP_RANK": "1"}
-    result = torchrun("-m", *toy(*words, "trainer.batch_size=2", "hydra.sweep.dir=two"), env=trip)
+    result = run_ranks("-m", *toy(*words, "trainer.batch_size=2", "hydra.sweep.dir=two"), env=trip)
     statuses = [run.summary["status"] for run in at("two").runs]
     assert statuses == ["failed", "failed", "completed", "diverged"], result.err
     assert "Rank 1 failed: ZeroDivisionError" in at("two").run(0).summary["error"]
@@ -63,11 +64,11 @@ def test_a_sweep_runs_each_job_on_all_ranks_and_outlives_a_failure_on_one(sweep)
 )
 def test_all_ranks_end_with_one_and_the_run_resumes_exactly(action, rank, nodes):
     words = toy(*HARD, "trainer.batch_size=2")
-    assert torchrun(*words, "hydra.run.dir=whole").status == 0
+    assert run_ranks(*words, "hydra.run.dir=whole").status == 0
     trip = {"TRIP": f"{action}@8", "TRIP_RANK": str(rank)}
     assert torchrun(*words, "hydra.run.dir=run", nodes=nodes, env=trip).status != 0
     assert at("run").checkpoints == ([6, 8] if action == "SIGTERM" else [3, 6])
-    result = torchrun("resume", "run", nodes=nodes)
+    result = run_ranks("resume", "run")
     assert result.status == 0, result.err
     assert at("run").record == at("whole").record
 
@@ -76,7 +77,7 @@ def test_all_ranks_end_with_one_and_the_run_resumes_exactly(action, rank, nodes)
 def test_a_run_saved_on_two_processes_continues_on_one(train, cli):
     words = (*HARD, "model.dropout=0", "model.norm=false", "trainer.precision=fp64")
     trip = {"TRIP": "SIGINT@5", "TRIP_RANK": "0"}
-    torchrun(*toy(*words, "trainer.batch_size=3", "hydra.run.dir=run"), env=trip)
+    run_ranks(*toy(*words, "trainer.batch_size=3", "hydra.run.dir=run"), env=trip)
     assert "processes: 2 -> 1" in cli("resume", "run").err
     assert "after step 5" in cli("resume", "run", "trainer.gradient_accumulation_steps=2").out
     assert_same(at("run"), train(*words, "trainer.batch_size=6"))
@@ -109,6 +110,6 @@ def test_the_slurm_preset_requeues(cli):
 @pytest.mark.slow
 def test_lazy_layers_start_from_the_same_weights_on_every_rank(train):
     words = ("model._target_=parts.lazy", "trainer.precision=fp64")
-    result = torchrun(*toy(*words, "trainer.batch_size=2"), "hydra.run.dir=two")
+    result = run_ranks(*toy(*words, "trainer.batch_size=2"), "hydra.run.dir=two")
     assert result.status == 0, result.err
     assert_same(at("two"), train(*words))
