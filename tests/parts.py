@@ -226,21 +226,6 @@ def sgd_with_groups(params, lr, tensor=False):
     return torch.optim.SGD(groups, lr=torch.tensor(lr) if tensor else lr)
 
 
-FORWARDS = []
-
-
-class Counted(nn.Sequential):
-    """Notes each training pass in a list that is not the model's."""
-
-    def __init__(self):
-        super().__init__(nn.Linear(5, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 3))
-
-    def forward(self, x):
-        if self.training:
-            FORWARDS.append(len(x))
-        return super().forward(x)
-
-
 class Annealed(nn.Linear):
     """Keeps a count that no state_dict holds."""
 

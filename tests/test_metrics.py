@@ -186,7 +186,7 @@ RANKING = ["auroc", "average_precision"]
 @pytest.mark.parametrize("offset", [90.0, -800.0, 1e6])
 def test_ranking_metrics_tell_apart_logits_whose_probabilities_round_alike(offset):
     scores, truth = [offset + n for n in range(10)], [0] * 5 + [1] * 5
-    named = [*RANKING, "torchmetrics.classification.BinaryAUROC"]
+    named = [*RANKING, {"_target_": "torchmetrics.classification.BinaryAUROC", "name": "own_auroc"}]
     assert measure(named, [[0, score] for score in scores], truth) == [1, 1, 1]
     labels = [[score, score] for score in scores], [[y, y] for y in truth]
     assert measure(RANKING, *labels, task="multilabel") == [1, 1]

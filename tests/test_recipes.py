@@ -314,7 +314,7 @@ def test_tokens_become_updates_rounded_up(train, sweep, cli, interrupt):
         (["task.class_weights=balanced", "model.num_classes=4"], "class 3 has no training example"),
         (["trainer.sampler=balanced", "model.num_classes=4"], "class 3 has no training example"),
         (["task.class_weights=[1,2]"], "has 2 classes, and the model 3"),
-        (["task.class_weights=[1,0,1]"], "is not positive"),
+        (["task.class_weights=[1,0,1]"], "above 0"),
         (["task.class_weights=balance"], "Use balanced"),
         (["trainer.sampler=weights"], "returns no 'weights'"),
         (["data._target_=cooking.numbered", "data.weights=[1,2]"], "10 finite numbers"),

@@ -13,10 +13,10 @@ from pytest import approx
 
 from runner.stacking.engine import StackedEngine
 from runner.store.history import History
+from runner.training import eager_engine
 from runner.training.eager_engine import EagerEngine
 from runner.training.run import Run
 
-import parts
 from forked_command import Forked, run_forked
 from support import at, finish, largest_gap, slow, start, toy
 from wandb_file import read_runs
@@ -196,15 +196,16 @@ COOLDOWNS = (
     "scheduler.decay=5%,10%,20%",
     "scheduler.annealing_func=linear,1-sqrt",
 )
-FORKED = (*NOISY, "model._target_=parts.Counted", "sweep.stack=false")
+FORKED = (*NOISY, "model._target_=parts.net", "sweep.stack=false")
 
 
-def test_cooldowns_share_their_trunk_and_equal_lone_runs_bit_for_bit(sweep):
+def test_cooldowns_share_their_trunk_and_equal_lone_runs_bit_for_bit(sweep, monkeypatch):
     words = (*FORKED, *COOLDOWNS, "trainer.max_steps=100")
-    parts.FORWARDS.clear()
+    update, updates = eager_engine.update, []
+    monkeypatch.setattr(eager_engine, "update", lambda *given: updates.append(1) or update(*given))
     shared = sweep(*words)
     # The trunk to 96, then from the step after each cooldown begins: 2 × (4 + 9 + 19).
-    assert len(parts.FORWARDS) == 96 + 64
+    assert len(updates) == 96 + 64
     assert "160 are computed for their 600" in shared.out
     alone = sweep(*words, "sweep.share_prefix=false")
     assert [run.record for run in shared.runs] == [run.record for run in alone.runs]
