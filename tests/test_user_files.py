@@ -81,6 +81,13 @@ def test_each_image_counts_once_whatever_links_to_it(link, target):
     assert (images.classes, images.labels.tolist()) == (["cats", "dogs"], [0, 0, 1])
 
 
+def test_folders_that_link_to_each_other_are_read_once():
+    save_images("set")
+    Path("set/cats/more").symlink_to("../dogs")
+    Path("set/dogs/more").symlink_to("../cats")
+    assert data.image_folder("set")["train"].labels.tolist() == [0, 0, 1]
+
+
 @pytest.mark.parametrize("inside", ["wrapper", "a/b", "wrapper/train"])
 def test_an_image_set_may_lie_in_a_wrapper_folder(inside):
     save_images(f"set/{inside}")

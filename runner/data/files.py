@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -82,12 +82,10 @@ def normalized_name(path: Path) -> str:
     return unicodedata.normalize("NFC", path.name)
 
 
-def files_under(path: Path, above: Sequence[Path] = ()) -> Iterator[Path]:
+def files_under(path: Path) -> list[Path]:
     if not path.is_dir():
-        yield path
-    elif (real := path.resolve()) not in above:
-        for child in visible_children(path):
-            yield from files_under(child, [*above, real])
+        return [path]
+    return [file for child in visible_children(path) for file in files_under(child)]
 
 
 def without_duplicates(files: Sequence[Path]) -> list[Path]:

@@ -46,12 +46,14 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
     rows = np.arange(len(dataset)) if rows is None else rows
     if type(dataset) is Subset:
         distinct, places = np.unique(np.asarray(dataset.indices)[rows], return_inverse=True)
-        inner = hash_dataset(dataset.dataset, distinct % len(dataset.dataset))
+        source: Any = dataset.dataset
+        inner = hash_dataset(source, distinct % len(source))
         return DatasetHashes(inner.rows[places], hash_value([inner.whole, places]))
     if type(dataset) is ConcatDataset:
-        parts = {id(part): part for part in dataset.datasets}
-        hashed = {key: hash_dataset(part) for key, part in parts.items() if len(part)}
-        each = [hashed[id(part)] for part in dataset.datasets if len(part)]
+        parts: list[Any] = dataset.datasets
+        by_id = {id(part): part for part in parts if len(part)}
+        hashed = {key: hash_dataset(part) for key, part in by_id.items()}
+        each = [hashed[id(part)] for part in parts if len(part)]
         every = np.concatenate([part.rows for part in each])
         return DatasetHashes(every[rows], hash_value([[part.whole for part in each], rows]))
     if isinstance(dataset, InMemoryDataset | MemoryMappedDataset) or type(dataset) is TensorDataset:
@@ -241,7 +243,7 @@ def hash_rows(array: Any) -> Hashes:
 def _as_array(value: Any) -> NDArray[Any]:
     if isinstance(value, torch.Tensor):
         value = value if value.layout == torch.strided else value.to_dense()
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     return np.asarray(value)
 
 

@@ -50,7 +50,8 @@ def plan_splits(
     _require_rows_left(size, fractions)
     datasets = {"train": plain} | {name: parts[name] for name in ("test", "val") if name in parts}
     hashes = {name: hash_dataset(dataset) for name, dataset in datasets.items()}
-    warnings, has_copies = [], not np.diff(np.sort(hashes["train"].rows)).all()
+    warnings: list[str] = []
+    has_copies = not np.diff(np.sort(hashes["train"].rows)).all()
     if isinstance(plain, TokenWindows):
         # Neighbouring windows of a text are alike, so its end is held out.
         rows = hold_out(np.arange(size)[::-1], fractions)

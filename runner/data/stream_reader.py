@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from runner.base import console
 from runner.base.errors import ConfigError
@@ -44,13 +45,7 @@ def first_items(stream: Any, split: str) -> _ItemList:
 
 def _copied(item: Any) -> Any:
     """A copy of its arrays, since a stream may fill one buffer again and again."""
-    if type(item) in (list, tuple):
-        return type(item)(map(_copied, item))
-    if type(item) is dict:
-        return {key: _copied(value) for key, value in item.items()}
-    if isinstance(item, torch.Tensor):
-        return item.clone()
-    return item.copy() if isinstance(item, np.ndarray) else item
+    return tree_map_only(np.ndarray, np.copy, tree_map_only(torch.Tensor, torch.clone, item))
 
 
 def _loader_of(stream: Any) -> Any:

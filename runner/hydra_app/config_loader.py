@@ -91,6 +91,7 @@ class ConfigLoader(ConfigLoaderImpl):
     def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
         values = [o for o in parsed if self._sets_value(o)]
         choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
+        config: DictConfig
         config, default_rates = pickle.loads(self._compose_files(name, choices, mode))
         variables = _variables(config)
         for override in values:

@@ -21,7 +21,7 @@ KEEPS_LOGGING = ContextVar("keeps_logging", default=False)
 @contextmanager
 def as_hydra_config(config: DictConfig) -> Iterator[None]:
     """Make `config` what `HydraConfig.get()` and `${hydra:...}` read, without copying it."""
-    holder = HydraConfig.instance()
+    holder: Any = HydraConfig.instance()
     before, holder.cfg = holder.cfg, config
     try:
         yield

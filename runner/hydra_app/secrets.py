@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from hydra.core.override_parser.types import ChoiceSweep, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
@@ -46,21 +46,15 @@ def reveal_override(word: str) -> str:
 
 def _with_values(word: str, change: Callable[[Any], Any]) -> str:
     """The override with `change` applied to its value, or to each value of its sweep."""
-    value = parse(normalize_override(word)).value()
+    override = parse(normalize_override(word))
+    values = [value := override.value()]
     if isinstance(value, float):
-        value = word.partition("=")[2]  # A password such as 12e34 keeps its spelling.
-    values = [_plain(item) for item in (value.list if isinstance(value, ChoiceSweep) else [value])]
+        values = [word.partition("=")[2]]  # A password such as 12e34 keeps its spelling.
+    elif isinstance(value, ChoiceSweep):
+        values = [parse(f"key={text}").value() for text in override.sweep_string_iterator()]
     if (changed := [change(item) for item in values]) == values:
         return word
     return f"{word.partition('=')[0]}={','.join(map(_spell, changed))}"
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_plain, value))
-    return value.text if isinstance(value, QuotedString) else value
 
 
 def _spell(value: Any) -> str:

@@ -37,12 +37,11 @@ class Plateau(Shape):
         threshold_mode: Literal["rel", "abs"] = "rel",
         cooldown: Natural = 0,
     ) -> None:
-        mode = mode or direction(monitor)
-        if mode is None:
+        if not (better := mode or direction(monitor)):
             raise unknown_direction("scheduler.monitor", monitor, "scheduler.mode")
         self.monitors, self.patience = (monitor,), patience
         self._params, self._factor, self._cooldown = params, factor, cooldown
-        self._sign = 1 if mode == "min" else -1
+        self._sign = 1 if better == "min" else -1
         self._threshold, self._relative = threshold, threshold_mode == "rel"
         self._state = _State()
 

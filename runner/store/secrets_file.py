@@ -27,7 +27,7 @@ def load_secrets(folder: Path) -> None:
 
 
 def _read(*folders: Path) -> dict[str, object]:
-    found = {}
+    found: dict[str, object] = {}
     for path in (folder / SECRETS for folder in folders):
         # `secrets.reveal` reports what is missing. Someone else's file, in a shared parent such as
         # /tmp, must not put words into a command.

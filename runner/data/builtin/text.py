@@ -89,7 +89,7 @@ def files_by_split(path: Path) -> dict[str, list[Path]]:
     """train.txt beside val.txt, or train/ beside val/, are splits. Anything else is one text."""
     names = splits_by_name(visible_children(path) if path.is_dir() else [])
     if "train" not in names.values():
-        return {"train": list(files_under(path))}
+        return {"train": files_under(path)}
     warn_left_out([child for child, name in names.items() if not name], "of no split")
     splits: dict[str, list[Path]] = {}
     for child, name in names.items():
