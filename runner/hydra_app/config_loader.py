@@ -91,8 +91,8 @@ class ConfigLoader(ConfigLoaderImpl):
     def _compose(self, name: str | None, parsed: list[Override], mode: RunMode) -> DictConfig:
         values = [o for o in parsed if self._sets_value(o)]
         choices = [str(o.input_line) for o in parsed if not self._sets_value(o)]
-        config: DictConfig
-        config, default_rates = pickle.loads(self._compose_files(name, choices, mode))
+        composed: list[DictConfig] = pickle.loads(self._compose_files(name, choices, mode))
+        config, default_rates = composed
         variables = _variables(config)
         for override in values:
             if not override.is_sweep_override():
@@ -115,7 +115,7 @@ class ConfigLoader(ConfigLoaderImpl):
         config = self._load_configuration_impl(name, choices, mode, True, False)
         default_rates = pop_default_rates(config)
         cache = _COMPOSED_FROM_BUILT_IN if _is_built_in(config) else self._composed
-        cache[key] = pickle.dumps((config, default_rates))
+        cache[key] = pickle.dumps([config, default_rates])
         return cache[key]
 
     def _sets_value(self, override: Override) -> bool:
