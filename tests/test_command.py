@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -348,6 +349,19 @@ def vit(params):
     return 2 * resnet(params)
 
 
+def scaled(params, **keys):
+    return resnet(params, len(str(keys)))
+
+
+@dataclass
+class Settings:
+    width: int
+
+
+def configured(config):
+    return lambda params: resnet(params, **getattr(config, "__dict__", config))
+
+
 def of_width(width):
     return lambda params: resnet(params, width)
 
@@ -359,6 +373,12 @@ def of_width(width):
         (lambda params: resnet(params), lambda params: vit(params)),
         (partial(resnet, width=1), partial(resnet, width=2)),
         (of_width(1), of_width(2)),
+        (configured({"width": 1}), configured({"width": 2})),
+        (configured(Settings(1)), configured(Settings(2))),
+        (partial(scaled), partial(scaled, more=2)),
+        (partial(scaled, more=None), partial(scaled, more=2)),
+        (partial(scaled, more=[1]), partial(scaled, more=[1, 2])),
+        (partial(scaled, more=range(1)), partial(scaled, more={1, 2})),
     ],
 )
 def test_another_function_gets_neither_the_folder_nor_the_runs_of_the_first(first, second):

@@ -10,14 +10,17 @@ import inspect
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from functools import partial
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 from runner.base.code_fingerprint import Fingerprint, fingerprint_files
 
-_MAX_DEPTH = 4
+_MAX_DEPTH = 5
+# A larger dict is data.
+_MOST_SETTINGS = 200
 
 
 def fingerprint_function(function: object) -> Fingerprint:
@@ -32,24 +35,33 @@ def fingerprint_function(function: object) -> Fingerprint:
 
 
 def _parts(name: str, value: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """Lists and dicts are left out, but for a partial's: they tend to collect results."""
-    inner: dict[str, Any] = {}
+    """Of other objects only the type counts. So too of lists, which tend to collect results."""
+    inner: dict[Any, Any] = {}
     if _is_constant(value):
         yield name, value
     elif isinstance(value, type):
         yield name, value.__qualname__
     elif isinstance(value, partial):
-        inner = {"": value.func, **dict(enumerate(value.args)), **value.keywords}  # type: ignore[dict-item]
-        inner = {k: Namespace(**v) if _has_text_keys(v) else v for k, v in inner.items()}
+        given: dict[Any, Any] = dict(enumerate(value.args))
+        given |= value.keywords
+        yield f"{name}()", sorted(map(str, given))
+        inner = {"": value.func}
+        inner |= {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
     elif isinstance(value, MethodType):
-        inner = {"": value.__func__, "self": Namespace(**getattr(value.__self__, "__dict__", {}))}
+        # An attribute that is None is mostly state that has yet to be set.
+        own = getattr(value.__self__, "__dict__", {})
+        inner = {"": value.__func__, "self": {k: v for k, v in own.items() if v is not None}}
     elif isinstance(value, FunctionType):
         yield name, value.__code__
         inner = _bound_values(value)
-    elif isinstance(value, Namespace):
-        inner = vars(value)
+    elif isinstance(value, Namespace | SimpleNamespace) or is_dataclass(value):
+        inner = getattr(value, "__dict__", {})
+    elif isinstance(value, dict):
+        inner = value if len(value) <= _MOST_SETTINGS else {}
     elif depth == _MAX_DEPTH:
         inner = {"": value.__call__}
+    else:
+        yield name, type(value).__qualname__
     for key, each in inner.items() if depth else ():
         yield from _parts(f"{name}.{key}".rstrip("."), each, depth - 1)
 
@@ -77,11 +89,7 @@ def _bound_values(function: FunctionType) -> dict[str, Any]:
 def _is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    return isinstance(value, str | int | float | PurePath)
-
-
-def _has_text_keys(value: object) -> bool:
-    return isinstance(value, dict) and all(isinstance(key, str) for key in value)
+    return isinstance(value, str | int | float | PurePath | None)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
