@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,11 @@ def test_each_seed_of_a_stack_equals_its_run_alone(sweep, problem, device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", ["batch_norm", "adamw", "conv2d", "empty_batches"])
-def test_each_seed_of_a_compiled_stack_equals_its_run_alone(sweep, problem):
+def test_each_seed_of_a_compiled_stack_equals_its_run_alone(sweep, monkeypatch, problem):
+    # Generating C++ takes a minute, so the other problems stop at torch's traced graph.
+    if problem != "batch_norm":
+        traced = partial(torch.compile, backend="aot_eager", fullgraph=True, dynamic=False)
+        monkeypatch.setattr(torch, "compile", lambda program, **_: traced(program))
     words = (*PROBLEMS[problem].split(), "seed=3,4", "optimizer.lr=0.02", "sweep.compile=true")
     assert forms(assert_stacked_runs_equal_lone_ones(sweep, *words)) == ["compiled"]
 

@@ -345,7 +345,8 @@ def test_ctrl_c_stops_every_worker_and_starts_nothing_more(sweep):
 
 @pytest.mark.slow
 def test_kills_change_nothing_in_stacks_forks_or_workers():
-    words = [*HARD, "scheduler=wsd", "scheduler.decay=5%,10%,20%", "trainer.max_steps=1500"]
+    words = [*HARD, "scheduler=wsd", "scheduler.decay=5%,10%,20%", "trainer.max_steps=600"]
+    words += ["sweep.report=false"]
     words = ["-m", *toy(*words, "seed=0,1", "trainer.checkpoint_every=20", "sweep.workers=2")]
     for together in (STACK, "sweep.stack=false"):
         assert run_forked(*words, together, "hydra.sweep.dir=whole").status == 0

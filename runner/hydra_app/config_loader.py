@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import cloudpickle
 from hydra import version
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
@@ -115,7 +116,8 @@ class ConfigLoader(ConfigLoaderImpl):
         config = self._load_configuration_impl(name, choices, mode, True, False)
         default_rates = pop_default_rates(config)
         cache = _COMPOSED_FROM_BUILT_IN if _is_built_in(config) else self._composed
-        cache[key] = pickle.dumps([config, default_rates])
+        # Hydra reloads its plugins in a launcher's worker, and pickle refuses their old classes.
+        cache[key] = cloudpickle.dumps([config, default_rates])
         return cache[key]
 
     def _sets_value(self, override: Override) -> bool:
