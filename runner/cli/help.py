@@ -15,6 +15,7 @@ class Help(NamedTuple):
     examples: tuple[str, ...]
 
 
+_KEY_AND_COMMENT = re.compile(r"^  (\w+): (.*?)(?: +# (.*))?$", re.MULTILINE)
 _KEYS_OF_A_RUN = "It takes every key of a run too: `python -m runner --help` lists those."
 
 HELP = {
@@ -86,5 +87,5 @@ def _described_keys() -> list[tuple[str, str, str]]:
     return [
         (f"{section}.{name}", default, description)
         for section, body in re.findall(r"^(\w+):\n((?: .*\n)+)", text, re.MULTILINE)
-        for name, default, description in re.findall(r"^  (\w+): (.*?) +# (.*)", body, re.MULTILINE)
+        for name, default, description in _KEY_AND_COMMENT.findall(body)
     ]
