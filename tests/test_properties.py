@@ -149,8 +149,11 @@ def test_the_table_is_tested_for_every_key():
     others = ("hydra", "defaults", "sweep.", "compare.", "study.", "limits.")
     keys = {key for key, _ in flatten(config) if not key.startswith(others)}
     idle = {"trainer.monitor": "val/acc", "trainer.monitor_mode": "max", "metrics": ["f1"]}
-    assert keys <= {*SAME, *OTHER, *idle}
-    assert identity(idle) == identity()
+    of_averaging = {"trainer.ema_bias_correction": False, "trainer.recompute_batch_norm": False}
+    assert keys <= {*SAME, *OTHER, *idle, *of_averaging}
+    assert identity(idle, of_averaging) == identity()
+    averaged = {"trainer.ema": 0.9}
+    assert all(identity(averaged, {k: v}) != identity(averaged) for k, v in of_averaging.items())
     best = {"trainer.select": "best"}
     assert [identity(best, {k: v}) == identity(best) for k, v in idle.items()] == [0, 0, 1]
     assert [key for key, value in SAME.items() if identity({key: value}) != identity()] == []
