@@ -75,12 +75,15 @@ def assert_same(ours, theirs, tolerance=1e-10):
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @pytest.mark.parametrize("processes", [1, 2, 3])
 def test_the_weights_are_those_of_one_process(train, processes, parallel):
+    # Two processes take every case. Other numbers change only how batches and weights divide.
+    names = CASES if processes == 2 else ("plain", "running ahead", "recipes")
+    cases = {name: CASES[name] for name in names}
     commands = {
         name: run_on(processes, parallel, name, *more, AHEAD="1" * (name == "running ahead"))
-        for name, more in CASES.items()
+        for name, more in cases.items()
     }
-    assert give(processes, commands) == {name: [0, ""] for name in CASES}
-    for name, more in CASES.items():
+    assert give(processes, commands) == {name: [0, ""] for name in cases}
+    for name, more in cases.items():
         whole = train(*WORK, *more, "trainer.batch_size=12")
         assert whole.summary["train_examples"] == 37
         assert_same(at(name), whole)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from pytest import approx
 
 from runner.stacking.engine import StackedEngine
@@ -36,7 +37,11 @@ TWO_SEEDS = ("seed=0,1", "optimizer.lr=0.003", "lr_scale=1,3")
 def assert_stacked_runs_equal_lone_ones(sweep, *words):
     stacked = sweep(*words, *EXACT, STACK)
     alone = sweep(*words, *EXACT, "sweep.stack=false", "sweep.share_prefix=false")
-    assert "warning" not in stacked.err.replace("warning: Reading", "")
+    warnings = stacked.err.replace("warning: Reading", "")
+    if not torch.version.cuda:
+        # A CPU that imitates a GPU has no graphs.
+        warnings = warnings.replace("warning: The stack runs more slowly", "")
+    assert "warning" not in warnings
     for ours, theirs in zip(stacked.runs, alone.runs, strict=True):
         assert ours.summary["stack"]["runs"] == len(alone.runs)
         assert theirs.summary["stack"] is None

@@ -1,7 +1,7 @@
 """Running a recording: kernel by kernel, compiled, or as one CUDA graph."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -31,11 +31,16 @@ class Replay:
             try:
                 self._program = CudaGraph(self._program, recording.inputs[len(fixed) :], state)
             except Exception as error:
-                console.warn(f"The stack runs without a CUDA graph, so slower: {first_line(error)}")
+                _warn_once(f"The stack runs more slowly, without a CUDA graph: {first_line(error)}")
 
     @torch.no_grad()
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._program(*inputs)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    console.warn(text)
 
 
 def _compile(recording: Recording) -> Program | None:
