@@ -44,7 +44,7 @@ def _capturing(graph: torch.cuda.CUDAGraph, device: torch.device) -> Iterator[No
     original = generator.graphsafe_get_state()
     generator.graphsafe_set_state(generator.clone_state())
     # It also stays on its side stream. torch's own side stream is on the first GPU that captured.
-    current, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    current, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
     try:
         # Other threads may use the GPU meanwhile, as a loader's does to pin memory.
         with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):

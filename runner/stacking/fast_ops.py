@@ -129,7 +129,7 @@ def _dropout_with_one_mask(x: Tensor, p: float, training: bool, inplace: bool) -
     if not (training and p):
         return x
     shape, dtype, device = x.shape, x.dtype, x.device
-    with temporarily_pop_interpreter_stack():  # type: ignore[no-untyped-call]
+    with temporarily_pop_interpreter_stack():
         mask = functional.dropout(torch.ones(shape, dtype=dtype, device=device), p, True, inplace)
     return x.mul_(mask) if inplace else x * mask
 

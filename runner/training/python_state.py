@@ -203,6 +203,7 @@ class PythonState:
         if shared or isinstance(generator, random.SystemRandom):
             return self._give_up("random numbers from Python or NumPy")
         get: Callable[[], Any]
+        put: Callable[[Any], object]
         if isinstance(generator, torch.Generator):
             get = lambda: generator.get_state().numpy()  # noqa: E731
             put = lambda state: generator.set_state(torch.from_numpy(state))  # noqa: E731
