@@ -1,16 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Each marks an installation: of runner alone, and with the tools for tests and lint.
+INSTALLED := .venv/.installed
 READY := .venv/.ready
 
 .PHONY: run study sweep test test-slow test-gpu lint bench
 
-run: $(READY)
+run: $(INSTALLED)
 	$(BIN)/python -m runner $(ARGS)
 
-study: $(READY)
+study: $(INSTALLED)
 	$(BIN)/python -m runner study $(ARGS)
 
-sweep: $(READY)
+sweep: $(INSTALLED)
 	$(BIN)/python -m runner -m +experiment=schedules $(ARGS)
 
 test: $(READY)
@@ -32,7 +34,12 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
-	touch $@
+	touch $@ $(INSTALLED)
