@@ -2,15 +2,23 @@ import argparse
 import os
 import platform
 import tempfile
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import external_overhead, fsdp_memory, scaling, searches, speed
+from benchmarks import external_overhead, fsdp_memory, scaling, speed, study_bound, study_regret
 from benchmarks.measure import measure
+
+# These train nothing.
+_REPLAYS: dict[str, Callable[[], None]] = {
+    **study_bound.CASES,
+    "study-regret": study_regret.compare,
+}
 
 
 def main() -> None:
-    usual = [*speed.CASES, *scaling.CASES, *external_overhead.CASES, "fsdp", "study"]
+    usual = [*speed.CASES, *scaling.CASES, *external_overhead.CASES, "fsdp"]
+    usual += list(_REPLAYS)
     known = [*usual, *speed.GPU_CASES]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
@@ -23,6 +31,9 @@ def main() -> None:
     packages = [f"{name} {version(name)}" for name in ("torch", "jax", "lightning", "transformers")]
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, {', '.join(packages)}\n")
     for case in arguments.cases or usual:
+        if case in _REPLAYS:
+            _REPLAYS[case]()
+            continue
         with tempfile.TemporaryDirectory() as name:
             # So that nobody is timed generating the data, or reading torch from a cold disk.
             measure("runner", ["preview"], Path(name))
@@ -30,8 +41,6 @@ def main() -> None:
                 speed.compare(case, arguments.repeats, Path(name))
             elif case == "fsdp":
                 fsdp_memory.compare(Path(name))
-            elif case == "study":
-                searches.compare()
             else:
                 (scaling.CASES | external_overhead.CASES)[case](Path(name))
 

@@ -74,8 +74,10 @@ compare:
   by: null  # the keys whose values get a ranking each; by default the data, model, task and budget
 
 study:
-  margin: auto  # the smallest difference that matters: 0.01, or 1% of the best score; auto is twice the standard deviation over seeds
-  max_runs: null  # the budget, which is never exceeded; by default 50 for each entry
+  margin: auto  # the smallest difference that matters: 0.01, or 1% of the best score; auto is twice the standard deviation over seeds near the best settings
+  max_runs: null  # the budget in full-length runs, which is never exceeded; by default 25 for each entry
+  max_time: null  # such as 90min or 8h: no run starts that is not expected to end by then
+  min_length: 0.0625  # the shortest run, as a share of the full length; 1 turns short runs off
   lr_range: null  # [low,high]: no rate outside it is tried
   reuse: []  # folders of earlier runs to learn from
   report: true  # false leaves out the figures and report.html
@@ -102,7 +104,7 @@ hydra:
     header: |
       runner: which learning-rate schedule is best for your model, and is the difference real?
 
-        python -m runner study                            tune and race schedules, to an answer
+        python -m runner study                            tune and compare schedules, to an answer
         python -m runner study scheduler=a,b -- CMD...    the same for your own script
         python -m runner scheduler=one_cycle              train one run
         python -m runner -m scheduler=a,b seed=0,1,2      sweep, then compare

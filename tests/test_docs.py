@@ -1,7 +1,11 @@
 """The examples in the docs do what the docs say."""
 
+import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,6 +43,26 @@ def test_every_example_runs(cli, monkeypatch, name):
                 short = [] if "preview" in line or "max_steps" in line else ["trainer.max_epochs=1"]
                 result = cli(*shlex.split(line)[3:], *short, "logger=none")
                 assert result.status == 0, result.err
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_as_it_says():
+    """All but the installation, which test_install.py makes."""
+    environment = {**os.environ, "PYTHONPATH": str(PROJECT)}
+    environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    studies = []
+    for language, file, text in BLOCK.findall(page("tutorial")):
+        if file:
+            Path(file).write_text(text)
+        elif language == "sh":
+            done = subprocess.run(["bash", "-ec", text], env=environment, capture_output=True)
+            assert done.returncode == 0, done.stderr
+            studies += [json.loads(path.read_text()) for path in Path().glob("first/study.json")]
+    first, tighter = studies
+    assert (first["decided"], first["recommended"]) == (True, "cosine")
+    assert tighter["bound"] < first["bound"]
+    assert tighter["points"][: first["runs"]] == first["points"]
+    assert Path("first/report.html").exists()
 
 
 def test_the_studys_function_example_runs():

@@ -86,4 +86,19 @@ def test_a_stopped_study_goes_on_and_trains_no_finished_run_again(cli, kind):
     assert {path: path.stat().st_mtime_ns for path in files} == files
     ours = record(folder)
     assert {p["folder"]: p["score"] for p in ours["points"]}.items() >= scores.items()
-    assert_same_verdict(ours, record(STORED / f"finished_{kind}"))
+    assert ours["status"] == "completed"
+    assert ours["cost"] <= record(STORED / folder)["max_runs"] == ours["max_runs"]
+    assert ours["bound"] is not None
+    if kind != "study":
+        # train.py's best is `good` at 0.01.
+        assert (ours["decided"], ours["recommended"]) == (True, "good")
+        assert 0.003 < ours["entries"][0]["lr"] < 0.03
+
+
+def test_a_finished_study_goes_on_to_a_smaller_margin(cli):
+    scores, files = finished_runs("finished_command_study")
+    assert cli("resume", "finished_command_study", "study.margin=0.05").status == 0
+    ours = record("finished_command_study")
+    assert (ours["decided"], ours["margin"], ours["recommended"]) == (True, 0.05, "good")
+    assert {p["folder"]: p["score"] for p in ours["points"]}.items() >= scores.items()
+    assert {path: path.stat().st_mtime_ns for path in files} == files

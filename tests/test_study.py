@@ -7,14 +7,19 @@ import time
 from pathlib import Path
 
 import pytest
+from test_dead_run import CNN
 
 import runner
 
-from support import at, finish, launch, start, toy
+from forked_command import Forked, run_forked
+from support import at, finish, toy
 from wandb_file import read_runs
 
 SMALL = ("data.val=12", "data.test=6", "scheduler=cosine,constant", "optimizer.lr=0.1")
-SMALL += ("study.lr_range=[0.03,3]", "study.margin=0.3", "study.max_runs=40")
+SMALL += ("study.lr_range=[0.03,0.5]", "study.margin=0.5", "study.max_runs=8")
+# Long enough for short runs, of 20 updates.
+LONGER = (*SMALL, "trainer.max_steps=40", "scheduler.warmup=8", "sweep.stack=true")
+DYING_CNN = tuple(word for word in CNN if "stop_if_dead" not in word)
 
 
 def record(folder):
@@ -39,44 +44,75 @@ def study(cli):
 
 
 def test_it_ends_in_an_answer_and_the_command_that_trains_it(study, cli):
-    result, found = study(*SMALL, "sweep.stack=true"), record("study")
-    best = found["entries"][0]
-    assert (found["status"], found["decided"], found["margin"]) == ("completed", True, 0.3)
-    assert found["runs"] == len(result.runs) <= 40
+    result, found = study(*LONGER), record("study")
+    best, runs = (
+        found["entries"][0],
+        {p["folder"]: at(f"study/{p['folder']}") for p in found["points"]},
+    )
+    assert (found["status"], found["margin"], found["runs"]) == ("completed", 0.5, len(result.runs))
+    assert found["decided"] == (found["bound"] <= 0.5)
     assert best["params"] == {"scheduler": found["recommended"]}
-    assert f"Use {best['label']} at a rate of {best['lr']:g}" in result.out
     assert any(run.summary["stack"] for run in result.runs)
 
-    heats = [p for p in found["points"] if (p["stage"], p["label"]) == ("race", best["label"])]
-    runs = [at(f"study/{point['folder']}").summary["metrics"] for point in heats]
-    assert best["mean"] == pytest.approx(sum(run["val/loss"] for run in runs) / best["n"])
-    assert best["test_mean"] == pytest.approx(sum(run["test/loss"] for run in runs) / best["n"])
-    (line,) = (line for line in result.out.splitlines() if line.startswith("  python -m runner"))
-    words = [*shlex.split(line)[3:], f"seed={heats[0]['seed']}", "hydra.run.dir=again"]
-    assert cli(*words).status == 0
-    assert at("again").summary["metrics"] == pytest.approx(runs[0], abs=1e-4)
+    assert found["cost"] == sum(run.summary["steps"] for run in result.runs) / 40 <= 8
+    assert {point["length"] for point in found["points"]} == {0.5, 1}
+    for point in found["points"]:
+        rates = runs[point["folder"]].column("lr")
+        assert len(rates) == 40 * point["length"]
+        assert rates.index(point["lr"]) == 8 * point["length"]
+        assert point["score"] == runs[point["folder"]].summary["metrics"]["val/loss"]
+
+    setting = (best["label"], best["lr"], 1)
+    chosen = [p for p in found["points"] if (p["label"], p["lr"], p["length"]) == setting]
+    tests = [runs[point["folder"]].summary["metrics"]["test/loss"] for point in chosen]
+    assert best["test_mean"] == pytest.approx(sum(tests) / best["n"])
+    line = next(line for line in result.out.splitlines() if line.startswith("  python -m runner"))
+    assert (
+        cli(*shlex.split(line)[3:], f"seed={chosen[0]['seed']}", "hydra.run.dir=again").status == 0
+    )
+    assert at("again").summary["metrics"]["val/loss"] == pytest.approx(chosen[0]["score"], abs=1e-3)
+
     assert "holds a study" in cli("-m", *toy("seed=0,1"), "hydra.sweep.dir=study").err
+    assert "weight_decay" in study(*LONGER, "optimizer.weight_decay=0.5", status=2).err
+    study(*LONGER, "study.max_runs=2", "study.reuse=[study]", folder="second")
+    reused = [p for p in record("second")["points"] if p["stage"] == "reused"]
+    assert sorted((p["length"], p["score"]) for p in reused) == sorted(
+        (p["length"], p["score"]) for p in found["points"]
+    )
+
+
+def test_a_dead_run_is_ended_and_counts_for_what_it_used(study):
+    words = ("optimizer.lr=1", "study.lr_range=[0.9,1.1]", "study.min_length=1", "study.max_runs=1")
+    result = study(*DYING_CNN, *words, "trainer.val_fraction=0.1", status=1)
+    (point,), steps = record("study")["points"], result.run(0).summary["steps"]
+    assert (point["status"], record("study")["cost"]) == ("diverged", steps / 240)
+    assert steps < 240
 
 
 def test_with_no_swept_key_the_entries_are_four_schedules():
     found = runner.run_study(*toy("data.val=6", "study.max_runs=4", "study.report=false"))
     assert {e["label"] for e in found["entries"]} == {"one_cycle", "cosine", "wsd", "constant"}
-    assert (found["decided"], found["bound"], found["runs"]) == (False, None, 4)
+    assert (found["decided"], found["cost"]) == (False, 4)
+    assert found["bound"] > found["margin"]
 
 
-@pytest.mark.slow
-def test_an_entry_with_its_own_rates_is_raced_as_it_is(study):
+def test_an_entry_with_its_own_rates_runs_as_it_is(study):
     study(*SMALL, "scheduler=constant,piecewise", "scheduler.spec=0.001")
     entries = {entry["label"]: entry for entry in record("study")["entries"]}
     fixed = entries["piecewise"]
-    assert (fixed["lr"], fixed["lr_range"], fixed["verdict"]) == (None, None, "worse")
-    assert fixed["n"] >= 6
+    assert (fixed["lr"], fixed["lr_range"], record("study")["recommended"]) == (
+        None,
+        None,
+        "constant",
+    )
+    runs = [p for p in record("study")["points"] if p["label"] == "piecewise"]
+    assert {rate for p in runs for rate in at(f"study/{p['folder']}").column("lr")} == {0.001}
 
 
 def test_a_rate_that_the_config_cannot_take_is_left_out(study):
-    result = study(*SMALL, "scheduler=cosine", "scheduler.min_lr=0.05", "study.max_runs=14")
-    assert result.err.count("Some rates are left out") == 1
-    assert {p["lr"] for p in record("study")["points"] if p["status"] == "refused"} == {0.03}
+    result = study(*SMALL, "scheduler=cosine", "scheduler.min_lr=0.08")
+    assert result.err.count("Some runs are left out") == 1
+    assert all((p["status"] == "refused") == (p["lr"] < 0.08) for p in record("study")["points"])
 
 
 @pytest.mark.parametrize(
@@ -87,9 +123,12 @@ def test_a_rate_that_the_config_cannot_take_is_left_out(study):
         ("study.margin=wide", "1%"),
         ("study.margin=0.1,0.2", "one value"),
         ("study.max_runs=3", "each of 4 entries"),
-        ("study.max_runs=2.5", "whole number"),
+        ("study.max_runs=0", "study.max_runs=0"),
+        ("study.max_time=90", "90min"),
+        ("study.min_length=2", "share of the full length"),
+        ("compare.tune=[optimizer.lr,optimizer.weight_decay]", "compare.tune"),
         ("study.lr_range=[1,0.1]", "does not rise"),
-        ("study.lr_range=[0,1]", "not positive"),
+        ("study.lr_range=[0,1]", "too small"),
         ("study.lr_range=0.1", "2 values"),
         ("study.reuse=[nowhere]", "nowhere"),
         ("study.margn=1", "study.margin?"),
@@ -113,9 +152,9 @@ def test_a_mistake_is_refused_before_any_training(study, words, cause):
 
 @pytest.mark.slow
 def test_a_stopped_study_resumes_to_the_same_answer(study, cli, interrupt):
-    study(*SMALL, "sweep.stack=true", folder="whole")
+    study(*LONGER, folder="whole")
     interrupt(3)
-    assert "python -m runner resume study" in study(*SMALL, "sweep.stack=true", status=130).out
+    assert "python -m runner resume study" in study(*LONGER, status=130).out
     assert record("study")["status"] == "interrupted"
     assert cli("resume", "study").status == 0
     assert record("study") == record("whole")
@@ -123,7 +162,7 @@ def test_a_stopped_study_resumes_to_the_same_answer(study, cli, interrupt):
 
 @pytest.mark.slow
 def test_resume_takes_a_larger_budget(study, cli):
-    result = study(*SMALL, "study.max_runs=6")
+    result = study(*SMALL, "study.max_runs=2")
     before = finished("study")
     (line,) = (line for line in result.out.splitlines() if "runner resume" in line)
     assert cli(*shlex.split(line)[3:]).status == 0
@@ -164,28 +203,26 @@ def test_the_verdict_goes_to_wandb(study):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "how", ["hydra/launcher=basic", "hydra/launcher=joblib", "sweep.workers=2"]
-)
-def test_other_launchers_and_workers_give_the_same_study(study, how):
-    study(*SMALL, "sweep.stack=false", folder="plain")
-    jobs = ["hydra.launcher.n_jobs=2"] * ("joblib" in how)
-    words = toy(*SMALL, "sweep.stack=false", "study.report=false")
-    result = launch("study", *words, how, *jobs, "hydra.sweep.dir=study")
-    assert result.status == 0, result.err
-    assert record("study") == record("plain")
+def test_other_launchers_and_workers_give_the_same_study(study):
+    words = (*LONGER, "sweep.stack=false", "study.report=false", "study.max_runs=4")
+    study(*words, folder="plain")
+    joblib = "hydra/launcher=joblib hydra.launcher.n_jobs=2"
+    for number, how in enumerate(["hydra/launcher=basic", joblib, "sweep.workers=2"]):
+        result = run_forked("study", *toy(*words), *how.split(), f"hydra.sweep.dir=s{number}")
+        assert result.status == 0, result.err
+        assert record(f"s{number}") == record("plain")
 
 
 @pytest.mark.slow
 def test_killed_at_any_stage_it_goes_on_to_the_same_answer():
-    words = toy(*SMALL, "trainer.max_steps=150", "sweep.workers=2", "sweep.stack=true")
+    words = toy(*SMALL, "trainer.max_steps=320", "sweep.workers=2", "sweep.stack=true")
     words = ["study", *words, "study.report=false", "trainer.checkpoint_every=40"]
-    assert launch(*words, "hydra.sweep.dir=whole").status == 0
+    assert run_forked(*words, "hydra.sweep.dir=whole").status == 0
     points, done = record("whole")["points"], {}
     stages = {point["stage"]: index for index, point in enumerate(points)}
-    assert list(stages) == ["scan", "refine", "race"]
-    for last in [1, *stages.values()]:
-        process = start(*words, "hydra.sweep.dir=killed")
+    assert list(stages) == ["scan", "refine", "confirm"]
+    for last in stages.values():
+        process = Forked(*words, "hydra.sweep.dir=killed")
         while not Path(f"killed/{last - 1}/metrics.jsonl").exists():
             assert process.poll() is None
             time.sleep(0.002)
@@ -193,7 +230,7 @@ def test_killed_at_any_stage_it_goes_on_to_the_same_answer():
         assert finish(process).status == -signal.SIGKILL
         assert finished("killed").items() >= done.items()
         done = finished("killed")
-    assert launch(*words, "hydra.sweep.dir=killed").status == 0
+    assert run_forked(*words, "hydra.sweep.dir=killed").status == 0
     assert done
     assert finished("killed").items() >= done.items()
     assert record("killed") == record("whole")

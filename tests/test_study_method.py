@@ -1,236 +1,222 @@
-"""The study's promises, counted on curves whose truth is known. No torch is needed."""
+"""The study's promises, counted in memory on problems whose truth is known."""
 
 import math
+from dataclasses import replace
 from statistics import fmean
 
 import numpy as np
 import pytest
 from pytest import approx
 from scipy import stats
+from threadpoolctl import threadpool_limits
 
-import runner
-from runner.study.race import LOOKS, Comparand, lags
+from runner.analysis.observations import Observation, Trial
+from runner.analysis.study_model.answer import conclude, curves
+from runner.analysis.study_model.gaussian_process import Process
+from runner.analysis.study_model.question import Question
+from runner.analysis.study_model.regret import Fit
+from runner.study.planner import plan
 
-from benchmarks.replay import TABLES, Table, replay_study, starting_rates
+from benchmarks.problems import PROBLEMS, MadeUp, bowl
+from benchmarks.replay import ask, mark, observe, replays, run_study
+from benchmarks.truths import TABLES, Table
 
-CHANCE = 2.3
+WINNER, TIES = PROBLEMS["one clear winner"], PROBLEMS["exact ties"]
+COLLAPSE = "a collapse on one seed in ten"
 
-
-def bowl(lowest, at=-2.0, steepness=0.3):
-    """Like the others, a function of log10(rate), with its lowest value."""
-    return lambda x: min(CHANCE, lowest + steepness * (x - at) ** 2), lowest
-
-
-def two_valleys(first, second, steepness=1.5):
-    low, high = bowl(first, -3)[0], bowl(second, -0.2, steepness)[0]
-    return lambda x: min(low(x), high(x)), min(first, second)
-
-
-def cliff(lowest, at):
-    return lambda x: min(CHANCE, lowest + 0.3 * (at - x)) if x <= at else math.nan, lowest
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
-DIVERGES = (lambda x: math.nan, math.inf)
+@pytest.fixture(autouse=True)
+def one_thread():
+    with threadpool_limits(1):
+        yield
 
 
-class MadeUp:
-    def __init__(self, *curves, noise=0.02, shared=0.0, tail=None, sign=1):
-        self.curves = {f"e{n}": curve for n, (curve, _) in enumerate(curves)}
-        self.best = {f"e{n}": lowest for n, (_, lowest) in enumerate(curves)}
-        self.noise, self.shared, self.tail, self.sign = noise, shared, tail, sign
-
-    def mean(self, entry, rate):
-        return self.curves[entry](math.log10(rate))
-
-    def trainer(self, number):
-        def train(params):
-            entry, rate, seed = params["scheduler"], params["lr"], params["seed"]
-            own = np.random.default_rng(
-                [number, int(entry[1:]), seed, int(1e6 * (30 + math.log(rate)))]
-            )
-            luck = own.standard_t(self.tail) if self.tail else own.normal()
-            common = np.random.default_rng([number, seed]).normal()
-            return self.sign * (self.mean(entry, rate) + self.noise * luck + self.shared * common)
-
-        return train
+def table(name):
+    return Table(TABLES / f"{name}.csv")
 
 
-TIES = [bowl(1, at) for at in (-2, -2.3, -1.6, -3)]
-WINNER = [bowl(1.1), bowl(1, -2.5), bowl(1.12, -1), bowl(1.5)]
-CASES = {
-    "exact ties": MadeUp(*TIES),
-    "one clear winner": MadeUp(*WINNER),
-    "just over the margin": MadeUp(bowl(1), *[bowl(1.045, at) for at in (-2, -2.5, -1.2)]),
-    "one entry has a second valley": MadeUp(*[two_valleys(1, 9)] * 3, two_valleys(1.05, 0.85)),
-    "a narrow second valley": MadeUp(*[two_valleys(1, 9)] * 3, two_valleys(1.05, 0.85, 8)),
-    "a cliff beside the best rate": MadeUp(cliff(1, -1), cliff(1, -1.3), bowl(1.05), cliff(1.1, 0)),
-    "one always diverges": MadeUp(bowl(1), DIVERGES, bowl(1.2), bowl(1, -3)),
-    "heavy tails": MadeUp(bowl(1), bowl(1, -3), bowl(1.05), bowl(1.3), tail=2.5),
-    "no noise": MadeUp(bowl(1), bowl(1, -2.4), bowl(1.05), cliff(1, -1), noise=0),
-    "the seed matters more than the entry": MadeUp(*TIES[:3], bowl(1.1), noise=0.002, shared=0.02),
-    "higher is better": MadeUp(*WINNER, sign=-1),
-    "two, with their best rates outside the scan": MadeUp(bowl(1, -5.2), bowl(1.1, 1.5)),
-    "twelve": MadeUp(*[bowl(1 + 0.03 * (n // 2), -2 - n / 10) for n in range(12)]),
-}
-
-
-def replays(truth, studies, *words):
-    words += ("compare.mode=max",) * (getattr(truth, "sign", 1) < 0)
-    return [
-        replay_study(truth, n, start, *words) for n, start in enumerate(starting_rates(studies))
-    ]
-
-
-def assert_at_most(outcomes, share):
+def at_most(outcomes, share):
     """As far as so few can tell: a true share of this size fails once in a hundred."""
-    assert sum(outcomes) <= stats.binom.ppf(0.99, len(outcomes), share)
+    return sum(outcomes) <= stats.binom.ppf(0.99, len(outcomes), share)
 
 
-def assert_honest(marks):
-    assert_at_most([m.wrong for m in marks], 0.05)
-    assert_at_most([m.unfair for m in marks], 0.05)
-    assert_at_most([m.within_bound is False for m in marks], 0.05)
-    assert_at_most([m.held is False for m in marks], 0.05)
+def test_the_bound_holds_where_half_of_it_would_not():
+    marks = replays(table("mlp"), 60)
+    assert fmean(m.past_bound for m in marks) <= 0.05
+    assert fmean(m.unfair for m in marks) <= 0.05
+    assert fmean(m.regret > m.answer.bound / 2 for m in marks) > 0.05
 
 
-@pytest.mark.parametrize("studies", [12, pytest.param(100, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES)
-def test_the_promises_hold_on_made_up_curves(case, studies):
-    truth = CASES[case]
-    marks = replays(truth, studies)
-    assert_honest(marks)
-    assert_at_most([not m.decided for m in marks], 0.1)
-    assert_at_most([not caught for m in marks for caught in m.caught], 0.2)
-    assert fmean(m.runs for m in marks) <= 37.5 * len(truth.best)
-
-    budget = 10 * len(truth.best)
-    marks = replays(truth, studies, f"study.max_runs={budget}")
-    assert_honest(marks)
-    assert max(m.runs for m in marks) <= budget
+def test_the_bound_holds_over_the_made_up_problems():
+    problems = [truth for name, truth in PROBLEMS.items() if name != COLLAPSE]
+    marks = [
+        m for truth in problems for budget in (None, 12) for m in replays(truth, 1, budget=budget)
+    ]
+    assert fmean(m.past_bound for m in marks) <= 0.05
+    assert not any(m.unfair for m in marks)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(TABLES.glob("*.csv")), ids=lambda path: path.stem)
-def test_the_targets_hold_on_tables_of_real_runs(path):
-    truth = Table(path)
-    usual, small = replays(truth, 400), replays(truth, 400, "study.max_runs=40")
-    for marks in (usual, small):
-        assert fmean(m.wrong for m in marks) <= 0.05
-        assert fmean(m.unfair for m in marks) <= 0.05
-        assert fmean(m.held is False for m in marks) <= 0.05
-    assert fmean(caught for m in usual for caught in m.caught) >= 0.8
-    assert fmean(m.decided for m in usual) >= 0.9
-    assert fmean(m.runs for m in usual) <= 150
-    assert max(m.runs for m in small) <= 40
+@pytest.mark.parametrize("name", sorted(PROBLEMS.keys() - {COLLAPSE}))
+def test_the_promises_hold_on_each_made_up_problem(name):
+    marks = [*replays(PROBLEMS[name], 20), *replays(PROBLEMS[name], 10, budget=20)]
+    assert at_most([m.past_bound for m in marks], 0.05)
+    assert at_most([m.unfair for m in marks], 0.05)
 
 
-def test_the_interval_of_the_luckiest_of_twelve_equals_holds_its_mean():
-    # A plain t interval misses about one time in four here.
-    marks = replays(MadeUp(*[bowl(1)] * 12), 40, "study.margin=0.2", "study.lr_range=[1e-3,0.1]")
-    assert_at_most([not m.held for m in marks], 0.05)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shortest", "cost"),
+    [("cnn", 1 / 16, 24), ("gpt", 1 / 16, 22), ("mlp", 1 / 16, 85), ("cnn", 1, 60), ("gpt", 1, 60)],
+)
+def test_the_cost_on_tables_of_real_runs(name, shortest, cost):
+    marks = replays(table(name), 100, shortest=shortest)
+    assert fmean(m.cost for m in marks) <= cost
+    assert fmean(m.answer.decided for m in marks) >= 0.9
+    assert fmean(m.past_bound for m in marks) <= 0.05
+    assert fmean(m.unfair for m in marks) <= 0.05
+    assert at_most([not m.held for m in marks], 0.05)
 
 
-def test_a_margin_that_is_hard_to_reach_ends_undecided_rather_than_wrong():
-    marks = replays(CASES["just over the margin"], 12, "study.margin=0.005")
-    assert_honest(marks)
-    assert not any(m.decided for m in replays(CASES["exact ties"], 5, "study.margin=0.001"))
+def test_a_clear_winner_is_found_for_a_few_runs_an_entry():
+    answer, log = run_study(WINNER, ask(WINNER))
+    assert [each.verdict for each in answer.standings] == ["best", "worse", "worse", "worse"]
+    best = answer.standings[0]
+    assert (best.entry, answer.decided) == (1, True)
+    assert best.rate == approx(10**-2.5, rel=0.6)
+    assert sum(each.cost for each in log) <= 8 * 4
+    seeds = [each.trial.seed for each in log]
+    assert all(seeds.count(each.trial.seed) == 1 for each in log if each.stage != "scan")
+    assert (best.entry, best.rate, 1) in [
+        (o.trial.entry, o.trial.rate, o.trial.length) for o in log
+    ]
+    for standing in answer.standings:
+        assert standing.full_runs >= 2
+        assert standing.covered[0] < 0.0004
+        assert standing.covered[1] > 3
 
 
-def test_an_interval_is_scipys_at_the_looks_share_of_the_level():
-    table = np.random.default_rng(0).normal(size=(3, 8))
-    found = lags({n: Comparand(list(row), 0, True) for n, row in enumerate(table)}, 0, margin=1)
-    # The second look spends a fifth of the 5%, on two rivals, on each side.
-    expected = stats.ttest_rel(table[2], table[0]).confidence_interval(1 - 2 * 0.05 / 5 / 2)
-    assert found[2].interval == approx(tuple(expected))
-    assert sum(LOOKS.values()) == approx(1)
+def test_higher_is_better_gives_the_mirrored_answer():
+    low, high = (run_study(WINNER, ask(WINNER, budget=12, sign=sign))[0] for sign in (1, -1))
+    assert [each.rate for each in high.standings] == [each.rate for each in low.standings]
+    assert (high.standings[0].mean, high.bound) == approx((-low.standings[0].mean, low.bound))
 
 
-def test_looking_again_and_again_keeps_the_level():
-    """Entry 0 is truly as good as any. Does any look show it to be behind another?"""
-    looks, alarms = [n for n in LOOKS if n <= 50], []
-    for table in np.random.default_rng(0).normal(size=(300, 4, 50)).tolist():
-        fields = [{e: Comparand(row[:n], 0, True) for e, row in enumerate(table)} for n in looks]
-        alarms.append(any(lag.interval[1] < 0 for f in fields for lag in lags(f, 0, 1).values()))
-    assert_at_most(alarms, 0.05)
+def test_a_collapse_counts_once_seen_and_is_owned_up_to_if_not():
+    marks = replays(PROBLEMS[COLLAPSE], 10)
+    misled = [m for m in marks if m.answer.standings[0].entry == 0]
+    assert len(misled) <= 6
+    for m in misled:
+        found = m.answer.collapses
+        assert not m.past_bound or found.could_be > 0.1
+        assert found.seen or found.could_be == approx(1 - 0.05 ** (1 / found.runs))
 
 
-def study(truth, *words, number=0):
-    names = f"scheduler={','.join(truth.best)}"
-    return runner.run_study(names, "study.report=false", *words, train=truth.trainer(number))
+@pytest.mark.parametrize("budget", [4, 4.5, 5, 7, 9, 13])
+def test_any_budget_is_kept_and_gives_a_recommendation_and_a_true_bound(budget):
+    answer, log = run_study(WINNER, ask(WINNER, budget=budget))
+    assert math.fsum(each.cost for each in log) <= budget
+    assert mark(WINNER, answer, log).regret <= answer.bound
 
 
-def test_the_race_uses_fresh_seeds_and_the_scan_covers_the_range():
-    found = study(CASES["one clear winner"], "lr=0.02")
-    seeds = [{p["seed"] for p in found["points"] if (p["stage"] == "race") == r} for r in (0, 1)]
-    assert not seeds[0] & seeds[1]
-    for entry in found["entries"]:
-        scan = [p for p in found["points"] if (p["label"], p["stage"]) == (entry["label"], "scan")]
-        rates = sorted(point["lr"] for point in scan)
-        assert (rates[0], rates[-1]) == (0.0001, 10)
-        assert 0.02 in rates
-        assert all(1.3 < b / a < 5 for a, b in zip(rates, rates[1:], strict=False))  # noqa: RUF007
-    assert [entry["verdict"] for entry in found["entries"]] == ["best", "worse", "worse", "worse"]
-    assert (found["recommended"], found["runs"]) == ("e1", len(found["points"]))
+def test_a_margin_that_is_out_of_reach_ends_undecided_and_says_what_it_would_cost():
+    answer, _ = run_study(TIES, ask(TIES, budget=25, margin=0.001))
+    assert not answer.decided
+    assert answer.cost_to_reach(0.001) > 1000
 
 
 def test_the_margin_is_twice_the_noise_or_as_given():
-    assert fmean(m.margin for m in replays(CASES["exact ties"], 12)) == approx(0.04, rel=0.2)
-    assert study(CASES["exact ties"], "study.margin=0.07")["margin"] == 0.07
-    assert study(CASES["exact ties"], "study.margin=5%")["margin"] == approx(0.05, rel=0.05)
+    margins = [m.answer.margin for m in replays(TIES, 6, deviations=None)]
+    assert fmean(margins) == approx(2 * 0.02, rel=0.25)
+    share = run_study(TIES, ask(TIES, margin=0.1, relative=True))[0]
+    assert share.margin == approx(0.1, rel=0.05)
+
+
+@pytest.mark.parametrize("noise", [0.02, 0])
+def test_losses_that_blow_up_at_most_rates_do_not_widen_the_margin(noise):
+    def blows_up(lowest):
+        return lambda x, length: bowl(lowest, -3.5)(x, length) if x < -2.2 else 1e12
+
+    marks = replays(MadeUp([blows_up(1.2), blows_up(1)], own=noise), 3, deviations=None)
+    assert all(m.answer.margin < 0.1 and m.regret < 0.1 for m in marks)
+
+
+def test_no_noise_at_all_does_not_widen_the_margin():
+    (marks,) = replays(PROBLEMS["no noise"], 1)
+    assert marks.answer.decided
+    assert marks.regret <= marks.answer.margin < 0.05
 
 
 def test_an_entry_whose_best_rate_is_at_an_end_is_flagged_and_never_worse():
-    found = study(MadeUp(bowl(1, -2.5), bowl(1, 0)), "study.lr_range=[1e-4,0.05]", "lr=1")
-    assert all(1e-4 <= point["lr"] <= 0.05 for point in found["points"])
-    best, other = found["entries"]
-    assert (other["lr"], other["lr_at_edge"], other["verdict"]) == (0.05, True, "no_better")
-    assert not best["lr_at_edge"]
+    truth = MadeUp([bowl(1, -2.5), bowl(1, 0)])
+    answer, log = run_study(truth, ask(truth, start=1, lr_range=(1e-4, 0.05)))
+    assert all(1e-4 <= each.trial.rate <= 0.05 for each in log)
+    best, other = answer.standings
+    assert (other.at_edge, other.verdict, best.at_edge) == (True, "no_better", False)
 
 
-def test_a_rate_at_which_one_seed_diverges_is_given_up_even_in_the_race():
-    sound, chosen = MadeUp(bowl(1), bowl(1.3)).trainer(0), []
+def test_an_entry_whose_better_rates_crash_is_not_called_worse():
+    class Crashes(MadeUp):
+        def run(self, replay, entry, rate, seed, length):
+            return (
+                None if entry and rate > 0.005 else super().run(replay, entry, rate, seed, length)
+            )
 
-    def train(params):
-        if params["seed"] == 1003 and params["scheduler"] == "e0" and not chosen:
-            chosen.append(params["lr"])
-            return math.nan
-        return sound(params)
-
-    best = runner.run_study("scheduler=e0,e1", "study.report=false", train=train)["entries"][0]
-    assert best["label"] == "e0"
-    assert abs(math.log(best["lr"] / chosen[0])) > math.log(1.5)
-    assert best["n"] >= 6
+    truth = Crashes([bowl(1), bowl(0.9, -1)])
+    answer, _ = run_study(truth, ask(truth))
+    assert (answer.standings[1].entry, answer.standings[1].verdict) == (1, "inconclusive")
+    assert not answer.decided
 
 
-@pytest.mark.parametrize("budget", range(4, 44, 3))
-def test_any_budget_is_kept_and_claims_no_more_than_it_can(budget):
-    calls, train = [], CASES["one clear winner"].trainer(0)
-    words = ("scheduler=e0,e1,e2,e3", f"study.max_runs={budget}", "study.report=false")
-    found = runner.run_study(*words, train=lambda params: calls.append(1) or train(params))
-    assert found["runs"] == len(calls) <= budget
-    assert not found["decided"]
-    assert found["bound"] is None or found["bound"] > found["margin"]
-    assert "worse" not in [entry["verdict"] for entry in found["entries"]]
+def test_without_a_seed_no_run_is_repeated_and_the_noise_is_still_found():
+    answer, log = run_study(WINNER, ask(WINNER, seeded=False, deviations=None))
+    assert len({each.trial for each in log}) == len(log)
+    assert {each.trial.seed for each in log} == {0}
+    assert (answer.decided, answer.standings[0].entry) == (True, 1)
+    assert answer.noise == approx(0.02, rel=0.5)
 
 
-def test_losses_that_blow_up_at_most_rates_do_not_widen_the_margin():
-    def blows_up(lowest):
-        return lambda x: bowl(lowest, -3.5)[0](x) if x < -2.2 else 1e12, lowest
-
-    for noise in (0.02, 0):
-        marks = replays(MadeUp(blows_up(1.2), blows_up(1), noise=noise), 6)
-        assert all(m.margin < 0.1 and m.regret < 0.1 for m in marks)
-    assert study(MadeUp(bowl(1), (lambda x: 1e200 * (3 + x * x), 0)))["recommended"] == "e0"
+def test_a_study_goes_on_from_any_log():
+    grid = [Trial(e, rate, seed) for e in range(4) for rate in (0.003, 0.03) for seed in (0, 1)]
+    earlier = [observe(WINNER, 0, trial) for trial in grid]
+    answer, log = run_study(WINNER, ask(WINNER), earlier=earlier)
+    assert (answer.decided, answer.standings[0].entry) == (True, 1)
+    assert len({each.trial for each in log}) == len(log)
 
 
-def test_an_entry_whose_better_rates_raised_is_not_called_worse():
-    sound = MadeUp(bowl(1), bowl(0.9, -1)).trainer(0)
+@pytest.mark.parametrize(
+    "score", [lambda trial: None, lambda trial: 0.0, lambda trial: 0.5, lambda t: 1e200 * t.rate]
+)
+@pytest.mark.parametrize("starts", [[0.01, 0.01], [0.01]])
+def test_scores_that_say_nothing_end_the_study_within_its_budget(score, starts):
+    fit = Fit(Question(starts, budget=12), [])
+    while asked := plan(fit):
+        new = [
+            Observation(t, "diverged" if score(t) is None else "completed", score(t), t.length)
+            for t in asked.trials
+        ]
+        fit = Fit(fit.question, [*fit.observations, *new])
+    assert sum(each.cost for each in fit.observations) <= 12
+    assert "worse" not in [each.verdict for each in conclude(fit).standings]
+    assert all(np.isfinite(curve.mean).all() for curve in curves(fit))
 
-    def train(params):
-        if params["scheduler"] == "e1" and params["lr"] > 0.005:
-            raise MemoryError
-        return sound(params)
 
-    found = runner.run_study("scheduler=e0,e1", "study.report=false", train=train)
-    assert found["entries"][1]["label"] == "e1"
-    assert found["entries"][1]["verdict"] != "worse"
+def test_the_slope_of_the_posterior_is_its_numerical_one():
+    """Against scipy's normal density, so a mistake in any of the kernel's derivatives shows."""
+    question = ask(WINNER, budget=10)
+    log = run_study(WINNER, question)[1]
+    log = [replace(each, trial=each.trial._replace(seed=each.trial.seed % 7)) for each in log]
+    process = Fit(question, log).process._moved(0.2)
+
+    def log_posterior(at: Process):
+        density = stats.multivariate_normal(
+            np.full(len(at._values), 2.0), at._factor @ at._factor.T
+        )
+        prior = stats.norm(at.hyper.prior_mean, at.hyper.prior_sd)
+        return density.logpdf(at._values) + prior.logpdf(at.hyper.vector).sum()
+
+    steps = 1e-5 * np.eye(len(process.hyper.vector))
+    slopes = [log_posterior(process._moved(h)) - log_posterior(process._moved(-h)) for h in steps]
+    assert process._slope_and_curvature[0] == approx(np.array(slopes) / 2e-5, abs=1e-3)

@@ -6,6 +6,9 @@ from typing_extensions import TypedDict
 
 from runner.analysis.observations import Status
 
+# A bound above this share of the score is pointed out as wide.
+WIDE_BOUND = 0.1
+
 Call = Literal["best", "worse", "no_better", "inconclusive"]
 StudyStatus = Literal["running", "completed", "interrupted", "failed"]
 
@@ -16,6 +19,7 @@ class StudyPoint(TypedDict):
     label: str
     lr: float | None
     seed: int
+    length: float
     stage: str
     status: Status
     score: float | None
@@ -31,6 +35,7 @@ class StudyEntry(TypedDict):
     lr_at_edge: bool
     coarse: bool
     n: int
+    full_runs: int
     mean: float | None
     ci95: list[float] | None
     diff: float | None
@@ -41,22 +46,46 @@ class StudyEntry(TypedDict):
     command: list[str] | None
 
 
+class FittedCurve(TypedDict):
+    label: str
+    length: float
+    lr: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+
+class Collapses(TypedDict):
+    runs: int
+    seen: int
+    could_be: float
+
+
 class StudyResult(TypedDict):
     format: int
     status: StudyStatus
     metric: str
     mode: Literal["min", "max"]
-    max_runs: int
+    max_runs: int | float
     subject: dict[str, list[Any]]
     margin: float | None
     decided: bool
     recommended: str | None
     bound: float | None
     runs: int
+    cost: float
+    noise: float | None
+    seeded: bool
+    short_runs_misled: bool
+    collapses: Collapses | None
+    cost_to_decide: float | None
+    cost_to_narrow: float | None
     contradicted_by: list[str]
     warnings: list[str]
+    earlier_method: str | None
     entries: list[StudyEntry]
     points: list[StudyPoint]
+    curves: list[FittedCurve]
 
 
 def metric_on_test(metric: str) -> str:

@@ -28,6 +28,8 @@ class Candidate:
     mean: float | None = None
     # How many more seeds crashed, or gave no score.
     failed: int = 0
+    # As a share of the full length.
+    length: float = 1.0
 
     @property
     def diverged(self) -> int:
@@ -58,6 +60,8 @@ class Entry:
     second_mean: float | None = None
     # Whether its rates had no seed in common, so that each was judged on seeds of its own.
     tuned_unpaired: bool = False
+    # In a study: its full-length runs at any rate, all of which inform its mean.
+    full_runs: int | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from runner.analysis.study_result import StudyResult
 from runner.api.launch import resume_hint
@@ -9,11 +10,13 @@ from runner.base import console, ranks
 from runner.base.errors import FailFast, Stopped, WriteError
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.secrets import hide_words
-from runner.report.publish import log_to_wandb, publish
+from runner.report.publish import log_to_wandb, print_verdict, publish
+from runner.store.run_folder import STUDY
 from runner.study.backends import backend_for
 from runner.study.backends.base import Backend, TrainFunction
 from runner.study.driver import run_study
-from runner.study.verdict import read_result, read_verdict
+from runner.study.store import read_result
+from runner.study.verdict import read_verdict
 from runner.tracking.wandb_logger import wandb_location
 
 
@@ -50,7 +53,15 @@ def study_call(words: Sequence[str], train: TrainFunction | None) -> StudyResult
 
 
 def _run_and_report(backend: Backend) -> StudyResult:
-    result, folder = run_study(backend), backend.space.folder
+    folder = backend.space.folder
+    try:
+        result = run_study(backend)
+    except (Stopped, KeyboardInterrupt):
+        if not ranks.rank() and (folder / STUDY).exists():
+            # Whoever called says how to go on.
+            (so_far,) = (verdict := read_verdict(folder)).rankings
+            print_verdict(replace(verdict, rankings=[replace(so_far, follow_up=None)]))
+        raise
     if not ranks.rank():
         verdict = read_verdict(folder)
         images = publish(verdict, folder, backend.space.keys.report)

@@ -1,11 +1,13 @@
 """The config's own sections. docs/config.md says what each key means."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, PlainValidator
 
+from runner.base.errors import show
 from runner.schedules.units import PositiveDurationKey, Rate, rate
 from runner.schema.keys import (
     BelowOne,
@@ -62,6 +64,28 @@ def _margin(value: Any) -> Rate:
     if not margin.amount:
         raise Invalid("is zero, and no number of runs can show that nothing is better", fix)
     return margin
+
+
+def _time(value: Any) -> float:
+    text, seconds = show(value).lower().replace(" ", ""), {"s": 1, "m": 60, "h": 3600, "d": 86400}
+    part = r"(\d*\.?\d+)(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?)(?![a-z])"
+    total = sum(float(number) * seconds[unit[0]] for number, unit in re.findall(part, text))
+    if not (total and re.fullmatch(f"(?:{part})+", text)):
+        raise Invalid(
+            "is not a length of time", "Write it with its unit: 90min, 8h, 1h30min or 2d."
+        )
+    return total
+
+
+def _share(value: Any) -> float:
+    with suppress(ValueError, ZeroDivisionError):
+        above, _, below = show(value).replace("%", "/100").partition("/")
+        if 0 < (share := float(above) / float(below or 1)) <= 1:
+            return share
+    raise Invalid(
+        "is not a share of the full length",
+        "Write one like 0.25, 1/4 or 25%. 1 turns short runs off.",
+    )
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -163,7 +187,10 @@ def _score_pattern(pattern: str) -> str:
 @dataclass(frozen=True)
 class StudyKeys:
     margin: OrAuto[Annotated[Rate, PlainValidator(_margin)]] = None
-    max_runs: Count | None = None
+    max_runs: Positive | None = None
+    # In seconds.
+    max_time: Annotated[float, PlainValidator(_time)] | None = None
+    min_length: Annotated[float, PlainValidator(_share)] = 0.0625
     lr_range: Annotated[Pair[Positive], AfterValidator(_rising)] | None = None
     reuse: ListOf[Text] = ()
     report: Flag = True

@@ -66,6 +66,7 @@ def _entry(entry: Entry) -> ComparisonEntry:
         "trials": [
             {
                 "lr": candidate.lr,
+                "length": candidate.length,
                 "tuned": dict(candidate.tuned),
                 "n": len(candidate.runs),
                 "mean": candidate.mean,

@@ -10,6 +10,7 @@ class ComparisonTrial(TypedDict):
     """An entry's runs at one rate."""
 
     lr: float | None
+    length: float
     tuned: dict[str, Any]
     n: int
     mean: float | None

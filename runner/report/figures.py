@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from runner.analysis.verdict import Entry, Ranking, Verdict
 from runner.base.metrics import is_accuracy
 from runner.config.compare_checks import BUDGET
-from runner.report import style
+from runner.report import study_figures, style
 from runner.report.formatting import title
 from runner.report.table import why_unscored
 from runner.report.training_curves import Trace, read_traces
@@ -37,14 +37,34 @@ class Figures:
 
     def of_ranking(self, ranking: Ranking) -> Iterator[tuple[str, Figure]]:
         yield "results", self.results(ranking)
+        if ranking.study:
+            yield "rates", self.rates(ranking)
         if histories := self.histories(ranking):
             yield "histories", histories
+        elif ranking.study and (curves := study_figures.named_schedules(ranking.study)):
+            figure = style.new_figure(_WIDTH, 2.6 + _legend_height([ranking]))
+            study_figures.draw_named_schedules(figure.subplots(), curves, self.looks)
+            self._legend(figure, [ranking])
+            yield "schedules", figure
+
+    def rates(self, ranking: Ranking) -> Figure:
+        """A study's runs and fitted curves, with a panel for each length."""
+        lengths = study_figures.lengths_to_draw(ranking)
+        figure = style.new_figure(_WIDTH, 4 + _legend_height([ranking]))
+        panels = figure.subplots(1, len(lengths), squeeze=False)[0]
+        for axes, length in zip(panels, lengths, strict=True):
+            study_figures.draw_fitted_curves(axes, ranking, _drawn(ranking), self.looks, length)
+        self._legend(figure, [ranking], marks_divergence=True)
+        return figure
 
     def results(self, ranking: Ranking) -> Figure:
         figure = style.new_figure(_WIDTH, _height(ranking) + _legend_height([ranking]))
-        scores, tuning = figure.subplots(1, 2)
-        self._scores(scores, ranking)
-        self._tuning(tuning, ranking)
+        left, right = figure.subplots(1, 2)
+        self._scores(left, ranking)
+        if ranking.study:
+            study_figures.draw_gaps(right, ranking, _drawn(ranking), self.looks)
+            return figure
+        self._tuning(right, ranking)
         self._legend(figure, [ranking], marks_divergence=True)
         return figure
 
@@ -91,7 +111,10 @@ class Figures:
             *rates, tuning, scores = row.subplots(1, 3 if ranking.built_in else 2)
             for axes in rates:
                 self._history(axes, ranking, "lr")
-            self._tuning(tuning, ranking)
+            if ranking.study:
+                study_figures.draw_fitted_curves(tuning, ranking, _drawn(ranking), self.looks, 1)
+            else:
+                self._tuning(tuning, ranking)
             self._scores(scores, ranking)
         if series:
             self._budgets(rows[-1], series)
@@ -115,7 +138,8 @@ class Figures:
             axes.plot(entry.mean, row, markersize=8, markeredgecolor="white", **look.points)
         axes.set_yticks(range(len(entries)), [style.wrapped(e.label, 28) for e in entries])
         axes.set(ylim=(len(entries) - 0.4, -0.6), xlabel=ranking.metric)
-        axes.set_title("each seed, mean and 95% interval")
+        mean = "fitted mean" if ranking.study and ranking.study["curves"] else "mean"
+        axes.set_title(f"each seed, {mean} and 95% interval")
         axes.grid(axis="y", visible=False)
         axes.xaxis.set_major_locator(MaxNLocator(5))
         if is_accuracy(ranking.unit):
@@ -195,15 +219,16 @@ class Figures:
         self, figure: Figure, rankings: Sequence[Ranking], marks_divergence: bool = False
     ) -> None:
         entries = [entry for ranking in rankings for entry in _drawn(ranking)]
-        lost = marks_divergence and any(
-            c.mean is None for entry in entries for c in entry.candidates
-        )
-        cross = Line2D(
-            [], [], color="#555555", marker="x", mew=2, ls="", label="a seed diverged or failed"
-        )
-        style.legend(
-            figure, {e.label: self.looks[e.label] for e in entries}, [cross] if lost else []
-        )
+        marks = {}
+        if marks_divergence and any(c.mean is None for e in entries for c in e.candidates):
+            marks["x"] = "diverged or failed"
+        if marks_divergence and (studies := [ranking for ranking in rankings if ranking.study]):
+            marks["^" if studies[0].sign > 0 else "v"] = "off the scale"
+        extra = [
+            Line2D([], [], color="#555555", marker=marker, mfc="none", ls="", label=label)
+            for marker, label in marks.items()
+        ]
+        style.legend(figure, {entry.label: self.looks[entry.label] for entry in entries}, extra)
 
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
         for entry in _drawn(ranking):

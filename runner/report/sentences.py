@@ -44,7 +44,7 @@ def next_step(ranking: Ranking, verdict: Verdict) -> tuple[str, str | None] | No
     if not ranking.follow_up:
         return None
     if ranking.study:
-        return "To go on:", ranking.follow_up
+        return study_sentences.follow_up(ranking.study), ranking.follow_up
     if any(run.status in _UNFINISHED for run in verdict.excluded):
         return "Finish the remaining runs before you add any.", None
     return grid_sentences.FOLLOW_UP, ranking.follow_up

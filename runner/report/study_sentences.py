@@ -1,8 +1,10 @@
 """What is said of a study, which recommends an entry and bounds how far from the best it is."""
 
 from collections import Counter
+from collections.abc import Iterator
+from fractions import Fraction
 
-from runner.analysis.study_result import StudyResult
+from runner.analysis.study_result import WIDE_BOUND, StudyResult
 from runner.analysis.verdict import Ranking
 from runner.base.console import count
 from runner.report.formatting import Quote, about, amount, listing
@@ -15,88 +17,144 @@ LEGEND = (
 
 def headline(ranking: Ranking, study: StudyResult) -> str:
     best, margin, bound = study["entries"][0], study["margin"], study["bound"]
-    if study["status"] != "completed":
-        return f"There is no answer yet, after {count(study['runs'], 'run')}."
+    spent, ended = full_runs(study["cost"]), study["status"] == "completed"
     if not study["recommended"]:
-        return "Nothing can be recommended: no entry trained at any rate that was tried."
+        if ended:
+            return "Nothing can be recommended: no full-length run has a score."
+        return f"There is no answer yet, after the cost of {spent}."
     choice = best["label"] + (f" at a rate of {best['lr']:.4g}" if best["lr"] else "")
+    state = "Undecided" if ended else "Not finished"
     if margin is None or bound is None:
-        return f"Undecided: {choice} leads, but these {study['runs']:,} runs give no bound."
-    claim = "with 95% confidence, nothing that was tried beats it by more than"
-    if study["decided"]:
-        return f"Use {choice}: {claim} {amount(ranking.unit, margin)} in {ranking.metric}."
+        return f"{state}: {choice} leads, but there is no bound while an entry has no score."
+    lead = f"Use {choice}:" if study["decided"] else f"{state}: {choice} leads, and"
     return (
-        f"Undecided: {choice} leads, and {claim} {amount(ranking.unit, bound)} in "
-        f"{ranking.metric}, but the margin is {amount(ranking.unit, margin)}."
+        f"{lead} with 95% confidence, no entry at any rate in the range beats it by more than "
+        f"{_with_share(ranking, bound, f' in {ranking.metric}')}. "
+        f"The margin is {_with_share(ranking, margin)}, and the cost was {spent}."
     )
 
 
+def full_runs(cost: float) -> str:
+    number = f"{cost:,.1f}".removesuffix(".0")
+    return f"{number} full run" if number == "1" else f"{number} full runs"
+
+
+def length_in_words(length: float) -> str:
+    """`1/16 length`, `30% length` or `full length`."""
+    share = Fraction(length).limit_denominator(1000)
+    return (
+        "full length"
+        if share == 1
+        else f"{share if share.numerator == 1 else f'{length:.0%}'} length"
+    )
+
+
+def _with_share(ranking: Ranking, value: float, unit: str = "") -> str:
+    text, score = amount(ranking.unit, value) + unit, abs(ranking.entries[0].mean or 0)
+    return f"{text} ({100 * value / score:.3g}% of its score)" if value < 10 * score else text
+
+
+def follow_up(study: StudyResult) -> str:
+    """What introduces the command that goes on."""
+    return f"For a bound of {WIDE_BOUND:.0%}:" if study["decided"] else "To go on:"
+
+
 def caveats(ranking: Ranking, study: StudyResult) -> list[str]:
-    found, entries = [], ranking.entries
     if study["status"] != "completed":
         return []
+    return [*_about_the_bound(ranking, study), *_about_the_entries(ranking, study)]
+
+
+def _about_the_bound(ranking: Ranking, study: StudyResult) -> Iterator[str]:
+    if not study["decided"] and (more := study["cost_to_decide"]):
+        yield f"A decision would cost about {full_runs(more)} more."
+    if (more := study["cost_to_narrow"]) and study["noise"] and study["bound"]:
+        yield (
+            f"The bound is over {WIDE_BOUND:.0%} of the score, so a clearly better setting is not "
+            f"ruled out. Seeds alone move the score by {amount(ranking.unit, study['noise'])} (one "
+            f"standard deviation), and a bound of {WIDE_BOUND:.0%} would cost about "
+            f"{full_runs(more)} more."
+        )
+    if not study["seeded"]:
+        yield (
+            "The script takes no seed, so the answer is about the one that it uses. The noise was "
+            "estimated from the runs' scatter about the fitted curves."
+        )
+    if collapses := study["collapses"]:
+        near = f"{count(collapses['runs'], 'full run')} near the recommended rate"
+        if collapses["seen"]:
+            yield f"{collapses['seen']} of the {near} collapsed, and its score counts that."
+        else:
+            yield (
+                f"No collapse was seen in the {near}. One that strikes up to "
+                f"{collapses['could_be']:.0%} of seeds could go unseen, and is not in the bound."
+            )
+    if study["short_runs_misled"]:
+        yield (
+            "Longer runs did no better than short ones, as when a model overfits. The verdict "
+            "rests on the full-length runs alone."
+        )
+
+
+def _about_the_entries(ranking: Ranking, study: StudyResult) -> Iterator[str]:
+    entries = ranking.entries
     if rivals := study["contradicted_by"]:
-        found.append(
+        yield (
             f"{ranking.second_metric} contradicts this: it puts {listing(rivals)} ahead of "
             f"{study['recommended']}. The val and test splits may be too small to agree."
         )
     if edges := [entry.label for entry in entries if entry.at_edge]:
-        found.append(
+        yield (
             f"The best rate of {listing(edges)} is at the end of the range covered, so a rate "
             "outside it may be better."
         )
     if coarse := [entry["label"] for entry in study["entries"] if entry["coarse"]]:
-        found.append(
+        yield (
             f"The budget allowed only a coarse scan of {listing(coarse)}, which widens the bound. "
             "Raise study.max_runs, or narrow study.lr_range."
         )
-    if lost := [entry.label for entry in entries if not entry.chosen]:
-        found.append(f"{listing(lost)} trained at no rate that was tried.")
+    if lost := [entry.label for entry in entries if entry.mean is None]:
+        yield f"No full-length run of {listing(lost)} has a score."
     if failed := sum(point["status"] == "failed" for point in study["points"]):
-        found.append(
-            f"{count(failed, 'run')} failed. The same command in the same folder tries them again."
-        )
-    repeated = {entry.label: entry.scores for entry in entries if len(entry.scores) > 1}
-    alike = [a for a in repeated if any(a != b and repeated[a] == repeated[b] for b in repeated)]
-    if alike:
-        found.append(
-            f"{listing(alike)} repeat one another's scores exactly. Check that the keys which "
-            "set them apart have an effect."
-        )
-    if repeated and all(len(set(scores.values())) == 1 for scores in repeated.values()):
-        found.append(
-            "The seed changed no score. If training is random, check that it uses the seed."
-        )
-    return found
+        yield f"{count(failed, 'run')} failed. The same command in the same folder retries them."
+    repeated = [
+        c for entry in entries for c in entry.candidates if c.mean is not None and c.runs[1:]
+    ]
+    if repeated and all(len({run.score for run in each.runs}) == 1 for each in repeated):
+        yield "The seed changed no score. If training is random, check that it uses the seed."
 
 
 def methods(ranking: Ranking, study: StudyResult, quote: Quote) -> str:
-    entries, stages = study["entries"], Counter(point["stage"] for point in study["points"])
-    ends = [end for entry in entries for end in entry["lr_range"] or ()]
+    entries = study["entries"]
+    lengths = Counter(p["length"] for p in study["points"] if p["status"] != "refused")
+    runs = [
+        f"{number:,} at {length_in_words(length)}" for length, number in sorted(lengths.items())
+    ]
     text = [
         f"We compared {listing([quote(entry['label']) for entry in entries], most=None)} for "
         f"{about(ranking, quote)}, by the final {quote(ranking.metric)} "
         f"({'lower' if ranking.sign > 0 else 'higher'} is better), "
-        f"in {count(study['runs'], 'run')}."
+        f"in {count(lengths.total(), 'run')} ({listing(runs or ['none'], most=None)})."
     ]
-    if ends:
-        earlier = f", and {stages['reused']:,} earlier ones" if stages["reused"] else ""
+    if reused := sum(point["stage"] == "reused" for point in study["points"]):
+        text.append(f"Of those, {reused:,} came from earlier experiments.")
+    if lengths.keys() - {1}:
+        text.append("A shorter run had the whole schedule, drawn over fewer updates.")
+    if ends := [end for entry in entries for end in entry["lr_range"] or ()]:
         text.append(
-            f"Each one's peak learning rate was tuned on its own, by a scan from {min(ends):.3g} "
-            f"to {max(ends):.3g} that was refined around its best values "
-            f"({count(stages['scan'] + stages['refine'], 'run')}{earlier}); a rate at which any "
-            "seed diverged was not eligible."
+            f"Each entry's peak learning rate was tuned on its own, from {min(ends):.3g} to "
+            f"{max(ends):.3g}."
         )
-    if seeds := [entry["n"] for entry in entries if entry["n"]]:
-        between = " to ".join(map(str, sorted({min(seeds), max(seeds)})))
-        text.append(
-            f"The tuned entries were then trained on {between} fresh seeds, shared between "
-            "them. We report the mean over those, with 95% Student-t intervals that are "
-            "Bonferroni-corrected for the number of entries. Each entry was "
-            "compared with the leader by a t interval paired by seed, at planned numbers of seeds, "
-            "with a one-sided level of 5% split among all looks and rivals, and with an allowance "
-            "for imperfect tuning."
-        )
+    seeds = (
+        "Runs after the scan each had a new seed." if study["seeded"] else "All runs had one seed."
+    )
+    text.append(
+        study["earlier_method"]
+        or f"{seeds} One Gaussian process was fitted to the scores over entry, rate and length. We "
+        "report its posterior mean at full length and each entry's chosen rate, with a 95% "
+        "interval. The bound is an upper quantile of the posterior of the recommendation's regret: "
+        "how far its score is behind that of the best entry at its best rate."
+    )
     if (margin := study["margin"]) is not None:
-        text.append(f"The margin, {amount(ranking.unit, margin)}, was fixed before that race.")
-    return " ".join(text)
+        text.append(f"The margin was {amount(ranking.unit, margin)}.")
+    return " ".join([*text, "The result holds at this size of model and length of run."])

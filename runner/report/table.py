@@ -23,7 +23,8 @@ def table(ranking: Ranking) -> Table:
             {
                 "entry": entry.label,
                 "peak lr": _tuned_values(entry, ranking),
-                "seeds": str(len(entry.scores)),
+                "seeds": "" if ranking.study else str(len(entry.scores)),
+                "full runs": "" if entry.full_runs is None else str(entry.full_runs),
                 ranking.metric: "" if entry.mean is None else score(unit, entry.mean),
                 "95% interval": " to ".join(score(unit, end) for end in entry.interval or ()),
                 second: "" if other is None else score(unit and second, other),
@@ -45,7 +46,7 @@ def why_unscored(entries: Sequence[Entry]) -> str:
 
 def _tuned_values(entry: Entry, ranking: Ranking) -> str:
     if not (chosen := entry.chosen):
-        return why_unscored([entry])
+        return why_unscored([entry]) or "none"
     words = []
     if chosen.lr is not None:
         words.append(f"{chosen.lr:.4g}")

@@ -1,18 +1,23 @@
 """The study's one loop: ask the planner, train, log, repeat."""
 
-import math
-import shlex
+import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from pathlib import Path
+from typing import Any
 
-from runner.analysis.observations import Observation
+from threadpoolctl import threadpool_limits
+
+from runner.analysis.observations import Observation, Trial
+from runner.analysis.study_model.answer import conclude, curves
+from runner.analysis.study_model.question import Question
+from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_result import StudyResult, StudyStatus
 from runner.base import console, ranks
-from runner.base.errors import ConfigError, FailFast, RunnerError
-from runner.base.files import absolute, display_path, write_json
+from runner.base.errors import FailFast, RunnerError
+from runner.base.files import write_json
 from runner.config.compare_checks import sign_of
 from runner.store.records import write_record
 from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
@@ -20,19 +25,26 @@ from runner.store.secrets_file import save_secrets
 from runner.study import planner
 from runner.study.backends.base import Backend
 from runner.study.code_changes import check_code
+from runner.study.pace import Pace
+from runner.study.plan import earlier_verdict, plan_and_log
+from runner.study.planner import Round
+from runner.study.progress import StudyProgress
 from runner.study.result import study_result
-from runner.study.store import LoggedRun, Plan, TrialLog, earlier_plan, read_log, require_room
-from runner.study.types import Question
-from runner.tracking.progress import StudyProgress
-
-_RUNS_AN_ENTRY = 50
+from runner.study.store import (
+    LoggedRun,
+    Plan,
+    TrialLog,
+    read_log,
+)
 
 
 def run_study(backend: Backend) -> StudyResult:
     """Begin the study, or go on from its log. However it ends, study.json says where it stands."""
     folder = backend.space.folder
-    plan, logged = backend.on_rank_zero(partial(_plan_and_log, backend))
+    plan, logged = backend.on_rank_zero(partial(plan_and_log, backend))
     backend.require_same_entries(logged)
+    if kept := backend.on_rank_zero(partial(earlier_verdict, folder, plan, logged)):
+        return kept
     with removed_if_empty(folder), backend:
         backend.open()
         # Again, now that no other process can add to it.
@@ -57,68 +69,102 @@ class _Study:
         keys = self._space.keys
         self._question = Question(
             starts=[entry.start for entry in self._space.entries],
-            budgets=plan.budgets,
+            budget=plan.budget,
             sign=sign_of(self._space.compare),
             margin=keys.margin.amount if keys.margin else None,
             relative=bool(keys.margin and keys.margin.of_peak),
             lr_range=keys.lr_range,
             seed=self._space.first_seed,
+            shortest=[entry.shortest for entry in self._space.entries],
+            seeded=self._space.seeded,
+            workers=backend.workers,
         )
+        self._pace = Pace(keys.max_time, backend.workers)
 
     def run(self) -> None:
-        space, budget = self._space, self._plan.budgets[-1]
-        entries = console.count(len(space.entries), "entry", "entries")
-        console.say(
-            f"Study of {entries}, in at most {budget:,} runs, in {display_path(space.folder)}"
-        )
         rounds = [list(runs) for _, runs in groupby(self._log, lambda run: run.round)]
         unfinished = [runs for runs in rounds if not all(run.finished for run in runs)]
-        with closing(StudyProgress(budget)) as progress:
-            while runs := unfinished.pop(0) if unfinished else self._next_round():
-                result = self.save("running")
-                progress.begin(runs[0].stage, result["recommended"], runs[0].number, len(runs))
+        with closing(StudyProgress(self._space, self._question, self._pace)) as progress:
+            while True:
+                result, asked = self._backend.on_rank_zero(partial(self._decide, bool(unfinished)))
+                if unfinished:
+                    runs = unfinished.pop(0)
+                elif asked:
+                    params = {trial: self._params(trial) for trial in asked.trials}
+                    runs = self._log.add_round(asked.stage, params)
+                else:
+                    return
+                progress.begin_round(runs, result)
                 self._train(runs, progress)
 
     def save(self, status: StudyStatus) -> StudyResult:
-        observations = self._observations()
-        answer = planner.answer(self._question, observations)
-        result = study_result(self._space, self._plan.budgets[-1], observations, answer, status)
+        with _one_thread():
+            return self._write(Fit(self._question, self._observations()), status)
+
+    def _decide(self, has_work: bool) -> tuple[StudyResult, Round | None]:
+        """The answer so far and, unless there is work left from before, the next round."""
+        with _one_thread():
+            fit = Fit(self._question, self._observations())
+            result = self._write(fit, "running")
+            if has_work:
+                return result, None
+            budget = self._pace.budget(result["cost"], len(self._space.entries))
+            if budget < self._question.budget:
+                fit = Fit(replace(self._question, budget=budget), fit.observations)
+            asked = planner.plan(fit)
+        if asked:
+            in_time = asked.trials[: self._pace.next_batch([t.length for t in asked.trials])]
+            asked = Round(asked.stage, in_time) if in_time else None
+        decided = result["bound"] is not None and result["bound"] <= (result["margin"] or 0)
+        if not (asked or decided):
+            self._pace.say_if_out_of_time()
+        return result, asked
+
+    def _write(self, fit: Fit, status: StudyStatus) -> StudyResult:
+        fitted = [] if status == "running" else curves(fit)
+        result = study_result(
+            self._space, fit.question, fit.observations, conclude(fit), fitted, status
+        )
         if not ranks.rank():
             write_json(self._space.folder / STUDY, result)
         return result
 
     def _observations(self) -> list[Observation]:
-        metric = self._space.compare.metric
-        return [run.observation(metric) for run in self._plan.reused] + self._log.observations(
-            metric
-        )
+        runs = [*self._plan.reused, *self._log]
+        return [
+            run.observation(self._space.compare.metric) for run in runs if run.status != "pending"
+        ]
 
-    def _next_round(self) -> list[LoggedRun]:
-        if not (asked := planner.next_round(self._question, self._observations())):
-            return []
-        entries, fixed = self._space.entries, self._space.fixed
-        params = {
-            trial: {**fixed, **entries[trial.entry].params, "lr": trial.rate, "seed": trial.seed}
-            for trial in asked.trials
-        }
-        return self._log.add_round(asked.stage, params)
+    def _params(self, trial: Trial) -> dict[str, Any]:
+        own = self._space.entries[trial.entry].params
+        return {**self._space.fixed, **own, "lr": trial.rate, "seed": trial.seed}
 
     def _train(self, runs: list[LoggedRun], progress: StudyProgress) -> None:
         # Two for each entry, since one rate or one entry may fail alone.
         enough = min(max(4, 2 * len(self._space.entries)), len(runs))
         unproven = not any(run.status in ("completed", "diverged") for run in self._log)
-        ended = []
         # Our own sweep stops by itself, once the runs that it has begun have ended.
         fail_fast = self._space.sweep.fail_fast and not self._backend.built_in
+        new, ended, began = {run.trial for run in runs if not run.finished}, [], time.monotonic()
         with closing(self._backend.train(runs)) as observations:
-            for observation in observations:
+            for observation in (each for each in observations if each.trial in new):
                 self._log.record(observation)
-                progress.advance()
                 ended.append(observation)
+                self._pace.record(began, ended)
+                # Our own runs end a stack at a time, so only a whole round tells their pace.
+                timed = len(ended) == len(new) or (
+                    len(ended) >= enough and not self._backend.built_in
+                )
+                progress.advance(observation.cost, timed)
                 if observation.status == "failed" and fail_fast:
                     raise FailFast
                 if unproven and len(ended) == enough:
                     _require_one_to_work(ended)
+
+
+def _one_thread() -> AbstractContextManager[object]:
+    """The model's matrices are small, and more threads would only change their rounding."""
+    return threadpool_limits(1, "blas")  # type: ignore[no-any-return]
 
 
 def _require_one_to_work(first: Sequence[Observation]) -> None:
@@ -128,79 +174,3 @@ def _require_one_to_work(first: Sequence[Observation]) -> None:
             f"The study's first {console.count(len(errors), 'run')} all failed: {errors[0]}",
             "Mend that, and give the same command again.",
         )
-
-
-def _plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
-    """What is asked now, joined with what the folder holds."""
-    plan = _new_plan(backend)
-    require_room(backend.space.folder, plan)
-    logged = read_log(backend.space.folder)
-    # Mending a script may well change its command, and a study with no score has nothing to lose.
-    if logged and not (backend.built_in or any(run.finished for run in logged)):
-        logged = []
-    elif earlier := earlier_plan(backend.space.folder, plan):
-        plan.budgets, plan.reused = sorted({*earlier.budgets, *plan.budgets}), earlier.reused
-        return plan, logged
-    plan.reused = _reused_runs(backend)
-    return plan, logged
-
-
-def _new_plan(backend: Backend) -> Plan:
-    space = backend.space
-    keys, entries = space.keys, space.entries
-    budget = keys.max_runs or _RUNS_AN_ENTRY * len(entries)
-    if budget < len(entries):
-        raise ConfigError(
-            f"study.max_runs={budget} is less than a run for each of {len(entries)} entries.",
-            f"Raise it. An answer usually takes about {30 * len(entries)}.",
-        )
-    question = {
-        "entries": [entry.label for entry in entries],
-        "their settings": dict(space.fixed),
-        "starting rates": [entry.start for entry in entries],
-        "seed": space.first_seed,
-        "compare.metric": space.compare.metric,
-        "compare.mode": "min" if sign_of(space.compare) > 0 else "max",
-        "study.margin": keys.margin and [keys.margin.amount, keys.margin.of_peak],
-        "study.lr_range": keys.lr_range and list(keys.lr_range),
-        "study.length": keys.length,
-        "study.reuse": list(keys.reuse),
-        "command": backend.command and shlex.join(backend.command),
-    }
-    return Plan(
-        question,
-        [budget],
-        backend.words,
-        working_folder=str(Path.cwd()),
-        folder=str(space.folder),
-        command=backend.command,
-        function=backend.function,
-        fixed=dict(space.fixed),
-        typed=dict(backend.typed),
-    )
-
-
-def _reused_runs(backend: Backend) -> list[LoggedRun]:
-    keys, metric = backend.space.keys, backend.space.compare.metric
-    for name in keys.reuse:
-        if not absolute(name).is_dir():
-            raise ConfigError(f"study.reuse holds {name}, which is not a folder.", "Correct it.")
-    low, high = keys.lr_range or (0, math.inf)
-    found = {}
-    for run in backend.finished_in(list(map(absolute, keys.reuse))):
-        entry, rate, seed, length = run.trial
-        if (metric in run.metrics or run.status == "diverged") and low <= (rate or low) <= high:
-            score = run.metrics[metric] if run.status == "completed" else None
-            found[run.trial] = LoggedRun(
-                entry,
-                {"lr": rate, "seed": seed},
-                length,
-                stage="reused",
-                status="diverged" if score is None else "completed",
-                metrics={metric: score},
-            )
-    if found:
-        console.say(f"Reusing {console.count(len(found), 'earlier run')}.")
-    elif keys.reuse:
-        console.warn(f"study.reuse holds no run of these entries with {metric}, so none is reused.")
-    return list(found.values())

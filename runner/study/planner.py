@@ -1,225 +1,195 @@
-"""The study: scan, refine, race. It asks for runs and is told their scores.
+"""The next runs of a study, from its observations alone.
 
-It is a pure function of the observations, and draws nothing at random. Here and in tuning.py, a
-lower score is better, and a run that diverged or failed scores infinity.
+It keeps nothing between rounds, so it can go on from any log, under any budget and margin.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import suppress
-from itertools import chain, zip_longest
-from statistics import fmean
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain, count, repeat
+from typing import NamedTuple
 
-from runner.analysis.observations import Observation, Trial
-from runner.study.race import LOOKS, Comparand, Lag, lags
-from runner.study.rate_curve import near
-from runner.study.tuning import Tuning
-from runner.study.types import Answer, Question, Round, Stage, Standing
+import numpy as np
 
-_RACE_SHARE = 0.3
-_FIRST_RACE_SEED = 1000
-# The variance of larger scores would overflow.
-_AS_GOOD_AS_INFINITE = 1e100
+from runner.analysis.observations import Trial
+from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Points
+from runner.study.acquisition import most_informative
 
-
-# Send each round's scores, in order: NaN for a run that diverged, and None for one that failed.
-Rounds = Generator[Round, list[float | None], None]
-
-
-def next_round(question: Question, observations: Sequence[Observation]) -> Round | None:
-    """None when the study is decided, or its budget is spent."""
-    return _follow(question, observations)[1]
+# A scan at full length may spend the budget up to this share.
+_SCAN_SHARE = 0.65
+# In octaves from an entry's best rate so far, the most useful first.
+_AROUND = (0.0, -1.2, 0.8)
+# After so many crashes, an entry that has no full-length score is left without one.
+_ATTEMPTS = 3
+# Sums of lengths such as 0.1 are not exact.
+_ROUNDING = 1e-9
 
 
-def answer(question: Question, observations: Sequence[Observation]) -> Answer:
-    return _follow(question, observations)[0].answer()
+@dataclass(frozen=True)
+class Round:
+    # `scan`, `refine` (both mostly short runs) or `confirm` (full-length runs).
+    stage: str
+    trials: list[Trial]
 
 
-def _follow(question: Question, runs: Sequence[Observation]) -> tuple["Study", Round | None]:
-    """Take the method's steps, up to the first that needs a run which has not been made."""
-    scores = {
-        run.trial: None if run.status == "failed" else math.nan if run.score is None else run.score
-        for run in runs
+class _Setting(NamedTuple):
+    entry: int
+    # In octaves.
+    rate: float
+    length: float = 1.0
+
+
+def plan(fit: Fit) -> Round | None:
+    """The runs to train next, or None when the study is over."""
+    for stage, settings in _stages(fit):
+        if trials := _trials(fit, settings):
+            return Round(stage, trials)
+    return None
+
+
+def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
+    """In order. The first that has a run to offer is the next round."""
+    yield "scan", _scan(fit, _SCAN_SHARE)
+    yield "refine", _refine(fit)
+    yield "confirm", _first_full_runs(fit)
+    yield "confirm", _follow_leads(fit)
+    yield "confirm", _narrow(fit)
+    yield "scan", _scan(fit, 1.0)
+
+
+def _left(fit: Fit) -> float:
+    return fit.question.budget - math.fsum(each.cost for each in fit.observations) + _ROUNDING
+
+
+def _without_full_run(fit: Fit) -> list[int]:
+    def waiting(entry: int) -> bool:
+        own = [o for o in fit.observations if o.trial.entry == entry and o.trial.length == 1]
+        crashes = sum(each.status in ("failed", "refused") for each in own)
+        ran = ((fit.runs.entry == entry) & (fit.runs.length == 0)).any()
+        return not ran and crashes < _ATTEMPTS
+
+    return [entry for entry in fit.question.entries if waiting(entry)]
+
+
+def _scan(fit: Fit, share: float) -> list[_Setting]:
+    """The steps that are missing, or else those beside dips: as many as the budget allows."""
+    wanted = [each.missing for each in fit.coverage]
+    if not any(map(len, wanted)):
+        wanted = [each.beside_dips for each in fit.coverage]
+    lengths = [each.lengths[0] for each in fit.coverage]
+    costs = [len(rates) * length for rates, length in zip(wanted, lengths, strict=True)]
+    if not any(costs):
+        return []
+    allowed = _left(fit) - len(_without_full_run(fit))
+    if any(cost and length == 1 for cost, length in zip(costs, lengths, strict=True)):
+        allowed = min(allowed, _left(fit) - (1 - share) * fit.question.budget)
+    part = float(np.clip(allowed / sum(costs), 0, 1))
+    return [
+        _Setting(entry, rate, lengths[entry])
+        for entry in fit.question.entries
+        for rate in _thinned(fit, entry, wanted[entry], int(part * len(wanted[entry])))
+    ]
+
+
+def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
+    """So many of the rates, evenly spread about the start, and staggered between the entries."""
+    if keep in (0, len(rates)):
+        return rates[:keep]
+    distance = np.abs(rates - math.log2(fit.question.starts[entry] or 1.0))
+    nearest = np.sort(rates[np.argsort(distance, kind="stable")[: 4 * keep]])
+    places = (np.arange(keep) + (entry + 0.5) / len(fit.coverage)) * len(nearest) / keep
+    return nearest[places.astype(int)]
+
+
+def _refine(fit: Fit) -> list[_Setting]:
+    """Runs of the middle length about each entry's best rate in the scan."""
+    tried = {(each.trial.entry, each.trial.length) for each in fit.observations}
+    waiting = _without_full_run(fit)
+    middles = {
+        entry: length
+        for entry in waiting
+        for length in fit.coverage[entry].lengths[1:-1]
+        if entry in fit.alive and (entry, length) not in tried
     }
-    study = Study(question, {r.trial: scores[r.trial] or 0.0 for r in runs if r.stage == "reused"})
-    for budget in question.budgets:
-        if study.answer().decided:
-            break
-        rounds = study.rounds(budget)
-        with suppress(StopIteration):
-            asked = next(rounds)
-            while not (new := [trial for trial in asked.trials if trial not in scores]):
-                asked = rounds.send([scores[trial] for trial in asked.trials])
-            return study, Round(asked.stage, new)
-    return study, None
+    if not middles:
+        return []
+    each = max(0, int((_left(fit) - len(waiting)) / sum(middles.values())))
+    best = {entry: _best_rate(fit, entry) for entry in middles}
+    return [_Setting(e, best[e] + step, middles[e]) for step in _AROUND[:each] for e in middles]
 
 
-class Study:
-    def __init__(self, rules: Question, reused: Mapping[Trial, float]) -> None:
-        """The `reused` scores inform the tuning, and cost nothing."""
-        self._rules, self._entries = rules, range(len(rules.starts))
-        self._tuned = {trial: self._oriented(score) for trial, score in reused.items()}
-        self._raced: dict[Trial, float] = {}
-        self._failed: set[Trial] = set()
-        self._first_seed = max([rules.seed + _FIRST_RACE_SEED, *(t.seed + 1 for t in reused)])
-        self._tuning = Tuning(rules, self._tuned)
-        self._margin: float | None = None
-        # Those in the race, their leader, and how the others stand to it, as of the last look.
-        self._field: dict[int, Comparand] = {}
-        self._leader: int | None = None
-        self._lags: dict[int, Lag] = {}
-        self.spent = 0
-
-    def rounds(self, budget: int) -> Rounds:
-        """Go on until it is decided, or `budget` runs in all are spent. A larger may follow."""
-        entries = len(self._entries)
-        each = budget // entries
-        race = entries * max(2, int(_RACE_SHARE * each)) if each >= 5 else 0
-        # Whatever an earlier race has spent is the race's share already.
-        for_tuning = budget - max(0, race - len(self._raced))
-        self._field, self._leader, self._lags = {}, None, {}
-
-        # A scan leaves each entry a run to halve its spacing, and one to measure the noise.
-        rungs, scanning = (budget - race) // entries - 2, max(entries, for_tuning - entries)
-        while (yield from self._tune("scan", lambda e: self._tuning.scan(e, rungs), scanning)):
-            pass
-        yield from self._tune("refine", self._tuning.open_valleys, scanning)
-        while (yield from self._tune("refine", self._tuning.refine, for_tuning)):
-            pass
-        self._margin = self._tuning.margin
-        while (yield from self._race(budget)):
-            # A rate was lost in the race, so its entry needs another.
-            limit = budget - min(LOOKS) * entries
-            while (yield from self._tune("refine", self._tuning.refine, limit)):
-                pass
-
-    def _tune(
-        self, stage: Stage, wanted: Callable[[int], list[Trial]], limit: int
-    ) -> Generator[Round, list[float | None], bool]:
-        """One round, if any is wanted. Entries take turns, so that a limit hits all alike."""
-        turns = chain.from_iterable(zip_longest(*map(wanted, self._entries)))
-        trials = [trial for trial in turns if trial][: max(0, limit - self.spent)]
-        if trials:
-            yield from self._ask(stage, trials, self._tuned)
-            self._tuning = Tuning(self._rules, self._tuned)
-        return bool(trials)
-
-    def _race(self, budget: int) -> Generator[Round, list[float | None], bool]:
-        """Returns whether it was void. The next one keeps the runs of the rates that remain."""
-        running = list(self._tuning.scores)
-        for planned in LOOKS if running else ():
-            # Only the first look may be cut short.
-            sizes = range(planned, 1, -1) if planned == min(LOOKS) else [planned]
-            affordable = (n for n in sizes if self.spent + len(self._new(running, n)) <= budget)
-            if not (seeds := next(affordable, 0)):
-                break
-            if trials := self._new(running, seeds):
-                yield from self._ask("race", trials, self._raced)
-            if self._disqualify(self._race_trials(running, seeds), budget):
-                return True
-            self._look(running, seeds)
-            unsettled = [entry for entry, lag in self._lags.items() if lag.wants_seeds]
-            if not unsettled or self._leader is None or seeds < planned:
-                break
-            running = sorted([self._leader, *unsettled])
-        return False
-
-    def _look(self, running: list[int], seeds: int) -> None:
-        tuning = self._tuning
-        for entry in running:
-            scores = [self._raced[trial] for trial in self._race_trials([entry], seeds)]
-            # A run that raised is no cliff: its rate may be the better one.
-            raised = [trial.rate for trial in self._failed if trial.entry == entry and trial.rate]
-            beside_a_failure = near(tuning.rate(entry) or 1.0, raised, 1.5)
-            bracketed = not (
-                tuning.at_edge(entry) or tuning.profiles[entry].coarse or beside_a_failure
-            )
-            self._field[entry] = Comparand(scores, tuning.allowance(entry), bracketed)
-        self._leader = min(running, key=lambda entry: fmean(self._field[entry].scores))
-        if self._margin is not None:
-            self._lags = lags(self._field, self._leader, self._margin)
-
-    def _disqualify(self, trials: list[Trial], budget: int) -> bool:
-        """Whether the race has shown a rate to be a bad choice. Its runs then go to the tuning.
-
-        That is a rate that diverged, or that fell short of its tuning by far more than the others.
-        """
-        tuning, short = self._tuning, {}
-        for entry in {trial.entry for trial in trials}:
-            raced = fmean(self._raced[trial] for trial in trials if trial.entry == entry)
-            short[entry] = raced - tuning.scores[entry]
-        usual = min(short.values()) + max(3 * (tuning.noise or 0), self._margin or math.inf)
-        if self.spent + min(LOOKS) * len(self._entries) > budget:
-            usual = math.inf  # There is no room for another race.
-        lost = {
-            trial: self._raced[trial]
-            for trial in trials
-            if short[trial.entry] == math.inf or (trial.rate and short[trial.entry] > usual)
-            if trial not in self._tuned
-        }
-        if lost:
-            self._tuned |= lost
-            self._tuning = Tuning(self._rules, self._tuned)
-            self._field, self._leader, self._lags = {}, None, {}
-        return bool(lost)
-
-    def _race_trials(self, entries: Iterable[int], seeds: int) -> list[Trial]:
-        """The race's first runs of these entries."""
-        rates = {entry: self._tuning.rate(entry) for entry in entries}
-        return [Trial(e, rates[e], self._first_seed + n) for n in range(seeds) for e in rates]
-
-    def _new(self, entries: Iterable[int], seeds: int) -> list[Trial]:
-        return [trial for trial in self._race_trials(entries, seeds) if trial not in self._raced]
-
-    def _ask(self, stage: Stage, trials: list[Trial], into: dict[Trial, float]) -> Rounds:
-        scores = yield Round(stage, trials)
-        self.spent += len(trials)
-        for trial, score in zip(trials, scores, strict=True):
-            into[trial] = self._oriented(score)
-            self._failed |= {trial} if score is None else set()
-
-    def _oriented(self, score: float | None) -> float:
-        sound = score is not None and abs(score) < _AS_GOOD_AS_INFINITE
-        return self._rules.sign * (score or 0.0) if sound else math.inf
-
-    def _ahead(self) -> int | None:
-        scores = self._tuning.scores
-        return self._leader if self._field else min(scores, key=scores.__getitem__, default=None)
-
-    def answer(self) -> Answer:
-        """As of the last look."""
-        leader, tuning, sign = self._ahead(), self._tuning, self._rules.sign
-        standings = []
-        for entry in self._entries:
-            rates, lag = tuning.profiles[entry].rates, self._lags.get(entry)
-            seeds = len(self._field[entry].scores) if entry in self._field else 0
-            eligible, tunable = entry in tuning.scores, bool(self._rules.starts[entry] and rates)
-            standings.append(
-                Standing(
-                    entry,
-                    "best" if entry == leader else lag.call if lag else "inconclusive",
-                    rate=tuning.rate(entry) if eligible else None,
-                    covered=(rates[0], rates[-1]) if tunable else None,
-                    at_edge=eligible and tuning.at_edge(entry),
-                    coarse=tuning.profiles[entry].coarse,
-                    allowance=tuning.allowance(entry) if eligible else None,
-                    race_trials=self._race_trials([entry], seeds) if seeds else [],
-                    diff=sign * lag.mean if lag else None,
-                    diff_interval=_signed(lag.interval, sign) if lag else None,
-                )
-            )
-        behind = {e: lag.mean for e, lag in self._lags.items()} or tuning.scores
-        standings.sort(key=lambda s: (s.entry != leader, behind.get(s.entry, math.inf)))
-        bound = math.inf
-        # An entry that only ever raised has not been measured, and might be anything.
-        measured = all(trial.entry in tuning.scores for trial in self._failed)
-        if leader in self._field and self._margin is not None and measured:
-            threats = [lag.threat for lag in self._lags.values()]
-            # Its own allowance has no interval beside it to make it a limit.
-            bound = max([tuning.allowance(leader, errors=2), *threats])
-        decided = self._margin is not None and bound <= self._margin
-        return Answer(standings, self._margin, bound if bound < math.inf else None, decided)
+def _first_full_runs(fit: Fit) -> list[_Setting]:
+    best = {entry: _best_rate(fit, entry) for entry in _without_full_run(fit)}
+    if not best:
+        return []
+    each = max(1, int(min(fit.question.workers, _left(fit) / 2) / len(best)))
+    return [_Setting(entry, best[entry] + step / 2) for step in _AROUND[:each] for entry in best]
 
 
-def _signed(ends: tuple[float, float], sign: int) -> tuple[float, float]:
-    return ends if sign > 0 else (-ends[1], -ends[0])
+def _best_rate(fit: Fit, entry: int) -> float:
+    """The model's best rate at the entry's longest length so far, within 2× of its best run."""
+    if entry not in fit.alive or not fit.tuned[entry]:
+        return math.log2(fit.question.starts[entry] or 1.0)
+    good = fit.runs[(fit.runs.entry == entry) & ~fit.runs.bad]
+    longest = good[good.length == good.length.max()]
+    rates = longest.rate[longest.loss.argmin()] + np.linspace(-1, 1, 11)
+    rates = np.minimum(rates, good.rate.max())
+    mean, _ = fit.process.marginals(Points.along(entry, rates, longest.length[0]))
+    return float(rates[mean.argmin()])
+
+
+def _follow_leads(fit: Fit) -> list[_Setting]:
+    if not fit.choices:
+        return []
+    return list(map(_Setting, fit.leads.entry.tolist(), fit.leads.rate.tolist()))
+
+
+def _narrow(fit: Fit) -> list[_Setting]:
+    if _left(fit) < 1:
+        return []
+    if not fit.choices:
+        return _retreat(fit)
+    chosen = fit.grid[fit.contenders[most_informative(fit, int(_left(fit)))]]
+    return list(map(_Setting, chosen.entry.tolist(), chosen.rate.tolist()))
+
+
+def _retreat(fit: Fit) -> list[_Setting]:
+    """While every full-length run has diverged: a lower rate for each entry."""
+    full, settings = fit.runs[fit.runs.length == 0], []
+    for entry in set(full.entry.tolist()) & set(fit.alive):
+        rates = full.rate[full.entry == entry]
+        if len(rates) < 2 * _ATTEMPTS and rates.min() > fit.coverage[entry].allowed[0] + 0.1:
+            settings.append(_Setting(entry, rates.min() - SCAN_SPACING))
+    return settings
+
+
+def _trials(fit: Fit, settings: list[_Setting]) -> list[Trial]:
+    """Those that the budget allows, each on a new seed, so that their luck is independent."""
+    question, left, trials = fit.question, _left(fit), list[Trial]()
+    seen = {each.trial for each in fit.observations}
+    seeds: Iterator[int] = count(max([question.seed + 1, *(trial.seed + 1 for trial in seen)]))
+    if not question.seeded:
+        seeds = repeat(question.seed)
+    elif not seen:
+        # A third of the first runs share a seed, which shows up a script that ignores its rate.
+        seeds = chain.from_iterable(zip(repeat(question.seed), seeds, seeds, strict=False))
+    taken = set() if question.seeded else {(t.entry, t.rate, t.length) for t in seen}
+    for entry, octaves, length in settings:
+        free = [rate for rate in _rates(fit, entry, octaves) if (entry, rate, length) not in taken]
+        if free and length <= left:
+            trials.append(Trial(entry, free[0], next(seeds), length))
+            left -= length
+            if not question.seeded:
+                taken.add((entry, free[0], length))
+    return trials
+
+
+def _rates(fit: Fit, entry: int, octaves: float) -> list[float | None]:
+    """The rate to 3 significant digits. With no seed to vary, rates a few percent off follow."""
+    if not fit.tuned[entry]:
+        return [None]
+    steps = [0] if fit.question.seeded else sorted(range(-10, 11), key=abs)
+    low, high = fit.question.lr_range or (0.0, math.inf)
+    rates = (2 ** np.clip(octaves + step / 50, *fit.coverage[entry].allowed) for step in steps)
+    return [min(max(float(f"{rate:.3g}"), low), high) for rate in rates]

@@ -1,56 +1,67 @@
-"""study.json: the planner's answer, in the user's terms and with every run behind it."""
+"""study.json: the model's answer, in the user's terms and with every run behind it."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from statistics import fmean
 
-from runner.analysis.observations import Observation, Trial
-from runner.analysis.statistics import ALPHA, score_interval
+from runner.analysis.observations import Observation
+from runner.analysis.study_model.answer import Answer, Curve, Standing
+from runner.analysis.study_model.question import Question
 from runner.analysis.study_result import (
+    WIDE_BOUND,
+    FittedCurve,
     StudyEntry,
     StudyPoint,
     StudyResult,
     StudyStatus,
     metric_on_test,
 )
-from runner.config.compare_checks import sign_of
+from runner.base.metrics import is_share
 from runner.store import migrate
 from runner.store.run_folder import STUDY
 from runner.study.space import Space
-from runner.study.types import Answer, Standing
 
 
 def study_result(
     space: Space,
-    budget: int,
+    question: Question,
     observations: Sequence[Observation],
     answer: Answer,
+    curves: Sequence[Curve],
     status: StudyStatus,
 ) -> StudyResult:
-    points = {run.trial: _point(space, run) for run in observations}
-    # Split among the raced entries, so that it also holds for the one that luck put first.
-    alpha = ALPHA / max(1, sum(bool(standing.race_trials) for standing in answer.standings))
-    best, *others = answer.standings
+    points = [_point(space, run) for run in observations]
+    entries = [_entry(space, standing, points) for standing in answer.standings]
+    best, *others = entries
+    collapses, narrow = answer.collapses, WIDE_BOUND * abs(best["mean"] or 0)
     return {
         "format": migrate.current_format(STUDY),
         "status": status,
         "metric": space.compare.metric,
-        "mode": "min" if sign_of(space.compare) > 0 else "max",
-        "max_runs": budget,
+        "mode": "min" if question.sign > 0 else "max",
+        "max_runs": int(question.budget) if question.budget % 1 == 0 else question.budget,
         "subject": space.subject,
         "margin": answer.margin,
         "decided": answer.decided and status == "completed",
-        "recommended": space.entries[best.entry].label if best.call == "best" else None,
+        "recommended": best["label"] if best["verdict"] == "best" else None,
         "bound": answer.bound,
         "runs": sum(run.stage != "reused" for run in observations),
+        "cost": math.fsum(run.cost for run in observations),
+        "noise": answer.noise,
+        "seeded": question.seeded,
+        "short_runs_misled": answer.short_runs_misled,
+        "collapses": collapses
+        and {"runs": collapses.runs, "seen": collapses.seen, "could_be": collapses.could_be},
+        "cost_to_decide": answer.cost_to_reach(answer.margin or 0),
+        "cost_to_narrow": answer.cost_to_reach(narrow),
         "contradicted_by": [
-            space.entries[other.entry].label
-            for other in others
-            if _lead_on_test(other, best, points) * sign_of(space.compare)
-            > (0 if other.call == "worse" else answer.margin or 0)
+            other["label"] for other in others if _ahead_on_test(other, best, answer, question.sign)
         ],
         "warnings": list(dict.fromkeys(text for run in observations for text in run.warnings)),
-        "entries": [_entry(space, standing, points, alpha) for standing in answer.standings],
-        "points": list(points.values()),
+        "earlier_method": None,
+        "entries": entries,
+        "points": points,
+        "curves": [_curve(space, curve) for curve in curves],
     }
 
 
@@ -60,6 +71,7 @@ def _point(space: Space, run: Observation) -> StudyPoint:
         "label": space.entries[run.trial.entry].label,
         "lr": run.trial.rate,
         "seed": run.trial.seed,
+        "length": run.trial.length,
         "stage": run.stage,
         "status": run.status,
         "score": run.score,
@@ -68,24 +80,20 @@ def _point(space: Space, run: Observation) -> StudyPoint:
     }
 
 
-def _lead_on_test(other: Standing, best: Standing, points: Mapping[Trial, StudyPoint]) -> float:
-    """The best entry's mean test score minus the other's, on the seeds that they share."""
-    trials = zip(best.race_trials, other.race_trials, strict=False)
-    pairs = [(points[a]["test"], points[b]["test"]) for a, b in trials]
-    return fmean([a - b for a, b in pairs if a is not None and b is not None] or [0])
-
-
-def _entry(
-    space: Space, standing: Standing, points: Mapping[Trial, StudyPoint], alpha: float
-) -> StudyEntry:
-    spec, raced = space.entries[standing.entry], [points[trial] for trial in standing.race_trials]
-    scores = [point["score"] for point in raced if point["score"] is not None]
-    tests = [point["test"] for point in raced if point["test"] is not None]
-    interval, command = score_interval(space.compare.metric, scores, alpha), None
-    if spec.words is not None and standing.allowance is not None:
-        command = (
-            [*spec.words, f"optimizer.lr={standing.rate:.12g}"] if standing.rate else spec.words
-        )
+def _entry(space: Space, standing: Standing, points: Sequence[StudyPoint]) -> StudyEntry:
+    spec, mean = space.entries[standing.entry], standing.mean
+    setting = (spec.label, standing.rate, 1)
+    chosen = [
+        p for p in points if (p["label"], p["lr"], p["length"]) == setting and mean is not None
+    ]
+    scores = [point["score"] for point in chosen if point["score"] is not None]
+    tests = [point["test"] for point in chosen if point["test"] is not None]
+    interval, command = list(standing.interval or ()), None
+    if mean is not None and is_share(space.compare.metric) and all(0 <= x <= 1 for x in scores):
+        mean, *interval = (min(1.0, max(0.0, value)) for value in (mean, *interval))
+    if spec.words is not None and mean is not None:
+        rate = [f"optimizer.lr={standing.rate:.12g}"] if standing.rate else []
+        command = [*spec.words, *rate]
     return {
         "label": spec.label,
         "params": spec.params,
@@ -94,12 +102,36 @@ def _entry(
         "lr_at_edge": standing.at_edge,
         "coarse": standing.coarse,
         "n": len(scores),
-        "mean": fmean(scores) if scores else None,
-        "ci95": list(interval) if interval else None,
-        "diff": 0.0 if standing.call == "best" else standing.diff,
+        "full_runs": standing.full_runs,
+        "mean": mean,
+        "ci95": interval or None,
+        "diff": 0.0 if standing.verdict == "best" else standing.diff,
         "diff_ci95": list(standing.diff_interval) if standing.diff_interval else None,
-        "verdict": standing.call,
+        "verdict": standing.verdict,
         "allowance": standing.allowance,
         "test_mean": fmean(tests) if tests else None,
         "command": command,
+    }
+
+
+def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: int) -> bool:
+    """By more than a standard error and, unless it was called worse, the margin too."""
+    if other["test_mean"] is None or best["test_mean"] is None:
+        return False
+    error = (answer.noise or 0) * math.sqrt(1 / other["n"] + 1 / best["n"])
+    allowed = 0 if other["verdict"] == "worse" else answer.margin or 0
+    return sign * (best["test_mean"] - other["test_mean"]) > allowed + error
+
+
+def _curve(space: Space, curve: Curve) -> FittedCurve:
+    def rounded(values: Sequence[float]) -> list[float]:
+        return [float(f"{value:.6g}") for value in values]
+
+    return {
+        "label": space.entries[curve.entry].label,
+        "length": curve.length,
+        "lr": rounded(curve.rates),
+        "mean": rounded(curve.mean),
+        "low": rounded(curve.low),
+        "high": rounded(curve.high),
     }

@@ -30,6 +30,9 @@ class EntrySpec:
     start: float | None
     # For our trainer: the words after `python -m runner` that train it, but for the rate.
     words: list[str] | None = None
+    # Its shortest run, as a share of the full length, and why that is 1 against the user's wish.
+    shortest: float = 1.0
+    why_full_length: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,10 +80,17 @@ def free_space(overrides: Sequence[str]) -> Space:
         labels = [_label(params, bare=False) for params in own]
     start = read_value(Positive, first.get("lr", 0.001), "lr")
     default_folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_study"
+    keys = read_section(StudyKeys, sections, "study")
+    shortest = max(keys.min_length, 1 / keys.length) if keys.length else 1.0
+    why = (
+        "give study.length to allow short runs" if not keys.length and keys.min_length < 1 else None
+    )
     return Space(
-        entries=[EntrySpec(*pair, start) for pair in zip(labels, own, strict=True)],
+        entries=[
+            EntrySpec(*pair, start, None, shortest, why) for pair in zip(labels, own, strict=True)
+        ],
         folder=absolute(str(first.get("hydra.sweep.dir", default_folder))),
-        keys=read_section(StudyKeys, sections, "study"),
+        keys=keys,
         compare=_compare_keys(sections.get("compare", {})),
         sweep=read_section(SweepKeys, sections, "sweep"),
         first_seed=read_value(Natural, first.get("seed", 0), "seed"),

@@ -1,6 +1,7 @@
 """A study's own files: its plan (study_plan.json) and its log of runs (runs.jsonl)."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from runner.analysis.observations import Observation, Status, Trial
+from runner.analysis.study_result import StudyResult
 from runner.base import ranks
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path, json_safe, write_text, writing_to
 from runner.store.migrate.studies import upgrade_log
 from runner.store.overwriting import require_safe_to_write
 from runner.store.records import parse_record, read_record
-from runner.store.run_folder import MANIFEST, STUDY_LOG, STUDY_PLAN, is_run
+from runner.store.run_folder import MANIFEST, STUDY, STUDY_LOG, STUDY_PLAN, is_run
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...)."
 
@@ -60,8 +62,9 @@ class Plan:
 
     # What must stay the same, by the name that an error gives it.
     question: dict[str, Any]
-    # Each study.max_runs that it has been given, in order.
-    budgets: list[int]
+    # These two may change as it goes on. A margin is its size, and whether that is a share.
+    budget: float
+    margin: list[float | bool] | None
     # The words after `python -m runner study`, or None if it trains a function.
     words: list[str] | None
     working_folder: str
@@ -86,6 +89,10 @@ def read_plan(folder: Path) -> Plan:
     return read_record(folder / STUDY_PLAN, Plan)
 
 
+def read_result(folder: Path) -> StudyResult:
+    return read_record(folder / STUDY, StudyResult)
+
+
 def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
     """That of the study which the folder holds already. Refuses any other study, run or sweep."""
     name = display_path(folder)
@@ -102,8 +109,6 @@ def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
     ]
     if asked.function != earlier.function:
         changes.append(f"  train: {show(earlier.function)} -> {show(asked.function)}")
-    if asked.budgets[-1] < earlier.budgets[-1]:
-        changes.append(f"  study.max_runs: {earlier.budgets[-1]} -> {asked.budgets[-1]}, a cut")
     if changes:
         raise ConfigError("\n".join([f"{name} holds another study. These differ:", *changes]), fix)
     return earlier
@@ -111,9 +116,11 @@ def earlier_plan(folder: Path, asked: Plan) -> Plan | None:
 
 def require_room(folder: Path, asked: Plan) -> None:
     """Refuse a folder where the study's files, or its new runs, would replace the user's."""
-    taken = read_plan(folder).budgets[-1] if (folder / STUDY_PLAN).exists() else 0
+    taken = len(read_log(folder)) if (folder / STUDY_PLAN).exists() else 0
+    # Far more than a study asks for, however short its runs.
+    most = taken + math.ceil(16 * asked.budget)
     # Each run of our own trainer checks its subfolder by itself.
-    new_runs = () if (folder / MANIFEST).exists() else range(taken, asked.budgets[-1])
+    new_runs = () if (folder / MANIFEST).exists() else range(taken, most)
     require_safe_to_write(folder, "study", new_runs=new_runs)
 
 
@@ -142,11 +149,8 @@ class TrialLog:
             write_text(self._path, "".join(map(_line, self)))
 
     def __iter__(self) -> Iterator[LoggedRun]:
-        return iter(self._runs.values())
-
-    def observations(self, metric: str) -> list[Observation]:
         """In the order asked, not the order in which the runs happened to end."""
-        return [run.observation(metric) for run in self if run.status != "pending"]
+        return iter(self._runs.values())
 
     def add_round(self, stage: str, params: Mapping[Trial, dict[str, Any]]) -> list[LoggedRun]:
         round = max((run.round + 1 for run in self), default=0)

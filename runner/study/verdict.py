@@ -1,5 +1,6 @@
 """A study's folder as the Verdict that the report takes."""
 
+import math
 import shlex
 from collections import defaultdict
 from pathlib import Path
@@ -7,19 +8,13 @@ from statistics import fmean
 
 from runner.analysis.observations import Observation, Trial
 from runner.analysis.statistics import Gap, Interval
-from runner.analysis.study_result import StudyEntry, StudyResult, metric_on_test
+from runner.analysis.study_result import WIDE_BOUND, StudyEntry, StudyResult, metric_on_test
 from runner.analysis.verdict import Candidate, Entry, Ranking, Verdict
 from runner.base.files import display_path
 from runner.config.overrides import command, filled
 from runner.config.sections import CompareKeys
-from runner.store.records import read_record
 from runner.store.results import Excluded
-from runner.store.run_folder import STUDY
-from runner.study.store import Plan, read_log, read_plan
-
-
-def read_result(folder: Path) -> StudyResult:
-    return read_record(folder / STUDY, StudyResult)
+from runner.study.store import Plan, read_log, read_plan, read_result
 
 
 def read_verdict(folder: Path) -> Verdict:
@@ -59,9 +54,9 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
     by_rate = defaultdict(list)
     for point in result["points"]:
         if point["label"] == entry["label"] and point["status"] != "refused":
-            by_rate[point["lr"]].append(
+            by_rate[point["lr"] or 0, point["length"]].append(
                 Observation(
-                    Trial(number, point["lr"], point["seed"]),
+                    Trial(number, point["lr"], point["seed"], point["length"]),
                     point["status"],
                     point["score"],
                     stage=point["stage"],
@@ -69,9 +64,10 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
                     folder=point["folder"] and str(folder / point["folder"]),
                 )
             )
-    candidates = [_candidate(by_rate[rate]) for rate in sorted(by_rate, key=lambda r: r or 0)]
-    chosen = next((c for c in candidates if c.lr == entry["lr"] and c.mean is not None), None)
-    # The runs that its mean rests on are its last at that rate.
+    candidates = [_candidate(by_rate[setting]) for setting in sorted(by_rate)]
+    chosen = next(
+        (c for c in candidates if (c.lr, c.length) == (entry["lr"], 1) and c.values(metric)), None
+    )
     scores = list(chosen.values(metric).items())[-entry["n"] :] if chosen and entry["n"] else []
     diff = None if entry["verdict"] == "best" else entry["diff"]
     return Entry(
@@ -85,6 +81,7 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
         interval=_interval(entry["ci95"]),
         gap=Gap(entry["verdict"], entry["n"], diff, _interval(entry["diff_ci95"])),
         second_mean=entry["test_mean"],
+        full_runs=entry["full_runs"],
     )
 
 
@@ -92,7 +89,14 @@ def _candidate(runs: list[Observation]) -> Candidate:
     rate, scores = runs[0].trial.rate, [run.score for run in runs if run.score is not None]
     ended = [run for run in runs if run.status != "failed"]
     mean = fmean(scores) if scores and len(scores) == len(ended) else None
-    return Candidate(ended, rate, position=rate or 1.0, mean=mean, failed=len(runs) - len(ended))
+    return Candidate(
+        ended,
+        rate,
+        position=rate or 1.0,
+        mean=mean,
+        failed=len(runs) - len(ended),
+        length=runs[0].trial.length,
+    )
 
 
 def _interval(ends: list[float] | None) -> Interval | None:
@@ -101,7 +105,7 @@ def _interval(ends: list[float] | None) -> Interval | None:
 
 def _train_command(result: StudyResult, plan: Plan) -> str | None:
     best: StudyEntry = result["entries"][0]
-    if result["status"] != "completed" or not result["recommended"]:
+    if not result["recommended"]:
         return None
     if plan.command:
         values = {
@@ -121,7 +125,15 @@ def _resume_command(result: StudyResult, folder: Path) -> str | None:
     """None if going on could not help."""
     if result["status"] != "completed":
         return command(["resume", display_path(folder)])
-    if result["decided"] or not result["recommended"]:
+    words, more = ["resume", display_path(folder)], result["cost_to_decide"]
+    if result["decided"]:
+        words.append(f"study.margin={WIDE_BOUND:.0%}")
+        more = result["cost_to_narrow"]
+    elif result["earlier_method"]:
+        more = result["max_runs"]
+    if not more:
         return None
-    budget = max(2 * result["max_runs"], 50 * len(result["entries"]))
-    return command(["resume", display_path(folder), f"study.max_runs={budget}"])
+    # The estimate is rough, and a study stops as soon as it is decided.
+    if (budget := math.ceil(result["cost"] + 2 * more + 1)) > result["max_runs"]:
+        words.append(f"study.max_runs={budget}")
+    return command(words)

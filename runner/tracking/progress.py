@@ -83,25 +83,3 @@ class Progress:
 
     def _held_out(self) -> str:
         return describe(self._validation, "val/loss", "val/acc")
-
-
-class StudyProgress:
-    """One line: the stage, the runs spent and the leader. Outside a terminal, one a round."""
-
-    def __init__(self, most: int) -> None:
-        self._bar, self._most = bar("study", most, timed=False), most
-
-    def begin(self, stage: str, leader: str | None, spent: int, more: int) -> None:
-        leads = f"{leader} leads" if leader else "no leader yet"
-        if self._bar.disable:
-            console.say(
-                f"  {stage:<7}runs {spent + 1}-{spent + more} of at most {self._most}, {leads}"
-            )
-        self._bar.set_description_str(stage, refresh=False)
-        self._bar.set_postfix_str(console.printable(leads))
-
-    def advance(self) -> None:
-        self._bar.update()
-
-    def close(self) -> None:
-        self._bar.close()

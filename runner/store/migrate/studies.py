@@ -12,10 +12,24 @@ Record = dict[str, Any]
 
 # How a study of our trainer named each of its runs.
 _RUN_NAME = re.compile(r"(?P<label>.*?)(?: optimizer\.lr=(?P<lr>\S+))? seed=(?P<seed>\d+)", re.S)
+_METHOD = (
+    "The tuned entries were then trained on fresh seeds, shared between them. We report the mean "
+    "over those, with 95% Student-t intervals that are Bonferroni-corrected for the number of "
+    "entries. Each entry was compared with the leader by a t interval paired by seed, at planned "
+    "numbers of seeds, with a one-sided level of 5% split among all looks and rivals, and with an "
+    "allowance for imperfect tuning."
+)
 
 
 def result_1_to_2(result: Record, folder: Path) -> None:
-    result["warnings"] = []
+    result |= dict.fromkeys(("noise", "collapses", "cost_to_decide", "cost_to_narrow"))
+    result |= {"cost": result["runs"], "seeded": True, "short_runs_misled": False}
+    result |= {"warnings": [], "curves": [], "earlier_method": _METHOD}
+    for point in result["points"]:
+        point["length"] = 1
+    for entry in result["entries"]:
+        own = [point for point in result["points"] if point["label"] == entry["label"]]
+        entry["full_runs"] = sum(point["status"] in ("completed", "diverged") for point in own)
 
 
 def plan_1_to_2(plan: Record, folder: Path) -> None:
@@ -25,6 +39,7 @@ def plan_1_to_2(plan: Record, folder: Path) -> None:
     if plan.get("command"):
         plan["command"] = hide(plan["command"])
         question["command"] = shlex.join(plan["command"])
+    plan["budget"], plan["margin"] = plan["budgets"][-1], question.pop("study.margin")
     plan["reused"] = [
         {
             "entry": entry,

@@ -40,6 +40,11 @@ class Backend(ExitStack):
         # For each run from `finished_in` that other code trained, the names of what differs.
         self.changed_since_reused: dict[Trial, list[str]] = {}
 
+    @property
+    def workers(self) -> int:
+        """How many runs train at once, and so how many a round should hold."""
+        return self.space.sweep.workers or 1
+
     @staticmethod
     @abstractmethod
     def accepts(words: Sequence[str], train: TrainFunction | None) -> bool: ...

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -14,12 +14,13 @@ from runner.analysis import grouping
 from runner.analysis.observations import Observation, Status, Trial
 from runner.base import console
 from runner.base.code_fingerprint import Fingerprint
-from runner.base.errors import ConfigError, first_line
+from runner.base.errors import ConfigError, first_line, show
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.config.roles import FINGERPRINT
 from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys
+from runner.config.short_runs import shorten, shortest_share, why_not_shorter
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.parse_overrides import expand, single_value, swept_keys
 from runner.hydra_app.plugins import hand_to_launcher, is_ours
@@ -74,9 +75,8 @@ class BuiltInBackend(Backend):
         self._sweep = Sweep(self._composer, ["study", *request.words])
         self._jobs = jobs = distinct(self._checked(jobs))
         results = [grouping.with_formulas(_as_result(job), _CHOSEN) for job in jobs]
-        self._identities = [_identity(result) for result in results]
         (labels,) = grouping.label_entries([results], _CHOSEN)
-        entries = [_entry(*pair, swept) for pair in zip(labels, jobs, strict=True)]
+        entries = [_entry(*pair, swept, keys.min_length) for pair in zip(labels, jobs, strict=True)]
         first, subject = jobs[0], grouping.subject(results)
         self.space = Space(entries, folder, keys, first.compare, first.sweep, first.seed, subject)
         self._require_one_question(results)
@@ -95,7 +95,7 @@ class BuiltInBackend(Backend):
                 jobs[run.trial] = self._job(run.trial)
             except ConfigError as error:
                 if not self._warned:
-                    console.warn(f"Some rates are left out: {first_line(error)}")
+                    console.warn(f"Some runs are left out: {first_line(error)}")
                 self._warned = True
                 yield Observation(run.trial, "refused", cost=0, error=first_line(error))
         if not jobs:
@@ -120,13 +120,21 @@ class BuiltInBackend(Backend):
             yield self._observe(trial, number, added[number])
 
     def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
+        settings = {
+            _identity(_as_result(job)): (entry, 1.0) for entry, job in enumerate(self._jobs)
+        }
+        for entry, spec in enumerate(self.space.entries if folders else ()):
+            for length in {spec.shortest, max(spec.shortest, 0.25)} - {1}:
+                with suppress(ConfigError):
+                    short = self._job(Trial(entry, spec.start, self.space.first_seed, length))
+                    settings[_identity(_as_result(short))] = entry, length
         found = collect(folders)
         in_studies = [s / run.folder for s in found.studies for run in read_log(s) if run.folder]
         for run in ours([*found.runs, *collect(in_studies).runs]):
-            identity = _identity(grouping.with_formulas(run, _CHOSEN))
-            if identity not in self._identities or run.job.peak == 0:
+            if (identity := _identity(run)) not in settings or run.job.peak == 0:
                 continue
-            job = self._jobs[entry := self._identities.index(identity)]
+            entry, length = settings[identity]
+            job = self._jobs[entry]
             rate = float(f"{run.job.peak / job.lr_scale:.12g}") if run.job.peak else None
             same_data = run.summary.has_same_data(job.data_fingerprint)
             if (same_data or _data_follows_seed(job)) and (
@@ -135,8 +143,8 @@ class BuiltInBackend(Backend):
                 metrics = {k: v for k, v in run.metrics.items() if k not in run.stale}
                 status: Status = "diverged" if run.status == "diverged" else "completed"
                 if changed := changed_since(run.summary, self.fingerprint()):
-                    self.changed_since_reused[Trial(entry, rate, run.seed)] = changed
-                yield Observation(Trial(entry, rate, run.seed), status, metrics=metrics)
+                    self.changed_since_reused[Trial(entry, rate, run.seed, length)] = changed
+                yield Observation(Trial(entry, rate, run.seed, length), status, metrics=metrics)
 
     def fingerprint(self) -> Fingerprint:
         found = map(self._sweep.services.user_code.fingerprint, self._jobs)
@@ -172,7 +180,15 @@ class BuiltInBackend(Backend):
         chosen = [f"seed={trial.seed}"]
         if trial.rate:
             chosen.insert(0, f"optimizer.lr={trial.rate!r}")
-        words = [*_own_words(self._jobs[trial.entry]), *chosen]
+        full = self._jobs[trial.entry]
+        words = [*_own_words(full), *chosen]
+        if "trainer.stop_if_dead" not in map(key_of, words):
+            words.append("trainer.stop_if_dead=true")
+        if trial.length < 1:
+            keys = shorten(full, trial.length)
+            words = without(words, "trainer.max_epochs", *keys)
+            words += [f"{key}={show(value)}" for key, value in keys.items()]
+            chosen.append(f"trainer.max_steps={keys['trainer.max_steps']}")
         (job,) = self._checked([self._composer.compose(words)])
         return replace(job, name=" ".join([self.space.entries[trial.entry].label, *chosen]))
 
@@ -188,7 +204,9 @@ class BuiltInBackend(Backend):
         result, metric = self._sweep.result(number), self.space.compare.metric
         folder = os.path.relpath(result.folder, self.space.folder)
         if not isinstance(result, Result):
-            return Observation(trial, "failed", folder=folder, error=result.reason)
+            return Observation(
+                trial, "failed", cost=trial.length, folder=folder, error=result.reason
+            )
         # Another process may have loaded its data.
         require_same_data(job, result.summary, job.folder)
         if metric in result.stale:
@@ -206,6 +224,9 @@ class BuiltInBackend(Backend):
         return Observation(
             trial,
             "completed" if scored else "diverged",
+            # A run that diverged, or was ended as dead, counts for what it used.
+            cost=trial.length
+            * (1 if scored else min(1, result.summary.steps / (result.summary.planned_steps or 1))),
             metrics=result.metrics,
             folder=folder,
             error=result.summary.error,
@@ -276,11 +297,14 @@ def _data_follows_seed(job: Job) -> bool:
 
 def _identity(run: Result) -> str:
     chosen = ("seed", FINGERPRINT, *_CHOSEN.tune)
-    keys = {key: value for key, value in run.experiment.resolved.items() if key not in chosen}
+    resolved = grouping.with_formulas(run, _CHOSEN).experiment.resolved
+    keys = {key: value for key, value in resolved.items() if key not in chosen}
     return json.dumps(keys, sort_keys=True)
 
 
-def _entry(label: str, job: Job, swept: Sequence[str]) -> EntrySpec:
+def _entry(label: str, job: Job, swept: Sequence[str], min_length: float) -> EntrySpec:
     words = [word for word in _own_words(job) if not within(key_of(word), ["sweep", "compare"])]
     params = dict(filter(None, (single_value(word) for word in words if key_of(word) in swept)))
-    return EntrySpec(label, params, job.lr if job.peak else None, [*job.origin.flags, *words])
+    start, shortest = job.lr if job.peak else None, max(min_length, shortest_share(job))
+    why = why_not_shorter(job) if min_length < 1 and job.steps else None
+    return EntrySpec(label, params, start, [*job.origin.flags, *words], shortest, why)

@@ -1,0 +1,205 @@
+"""What a study answers, as data in the metric's own units and direction."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import betaincinv
+
+from runner.analysis.study_model.gaussian_process import Process
+from runner.analysis.study_model.kernel import Hyperparameters
+from runner.analysis.study_model.regret import CAUTION, GRID_SPACING, LEVEL, Fit
+from runner.analysis.study_model.scores import Floats, Points, Runs
+from runner.analysis.study_result import Call
+
+Interval = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Standing:
+    entry: int
+    verdict: Call
+    # The lowest and the highest rate that it was run at. None if it has no rate to tune.
+    covered: Interval | None
+    # Whether its scan was cut short, and so may have stepped over a valley.
+    coarse: bool
+    # At any rate, the diverged ones too.
+    full_runs: int
+    # The rest is None or False if no full-length run went well. The rate is that of one that did.
+    rate: float | None = None
+    at_edge: bool = False
+    # The model's mean score at that rate and full length, collapses included, and a 95% interval.
+    mean: float | None = None
+    interval: Interval | None = None
+    # By how much the entry's true best rate might beat that one.
+    allowance: float | None = None
+    # Its mean minus the best entry's. None for the best itself.
+    diff: float | None = None
+    diff_interval: Interval | None = None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """An entry's fitted score at one length, with a 95% band, up to where its runs break."""
+
+    entry: int
+    length: float
+    rates: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+
+@dataclass(frozen=True)
+class Collapses:
+    """What the full-length runs within a factor of 2 of the recommended rate say of collapses."""
+
+    runs: int
+    seen: int
+    # The highest share of collapsing runs that fits them, with 95% confidence (Clopper-Pearson).
+    could_be: float
+
+
+@dataclass(frozen=True)
+class Answer:
+    # Best first. None is `best` until a full-length run has gone well.
+    standings: list[Standing]
+    # None if it is to be measured, and there is no full-length run yet.
+    margin: float | None
+    # By how much any entry, at its best rate, might beat the recommendation.
+    bound: float | None
+    decided: bool
+    # The standard deviation over seeds near the best settings.
+    noise: float | None
+    # If so, the verdict rests on the full-length runs alone.
+    short_runs_misled: bool
+    collapses: Collapses | None
+    # For `cost_to_reach`: what the rest of the scan would cost, the full-length runs near the best
+    # settings, and the bound that they would give if the scan were complete.
+    scan_cost: float = 0.0
+    useful_runs: int = 0
+    bound_if_scanned: float = 0.0
+
+    def cost_to_reach(self, bound: float) -> float | None:
+        """Roughly how many more full-length runs a bound this tight would cost."""
+        if self.bound is None or bound <= 0:
+            return None
+        if self.bound <= bound:
+            return 0.0
+        more = self.useful_runs * max(0, (self.bound_if_scanned / bound) ** 2 - 1)
+        return math.ceil(max(1.0, self.scan_cost + more))
+
+
+def conclude(fit: Fit) -> Answer:
+    order = [*fit.choices, *(entry for entry in fit.question.entries if entry not in fit.choices)]
+    standings = [_standing(fit, entry) for entry in order]
+    if not fit.choices:
+        return Answer(standings, fit.margin, None, False, None, fit.misled, None)
+    runs, seen = int(fit.nearby.sum()), int((fit.nearby & fit.runs.collapsed).sum())
+    return Answer(
+        standings,
+        fit.margin,
+        fit.bound,
+        decided=fit.bound is not None and fit.margin is not None and fit.bound <= fit.margin,
+        noise=0.0 if fit.repeats_agree else fit.process.noise,
+        short_runs_misled=fit.misled,
+        collapses=Collapses(runs, seen, float(betaincinv(seen + 1, runs - seen, 0.95))),
+        scan_cost=sum(len(each.missing) * each.lengths[0] for each in fit.coverage),
+        useful_runs=fit.useful_runs,
+        bound_if_scanned=max(fit.model_bound, fit.resolution),
+    )
+
+
+def _standing(fit: Fit, entry: int) -> Standing:
+    own = [each for each in fit.observations if each.trial.entry == entry]
+    ended = [each.trial for each in own if each.status in ("completed", "diverged")]
+    rates = sorted({trial.rate for trial in ended if trial.rate})
+    covered = (rates[0], rates[-1]) if rates else None
+    coarse = len(fit.coverage[entry].missing) > 0
+    full_runs = sum(trial.length == 1 for trial in ended)
+    if entry not in fit.choices:
+        return Standing(entry, "inconclusive", covered, coarse, full_runs)
+
+    column, sign = fit.choices[entry], fit.question.sign
+    octaves = fit.grid.rate[fit.contenders[column]]
+    rate = min(rates, key=lambda rate: abs(math.log2(rate) - octaves), default=None)
+    limits = [*fit.coverage[entry].allowed, *np.log2(covered)] if covered else []
+    at_edge = any(abs(octaves - limit) < GRID_SPACING for limit in limits)
+    # A run that crashed is no cliff: its rate may be the better one.
+    crashed = [o.trial.rate for o in own if o.status == "failed" and o.trial.rate]
+    crashed_outside = covered is not None and any(
+        not covered[0] <= r <= covered[1] for r in crashed
+    )
+    scores = sign * fit.draws[:, column]
+    diffs = None if column == fit.leader else scores - sign * fit.draws[:, fit.leader]
+    return Standing(
+        entry,
+        _verdict(
+            fit, entry, well_tuned=not (at_edge or coarse or crashed_outside) and full_runs > 1
+        ),
+        covered,
+        coarse,
+        full_runs,
+        rate,
+        at_edge,
+        float(scores.mean()),
+        _interval(scores),
+        max(fit.bound_of(fit.draws[:, column] - _at_best_rate(fit, entry)), fit.unexplored),
+        None if diffs is None else float(diffs.mean()),
+        None if diffs is None else _interval(diffs),
+    )
+
+
+def _at_best_rate(fit: Fit, entry: int) -> Floats:
+    """In each draw, the entry's lowest loss."""
+    lowest: Floats = fit.draws[:, fit.grid.entry[fit.contenders] == entry].min(axis=1)
+    return lowest
+
+
+def _verdict(fit: Fit, entry: int, well_tuned: bool) -> Call:
+    """Of the entry at its best rate, wherever that is, against the recommendation."""
+    if fit.choices[entry] == fit.leader:
+        return "best"
+    if fit.margin is None or fit.unexplored:
+        return "inconclusive"
+    behind = _at_best_rate(fit, entry) - fit.draws[:, fit.leader]
+    risk = 1 - LEVEL
+    # Bonferroni's correction, since any of the rivals might be wronged.
+    if well_tuned and np.quantile(behind, risk / (len(fit.choices) - 1)) > fit.margin / 4:
+        return "worse"
+    return "no_better" if -np.quantile(behind, risk) <= fit.margin else "inconclusive"
+
+
+def _interval(draws: Floats) -> Interval:
+    """Wider than the model's own 95%, for the reasons that the bound is."""
+    mean = draws.mean()
+    low, high = mean + CAUTION * (np.quantile(draws, [0.025, 0.975]) - mean)
+    return float(low), float(high)
+
+
+def curves(fit: Fit) -> list[Curve]:
+    """For each entry with a rate to tune: at full length, and at each length that it was run at."""
+    if not fit.alive:
+        return []
+    short, found = fit.process, []
+    if fit.misled:
+        # The verdict leaves them out, but a reader wants to see how they differ.
+        short = Process.fit(fit.all_runs[fit.all_runs.length < 0], Hyperparameters.prior(fit.tuned))
+    for entry in (entry for entry in fit.alive if fit.tuned[entry]):
+        lengths = {o.trial.length for o in fit.observations if o.trial.entry == entry}
+        for length in sorted(lengths | {1.0}):
+            process = fit.process if length == 1 else short
+            own = process.fitted_runs[process.fitted_runs.entry == entry]
+            if len(own) and (length == 1 or np.log2(length) in own.length):
+                found.append(_curve(process, own, length, fit.question.sign))
+    return found
+
+
+def _curve(process: Process, own: Runs, length: float, sign: int) -> Curve:
+    entry, low = own.entry[0], own.rate.min()
+    high = own.rate[own.finite].max(initial=low)
+    rates = np.linspace(low, high, 1 + math.ceil(2 * (high - low) / GRID_SPACING))
+    mean, sd = process.marginals(Points.along(entry, rates, np.log2(length)))
+    middle, *ends = (sign * process.losses(mean + z * sd, np.log2(length)) for z in (0, -2, 2))
+    lower, upper = np.sort(ends, axis=0).tolist()
+    return Curve(int(entry), length, (2**rates).tolist(), middle.tolist(), lower, upper)

@@ -1,0 +1,287 @@
+"""The best setting so far, and a bound on its regret: by how much any other might beat it.
+
+Whole curves are drawn from the posterior, and the bound is a high quantile of the recommendation's
+regret over those draws, as in Wilson, "Stopping Bayesian Optimization with Probabilistic Regret
+Bounds" (2024). The promise is that the true regret is past the bound in at most 5% of studies.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.linalg import cholesky
+
+from runner.analysis.observations import Observation
+from runner.analysis.study_model.breakdowns import Breakdowns, breakdowns
+from runner.analysis.study_model.coverage import Coverage, coverage
+from runner.analysis.study_model.gaussian_process import Process
+from runner.analysis.study_model.kernel import Hyperparameters
+from runner.analysis.study_model.question import Question
+from runner.analysis.study_model.scores import (
+    SCAN_SPACING,
+    Floats,
+    Ints,
+    Mask,
+    Points,
+    Runs,
+    room_to_improve,
+)
+
+# The quantile of the draws. It is above the 95% that is promised, since no model is quite right.
+LEVEL = 0.975
+# The model's bound is multiplied by this where the runs have shown that their curves are
+# irregular. So is a bound that ends a study, since a study ends when its bound happens to be low.
+CAUTION = 1.5
+# In octaves: between the rates that are compared, and from a short run to a full one that tests it.
+GRID_SPACING, _CLOSE = 1 / 3, 0.5
+# How many values of the hyperparameters are drawn, and how many curves for each.
+_PROCESSES, _DRAWS_EACH = 8, 200
+
+
+@dataclass(frozen=True)
+class Fit:
+    """All that the observations say. Each part is worked out when it is first asked for."""
+
+    question: Question
+    observations: Sequence[Observation]
+
+    @cached_property
+    def all_runs(self) -> Runs:
+        runs = Runs.of(self.observations, self.question.sign, self.question.seeded)
+        if not self.question.lr_range:
+            return runs
+        low, high = np.log2(self.question.lr_range)
+        return runs[
+            (runs.rate >= low - 1e-9) & (runs.rate <= high + 1e-9) | ~self.tuned[runs.entry]
+        ]
+
+    @cached_property
+    def tuned(self) -> Mask:
+        return np.array([start is not None for start in self.question.starts])
+
+    @cached_property
+    def misled(self) -> bool:
+        return self.all_runs.short_runs_mislead()
+
+    @cached_property
+    def runs(self) -> Runs:
+        """Those that the verdict rests on."""
+        return self.all_runs[self.all_runs.length == 0] if self.misled else self.all_runs
+
+    @cached_property
+    def coverage(self) -> list[Coverage]:
+        return coverage(self.question, self.observations, self.runs, short_runs=not self.misled)
+
+    @cached_property
+    def irregular(self) -> bool:
+        """Whether the runs have shown that their curves are no simple bowls."""
+        return self.misled or self.runs.two_valleys()
+
+    @cached_property
+    def process(self) -> Process:
+        """Needs a run that completed."""
+        return Process.fit(self.runs, Hyperparameters.prior(self.tuned, self.irregular))
+
+    @cached_property
+    def alive(self) -> list[int]:
+        """The entries with a run that completed."""
+        return sorted(set(self.runs.entry[self.runs.finite].tolist()))
+
+    @cached_property
+    def grid(self) -> Points:
+        """The full-length settings that are compared, by entry and then by rate."""
+        return Points.join(*(Points.along(entry, self._rates(entry)) for entry in self.alive))
+
+    def _rates(self, entry: int) -> Floats:
+        """An even grid, the rates that were run in full, and those that bisect a cliff."""
+        low, high = self.coverage[entry].span
+        full = (self.runs.entry == entry) & (self.runs.length == 0)
+        tried = np.unique(self.runs.rate[full])
+        broke = np.isin(tried, self.runs.rate[full & self.runs.broken])
+        cliffs = ~broke[:-1] & broke[1:] & (np.diff(tried) > 0.05) & (np.diff(tried) < 1)
+        known = np.concatenate([tried, (tried[:-1] + tried[1:])[cliffs] / 2])
+        steps = np.arange(math.ceil(low / GRID_SPACING), math.floor(high / GRID_SPACING) + 1)
+        even = steps * GRID_SPACING
+        even = even[~(np.abs(even[:, None] - [*known, low, high]) < GRID_SPACING / 3).any(axis=1)]
+        ends = [end for end in (low, high) if not (np.abs(known - end) < 0.02).any()]
+        return np.unique(np.concatenate([known, even, ends]))
+
+    @cached_property
+    def good_runs(self) -> Ints:
+        """At each point of the grid, how many full-length runs went well."""
+        good, grid = self.runs[(self.runs.length == 0) & ~self.runs.bad], self.grid
+        here = (grid.entry[:, None] == good.entry) & (grid.rate[:, None] == good.rate)
+        counts: Ints = here.sum(axis=1)
+        return counts
+
+    @cached_property
+    def breakdowns(self) -> dict[int, Breakdowns]:
+        grid = self.grid
+        return {e: breakdowns(self.runs, e, grid.rate[grid.entry == e]) for e in self.alive}
+
+    @cached_property
+    def survival(self) -> Floats:
+        return np.concatenate([each.survival for each in self.breakdowns.values()])
+
+    @cached_property
+    def contenders(self) -> Ints:
+        """The points of the grid that were run, or that could be the best of their entry."""
+        mean, sd = self.process.marginals(self.grid)
+        hope = np.concatenate([b.least_hazard.min(axis=0) for b in self.breakdowns.values()]) < 1
+        keep = self.good_runs > 0
+        for entry in self.alive:
+            own = self.grid.entry == entry
+            safe = own & (self.survival >= min(0.5, self.survival[own].max()))
+            best = np.where(safe, mean + sd, np.inf).argmin()
+            keep |= own & hope & (mean - 3.5 * sd < mean[best] + sd[best])
+            keep[best] = True
+        return np.flatnonzero(keep)
+
+    @cached_property
+    def draws(self) -> Floats:
+        """The true mean loss of each contender, collapses included: a row for each draw."""
+        random, points = np.random.default_rng(0), self.grid[self.contenders]
+        normal = random.standard_normal((_DRAWS_EACH // 2, len(points)))
+        values = []
+        for process in self.process.plausible(_PROCESSES, random):
+            mean, covariance = process.predict(points)
+            covariance[np.diag_indices_from(covariance)] += 1e-7
+            factor = cholesky(covariance, check_finite=False)
+            spread = normal[:, random.permutation(len(points))] @ factor
+            values += [mean + spread, mean - spread]
+        losses = self.process.losses(np.concatenate(values))
+        for entry, found in self.breakdowns.items():
+            if found.hazard.any():
+                own = points.entry == entry
+                columns = self.contenders[own] - np.argmax(self.grid.entry == entry)
+                hazard = np.where(
+                    self.good_runs[self.contenders[own]] > 0,
+                    found.hazard[:, columns],
+                    found.least_hazard[:, columns],
+                )
+                picks = random.choice(len(hazard), len(losses), p=found.probability)
+                losses[:, own] += hazard[picks] * np.maximum(found.loss - losses[:, own], 0)
+        return losses
+
+    @cached_property
+    def expected(self) -> Floats:
+        means: Floats = self.draws.mean(axis=0)
+        return means
+
+    @cached_property
+    def choices(self) -> dict[int, int]:
+        """For each entry, the best of the contenders that ran well at full length. Best first."""
+        if not (self.runs.finite & (self.runs.length == 0)).any():
+            return {}
+        ran, chosen = np.flatnonzero(self.good_runs[self.contenders]), dict[int, int]()
+        for column in ran[np.argsort(self.expected[ran], kind="stable")]:
+            chosen.setdefault(int(self.grid.entry[self.contenders[column]]), int(column))
+        return chosen
+
+    @property
+    def leader(self) -> int:
+        """The recommendation, as a column of the draws."""
+        return next(iter(self.choices.values()))
+
+    @cached_property
+    def regrets(self) -> Floats:
+        regrets: Floats = self.draws[:, self.leader] - self.draws.min(axis=1)
+        return regrets
+
+    @cached_property
+    def recommended(self) -> Points:
+        return self.grid[self.contenders[[self.leader]]]
+
+    @cached_property
+    def between_grid_points(self) -> float:
+        """What a parabola through the recommendation can gain within half a step of the grid."""
+        at = self.recommended
+        steps = GRID_SPACING * np.array([-1.0, 0.0, 1.0])
+        mean, _ = self.process.marginals(Points.along(at.entry[0], at.rate + steps))
+        return max(0.0, float(np.diff(self.process.losses(mean), 2)[0]) / 8)
+
+    @cached_property
+    def model_bound(self) -> float:
+        return self.bound_of(self.regrets)
+
+    def bound_of(self, regrets: Floats) -> float:
+        bound = float(np.quantile(regrets, LEVEL)) + self.between_grid_points
+        return bound * CAUTION if self.irregular else bound
+
+    @cached_property
+    def nearby(self) -> Mask:
+        """The full-length runs of the recommended entry within a factor of 2 of its rate."""
+        runs, at = self.runs, self.recommended
+        near: Mask = (runs.entry == at.entry) & (np.abs(runs.rate - at.rate) <= 1.05)
+        return near & (runs.length == 0)
+
+    @cached_property
+    def resolution(self) -> float:
+        """The least difference that the nearby runs could show if there were no model.
+
+        That is half the width of a 95% interval for two means of so many runs each.
+        """
+        return 2.1 * math.sqrt(2 / self.nearby.sum()) * self.process.noise
+
+    @cached_property
+    def leads(self) -> Points:
+        """Short runs that did well where no full-length run has been: at most one an entry.
+
+        A smooth model could explain a valley that only one entry has as luck. So they are tried.
+        """
+        runs = self.runs
+        in_full = (runs.entry[:, None] == runs.entry) & (runs.length == 0)
+        distance = np.where(in_full, np.abs(runs.rate[:, None] - runs.rate), np.inf).min(axis=1)
+        good = (runs.gap <= runs.sensitivity / 3) & (distance >= 2 * SCAN_SPACING)
+        longest = runs.length[runs.length < 0].max(initial=-np.inf)
+        best = (runs.gap == 0) & (runs.length == longest) & (distance > _CLOSE)
+        leads = runs[good | best]
+        leads = leads[np.argsort(leads.gap, kind="stable")]
+        return leads[np.unique(leads.entry, return_index=True)[1]]
+
+    @cached_property
+    def unexplored(self) -> float:
+        """What rates that a cut or unfinished scan left out could gain. 0 once it is complete."""
+        runs, entries = self.runs, len(self.tuned)
+        untried = len(set(runs.entry[runs.length == 0])) < entries or len(runs) < 2 * entries
+        if untried or any(each.open_ended for each in self.coverage):
+            loss = float(self.expected[self.leader])
+            return max(room_to_improve(loss), runs.worst - loss)
+        gaps = len(self.leads) or any(len(each.missing) for each in self.coverage)
+        return runs.sensitivity if gaps else 0.0
+
+    @cached_property
+    def bound(self) -> float | None:
+        """None before any full-length run, or if an entry has no score: it might be anything."""
+        if not self.choices or len(set(self.runs.entry)) < len(self.tuned):
+            return None
+        bound = max(self.model_bound, self.resolution, self.unexplored)
+        return max(bound, min(CAUTION * bound, self.margin or 0.0))
+
+    @cached_property
+    def repeats_agree(self) -> bool:
+        """Whether settings were repeated on other seeds, and always with the same score."""
+        runs = self.runs[self.runs.finite & ~self.runs.broken]
+        settings = set(zip(runs.entry, runs.rate, runs.length, strict=True))
+        outcomes = set(zip(runs.entry, runs.rate, runs.length, runs.loss, strict=True))
+        return len(runs) > len(settings) == len(outcomes)
+
+    @cached_property
+    def margin(self) -> float | None:
+        question = self.question
+        if question.margin is not None and not question.relative:
+            return question.margin
+        if not self.choices:
+            return None
+        if question.margin is not None:
+            return question.margin * abs(float(self.expected[self.leader]))
+        # With no noise at all, some margin must still say when the tuning is fine enough.
+        return max(2 * self.process.noise, self.runs.sensitivity / 20 if self.repeats_agree else 0)
+
+    @cached_property
+    def useful_runs(self) -> int:
+        """The full-length runs near the best settings. A bound shrinks as their square root."""
+        near = self.runs.gap <= max(self.runs.sensitivity / 2, self.process.unit)
+        return int((near & (self.runs.length == 0)).sum())

@@ -1,0 +1,214 @@
+"""A study's scores as arrays: how far each is behind the best, and which runs broke down."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runner.analysis.observations import Observation
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+# A scan's rates are this many octaves apart: a factor of √10.
+SCAN_SPACING = 5 / 3
+# In units of `sensitivity`: how far behind the best of its entry and length a bad run is, and how
+# far a collapse is behind the runs around it.
+_BAD, _COLLAPSE = 1.5, 2.5
+# Larger scores count as diverged: their squares would overflow.
+_HUGE = 1e100
+
+
+@dataclass(frozen=True)
+class Points:
+    """Settings, one a row. Rates and lengths are in octaves, so that the full length is 0."""
+
+    entry: Ints
+    rate: Floats
+    length: Floats
+
+    def __len__(self) -> int:
+        return len(self.entry)
+
+    def __getitem__(self, rows: Mask | Ints) -> Self:
+        return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @staticmethod
+    def join(*parts: "Points") -> "Points":
+        return Points(
+            np.concatenate([part.entry for part in parts]),
+            np.concatenate([part.rate for part in parts]),
+            np.concatenate([part.length for part in parts]),
+        )
+
+    @staticmethod
+    def along(entry: int, rates: Floats, length: float = 0.0) -> "Points":
+        return Points(np.full(len(rates), entry), rates, np.full(len(rates), length))
+
+
+@dataclass(frozen=True)
+class Runs(Points):
+    """The runs that completed or diverged. An entry with no rate to tune is at rate 0."""
+
+    # The score, signed so that lower is better. Infinite if the run diverged.
+    loss: Floats
+    seed: Ints
+
+    @classmethod
+    def of(cls, observations: Sequence[Observation], sign: int, seeded: bool) -> Self:
+        ended = [each for each in observations if each.status in ("completed", "diverged")]
+        loss = sign * np.array([each.score for each in ended], dtype=float)
+        return cls(
+            np.array([each.trial.entry for each in ended], dtype=np.int64),
+            np.log2([each.trial.rate or 1.0 for each in ended]),
+            np.log2([each.trial.length for each in ended]),
+            np.where(np.abs(loss) < _HUGE, loss, np.inf),
+            # With no seed to fix, the luck of each run is its own.
+            np.array([each.trial.seed for each in ended] if seeded else range(len(ended)), int),
+        )
+
+    @cached_property
+    def finite(self) -> Mask:
+        return np.isfinite(self.loss)
+
+    def best_at(self, length: float) -> float:
+        """The lowest loss at this length, or at the nearest one that has any."""
+        distance = np.where(self.finite, np.abs(self.length - length), np.inf)
+        return float(self.loss[distance == distance.min()].min())
+
+    @cached_property
+    def gap(self) -> Floats:
+        """How far each run is behind the best of its length."""
+        lengths, index = np.unique(self.length, return_inverse=True)
+        gaps: Floats = self.loss - np.array([self.best_at(length) for length in lengths])[index]
+        return gaps
+
+    @cached_property
+    def sensitivity(self) -> float:
+        """What a rate that is off by a factor of 3 to 10 loses. It is the unit of all the priors.
+
+        It is the gap of an entry's third best step of the scan, pooled over the entries. So it
+        does not depend on how bad the worst runs are, nor on how often the best were repeated.
+        """
+        steps: dict[float, dict[tuple[int, int], float]] = {}
+        for run in np.flatnonzero(self.finite)[np.argsort(-self.gap[self.finite])]:
+            step = (int(self.entry[run]), int(self.rate[run] // SCAN_SPACING))
+            steps.setdefault(self.length[run], {})[step] = self.gap[run]
+        length = max(steps, key=lambda length: (len(steps[length]), length))
+        gaps = np.sort(list(steps[length].values()))
+        best, at_full = self.best_at(length), self.best_at(0)
+        gaps = gaps[gaps <= 1e3 * max(abs(best), gaps[min(1, len(gaps) - 1)])]
+        entries = len({entry for entry, _ in steps[length]})
+        larger = gaps[min(3 * entries, int(0.6 * len(gaps))) :]
+        sensitivity = float(next(iter(larger[larger > 0]), gaps[-1] or abs(best) / 10 or 1.0))
+        # A loss that heads for 0 shrinks its differences as it goes.
+        if min(best, at_full) > 0:
+            sensitivity *= min(1.0, 4 * at_full / best)
+        return max(sensitivity, 5 * self._repeat_scatter)
+
+    @cached_property
+    def _repeat_scatter(self) -> float:
+        """The median difference of runs at about the same setting, near the entry's best."""
+        near = self._peers & (np.abs(self.rate[:, None] - self.rate) < 0.35)
+        near &= np.outer(self.finite, self.finite)
+        at_best = (near & (self.loss == self._own_best)).any(axis=1)
+        first, second = np.nonzero(np.triu(near, 1) & at_best)
+        differences = np.abs(self.loss[first] - self.loss[second])
+        return float(np.quantile(differences, 0.5, method="lower")) if len(first) > 1 else 0.0
+
+    @cached_property
+    def worst(self) -> float:
+        """What a divergence counts as: the worst loss that did not blow up, and at least bad."""
+        best = self.best_at(0)
+        sane = self.loss[self.loss <= best + 10 * max(abs(best), self.sensitivity)]
+        return float(max(sane.max(), best + 2 * _COLLAPSE * self.sensitivity))
+
+    @cached_property
+    def _peers(self) -> Mask:
+        """For each pair of runs, whether they are of the same entry and length."""
+        same: Mask = (self.entry[:, None] == self.entry) & (self.length[:, None] == self.length)
+        return same
+
+    @cached_property
+    def _own_best(self) -> Floats:
+        """For each run, the lowest loss of its entry and length."""
+        lowest: Floats = np.where(self._peers, self.loss, np.inf).min(axis=1)
+        return lowest
+
+    @cached_property
+    def bad(self) -> Mask:
+        """The runs that diverged, or ended far behind the best of their entry and length."""
+        return (self.loss > self._own_best + _BAD * self.sensitivity) | ~self.finite
+
+    @cached_property
+    def collapsed(self) -> Mask:
+        """Bad runs with far better ones close by, at a rate as high and at a rate as low."""
+        above = self.rate - self.rate[:, None]
+        better = (
+            self._peers
+            & ~self.bad
+            & (self.loss + _COLLAPSE * self.sensitivity < self.loss[:, None])
+        )
+        close = better & (np.abs(above) <= 1.05 * SCAN_SPACING)
+        between: Mask = (close & (above >= 0)).any(axis=1) & (close & (above <= 0)).any(axis=1)
+        return self.bad & between
+
+    @cached_property
+    def broken(self) -> Mask:
+        """Collapses, and bad runs with no good one at a higher rate. No smooth curve fits them."""
+        above = self.rate - self.rate[:, None]
+        # The highest rate that works moves a little with the length.
+        higher = np.where(self._peers, above > 0, above > SCAN_SPACING)
+        passed: Mask = (higher & (self.entry[:, None] == self.entry) & ~self.bad).any(axis=1)
+        rising = (
+            self._peers
+            & (above < 0)
+            & ~self.bad
+            & (self.loss > self._own_best + self.sensitivity / 2)
+        )
+        last = np.where(self._peers & ~self.bad, self.rate, -np.inf).max(axis=1)
+        gradual: Mask = (rising & (self.rate == last)).any(axis=1)
+        return self.collapsed | (self.bad & ~passed & ~gradual)
+
+    @cached_property
+    def best_rates(self) -> Floats:
+        """By entry, the rate of the best of its longest runs."""
+        rates = np.zeros(self.entry.max() + 1)
+        # The last assignment holds.
+        order = np.lexsort((-self.loss, self.length, self.finite))
+        rates[self.entry[order]] = self.rate[order]
+        return rates
+
+    def two_valleys(self) -> bool:
+        """Whether an entry has good runs on both sides of a stretch of bad ones."""
+        good = self._peers & ~self.bad
+        above = self.rate - self.rate[:, None]
+        between = (good & (above > 0)).any(axis=1) & (good & (above < 0)).any(axis=1)
+        ridge = self.bad & ~self.collapsed & between
+        return bool((self._peers[ridge][:, ridge].sum(axis=1) >= 2).any())
+
+    def short_runs_mislead(self) -> bool:
+        """Whether longer runs end no better than shorter ones, where those did best.
+
+        That is the sign of overfitting, under which short runs can point to the worst rates.
+        """
+        full = self.length == 0
+        for length in np.unique(self.length[self.finite & ~full]):
+            short = np.flatnonzero((self.length == length) & self.finite)
+            best = short[np.argsort(self.loss[short])[:4]]
+            near = full & (np.abs(self.rate - np.median(self.rate[best])) <= 1.5)
+            near &= np.isin(self.entry, self.entry[short])
+            # A run only a few times longer may have nothing left to gain.
+            slack = self.sensitivity / 4 if length > -3 else 0.0
+            if near.sum() >= 2 and np.median(self.loss[near]) > self.loss[best].mean() + slack:
+                return True
+        return False
+
+
+def room_to_improve(loss: float) -> float:
+    """The distance to a perfect score: a loss of 0, or, for a score from 0 to 1, a score of 1."""
+    return max(abs(loss), 1 + loss) if -1 <= loss < 0 else abs(loss)

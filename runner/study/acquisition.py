@@ -1,0 +1,114 @@
+"""Which full-length runs would most narrow the bound."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.scores import Floats, Mask
+
+# Every entry gets this many full-length runs, however poor it looks.
+_LEAST_RUNS = 2
+# How many of the settings that might beat the leader are looked at.
+_RIVALS = 30
+# So many crashes beyond the last rate that worked, and no more runs are tried there.
+_CRASHES = 3
+# A round has this share of the runs that a decision is likely to need: the next will know better.
+_ROUND_SHARE = 0.25
+# An untried rate gets its turn if it seems to beat the leader by this share of the margin.
+_WORTH_TRYING = 0.15
+
+
+def most_informative(fit: Fit, most: int) -> list[int]:
+    """Up to `most` of the fit's contenders to run next. None if more runs are of no use."""
+    if fit.margin is None:
+        return []
+    runnable = ~_crashing(fit)
+    safe = runnable & (fit.survival[fit.contenders] >= 0.45)
+    runnable[fit.leader] = safe[fit.leader] = True
+    regrets = fit.draws[:, fit.leader] - fit.draws[:, runnable].min(axis=1)
+    bound = fit.bound_of(regrets)
+    if bound <= fit.margin:
+        return _checks(fit, safe)[:most]
+
+    needed = fit.useful_runs * ((bound / fit.margin) ** 2 - 1) if fit.margin else np.inf
+    wanted = min(_ROUND_SHARE * needed, len(fit.observations) / 12, most / 2)
+    size = min(most, max(2, round(wanted), fit.question.workers))
+    # How often each setting is the best of a draw, and by how much it then beats the leader.
+    winners = np.flatnonzero(runnable)[fit.draws[:, runnable].argmin(axis=1)]
+    threats = np.bincount(winners, np.minimum(regrets, bound) ** 2, len(runnable))
+    favourite = int(np.where(safe, np.median(fit.draws, axis=0), np.inf).argmin())
+    lead = np.median(fit.draws[:, fit.leader] - fit.draws[:, favourite])
+    if lead > _WORTH_TRYING * fit.margin and not fit.good_runs[fit.contenders[favourite]]:
+        return _narrow_gaps(fit, favourite, threats, runnable, [favourite], size)
+    return _narrow_gaps(fit, fit.leader, threats, runnable, [], size)
+
+
+def _narrow_gaps(
+    fit: Fit, leader: int, threats: Floats, runnable: Mask, first: Sequence[int], size: int
+) -> list[int]:
+    """Greedily, the runs that remove the largest share of the variance of the leader's gaps.
+
+    Each gap to a rival counts by that rival's threat. What a run will teach does not depend on its
+    score, so each choice can allow for those before it (Cohn, "Neural Network Exploration Using
+    Optimal Experiment Design", 1996).
+    """
+    points, survival = fit.grid[fit.contenders], fit.survival[fit.contenders]
+    mean, covariance = fit.process.predict(points)
+    scatter = fit.process.scatter(points, mean) + 1e-7
+    rivals, chosen = np.argsort(-threats, kind="stable")[:_RIVALS], list(first)
+    # A run that may or may not break down also settles whether the rates above it are rivals.
+    above = (points.entry[:, None] == points.entry) & (points.rate[:, None] <= points.rate)
+    settles = survival * (1 - survival) * (above @ threats)
+    for step in range(size):
+        doubt = covariance.diagonal() + scatter
+        if step == len(chosen):
+            with_gaps = covariance[leader] - covariance[rivals]
+            variances = with_gaps[:, leader] - with_gaps[np.arange(len(rivals)), rivals]
+            gain = threats[rivals] / np.maximum(variances, 1e-9) @ with_gaps**2 / doubt
+            gain = np.where(runnable, gain * survival + settles, -1)
+            chosen.append(int(gain.argmax()) if gain.max() > 0 else leader)
+        told = covariance[chosen[step]]
+        covariance = covariance - np.outer(told, told) / doubt[chosen[step]]
+        settles[points.entry == points.entry[chosen[step]]] = 0
+    return chosen
+
+
+def _checks(fit: Fit, safe: Mask) -> list[int]:
+    """What is run before the model's word is taken."""
+    points, at, full = fit.grid[fit.contenders], fit.recommended, fit.runs[fit.runs.length == 0]
+    chosen = []
+    for entry in fit.alive:
+        own = safe & (points.entry == entry)
+        if own.any() and (full.entry == entry).sum() < _LEAST_RUNS:
+            chosen.append(int(np.where(own, fit.expected, np.inf).argmin()))
+    # A rate on each side of the recommendation.
+    for side in (-1, 1):
+        tried, steps = side * (fit.runs.rate[fit.nearby] - at.rate), side * (points.rate - at.rate)
+        options = safe & (points.entry == at.entry) & (steps > 0.2) & (steps < 1)
+        if options.any() and not (tried > 0.1).any():
+            chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
+    # Enough runs near it that they could show a difference of one margin without any model.
+    nearby = fit.nearby.sum()
+    needed = nearby * (fit.resolution / fit.margin) ** 2 if fit.margin else np.inf
+    repeats = int(np.ceil(min(needed - nearby - (points.entry[chosen] == at.entry).sum(), nearby)))
+    if fit.question.seeded and fit.leader not in chosen:
+        repeats = max(repeats, 2 - fit.good_runs[fit.contenders[fit.leader]])
+    return chosen + [fit.leader] * repeats
+
+
+def _crashing(fit: Fit) -> Mask:
+    """The contenders that lie beyond several crashes, with no run in between that ended."""
+    points = fit.grid[fit.contenders]
+    blocked = np.zeros(len(points), dtype=bool)
+    for entry in fit.alive:
+        own = [each for each in fit.observations if each.trial.entry == entry]
+        for group in (own, [each for each in own if each.trial.length == 1]):
+            rates = np.log2([each.trial.rate or 1.0 for each in group])
+            crashed = np.array([each.status in ("failed", "refused") for each in group], dtype=bool)
+            for side in (-1, 1):
+                last = (side * rates[~crashed]).max(initial=-np.inf)
+                beyond = np.sort(side * rates[crashed & (side * rates > last)])
+                if len(beyond) >= _CRASHES:
+                    blocked |= (points.entry == entry) & (side * points.rate > beyond[0] - 0.02)
+    return blocked
