@@ -1,5 +1,8 @@
 """Regret against cost: the study beside other tuners, on the same tables of real runs."""
 
+import json
+import os
+import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,14 +17,14 @@ from benchmarks.replay import ask, run_study
 from benchmarks.truths import TABLES, Table, Truth
 
 FIGURE = Path(__file__).parents[1] / "docs" / "images" / "regret.png"
-_BUDGETS = (8, 12, 20, 30)
+_BUDGETS = (8, 12, 16, 20)
 
 Tuner = Callable[[Truth, int, Sequence[int]], list[tuners.Choice]]
 
 
 def _study(truth: Truth, replay: int, budgets: Sequence[int]) -> list[tuners.Choice]:
     """It may stop below its budget, once it is decided."""
-    start = 0.0003 * 1000 ** np.random.default_rng(replay).random()
+    start = tuners.starting_rate(replay)
     answers = [run_study(truth, ask(truth, start, budget), replay)[0] for budget in budgets]
     return [(each.standings[0].entry, each.standings[0].rate or start) for each in answers]
 
@@ -34,13 +37,18 @@ def compare(replays: int = 100) -> None:
         "Optuna's TPE with Hyperband": tuners.hyperband,
         "tune at a quarter of the length": tuners.quarter_length,
     }
-    if tuners.NEPS_PYTHON:
-        methods["NePS's PriorBand"] = tuners.priorband
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, name in zip(figure.subplots(1, 2), ("cnn", "gpt"), strict=True):
         truth, rows = Table(TABLES / f"{name}.csv"), []
-        for label, tuner in methods.items():
-            mean, error = _regret(truth, tuner, replays)
+        found = {
+            label: [tuner(truth, replay, _BUDGETS) for replay in range(replays)]
+            for label, tuner in methods.items()
+        }
+        if python := os.environ.get("NEPS_PYTHON"):
+            command = [python, "-m", "benchmarks.with_neps", name, *map(str, (replays, *_BUDGETS))]
+            found["NePS's PriorBand"] = json.loads(subprocess.check_output(command))
+        for label, choices in found.items():
+            mean, error = _regret(truth, choices)
             axes.errorbar(_BUDGETS, mean, error, marker="o", capsize=3, label=label)
             rows.append([label, *(f"{m:.4f} ± {e:.4f}" for m, e in zip(mean, error, strict=True))])
         table([name, *(f"{budget} full runs" for budget in _BUDGETS)], rows)
@@ -51,9 +59,8 @@ def compare(replays: int = 100) -> None:
 
 
 def _regret(
-    truth: Truth, tuner: Tuner, replays: int
+    truth: Truth, choices: Sequence[Sequence[tuners.Choice]]
 ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     """At each budget, the mean and its standard error."""
-    choices = [tuner(truth, replay, _BUDGETS) for replay in range(replays)]
     regrets = np.array([[truth.mean(*each) for each in row] for row in choices]) - min(truth.best)
-    return regrets.mean(axis=0), regrets.std(axis=0, ddof=1) / np.sqrt(replays)
+    return regrets.mean(axis=0), regrets.std(axis=0, ddof=1) / np.sqrt(len(choices))

@@ -10,7 +10,7 @@ import optuna
 from benchmarks.truths import Truth
 
 # The range that a study scans.
-_LOW, _HIGH = 1e-4, 10.0
+LOW, HIGH = 1e-4, 10.0
 # A sampler needs a number for a run that diverged. This is above every loss in the tables.
 _DIVERGED = 6.0
 
@@ -24,7 +24,7 @@ class _Run(NamedTuple):
     loss: float
 
 
-class _Log:
+class Log:
     """Trains each run on a new seed, and remembers it."""
 
     def __init__(self, truth: Truth, replay: int) -> None:
@@ -47,14 +47,19 @@ class _Log:
         return best.entry, best.rate
 
 
+def starting_rate(replay: int) -> float:
+    """From 0.0003 to 0.3, for the tuners that take one."""
+    return 0.0003 * math.pow(1000, np.random.default_rng(replay).random())
+
+
 def _suggest(trial: optuna.Trial, truth: Truth) -> Choice:
     entry = trial.suggest_categorical("entry", range(len(truth.best)))
-    return entry, trial.suggest_float("rate", _LOW, _HIGH, log=True)
+    return entry, trial.suggest_float("rate", LOW, HIGH, log=True)
 
 
 def gaussian_process(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
     """Optuna's GPSampler with its defaults, on full-length runs."""
-    log = _Log(truth, replay)
+    log = Log(truth, replay)
     search = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=replay))
     search.optimize(lambda trial: log.train(*_suggest(trial, truth), 1.0), n_trials=max(budgets))
     return [log.winner(budget) for budget in budgets]
@@ -62,7 +67,7 @@ def gaussian_process(truth: Truth, replay: int, budgets: Sequence[int]) -> list[
 
 def hyperband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
     """Optuna's TPE with its Hyperband pruner, on complete runs of 1/16, 1/4 and full length."""
-    log = _Log(truth, replay)
+    log = Log(truth, replay)
 
     def objective(trial: optuna.Trial) -> float:
         choice = _suggest(trial, truth)
@@ -89,9 +94,9 @@ def quarter_length(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Ch
     # A fixed grid would be judged by whether it happens to hit the table's best rate.
     phase = np.random.default_rng(replay).random()
     for budget in budgets:
-        log, rates = _Log(truth, replay), 4 * budget // entries
+        log, rates = Log(truth, replay), 4 * budget // entries
         for entry in range(entries):
             for step in range(rates):
-                log.train(entry, _LOW * (_HIGH / _LOW) ** ((step + phase) / rates), 0.25)
+                log.train(entry, LOW * (HIGH / LOW) ** ((step + phase) / rates), 0.25)
         choices.append(log.winner(budget))
     return choices

@@ -164,8 +164,12 @@ def _verdict(fit: Fit, entry: int, well_tuned: bool) -> Call:
         return "inconclusive"
     behind = _at_best_rate(fit, entry) - fit.draws[:, fit.leader]
     risk = 1 - LEVEL
+    # An entry that is best just short of a cliff may gain more there than a smooth curve shows.
+    runs, rate = fit.runs, fit.grid.rate[fit.contenders[fit.choices[entry]]]
+    cliff = (runs.entry == entry) & runs.broken & (runs.rate > rate) & (runs.rate < rate + 1.5)
+    clear = max(fit.margin, runs.sensitivity if cliff.any() else 0.0) / 4
     # Bonferroni's correction, since any of the rivals might be wronged.
-    if well_tuned and np.quantile(behind, risk / (len(fit.choices) - 1)) > fit.margin / 4:
+    if well_tuned and np.quantile(behind, risk / (len(fit.choices) - 1)) > clear:
         return "worse"
     return "no_better" if -np.quantile(behind, risk) <= fit.margin else "inconclusive"
 
