@@ -171,7 +171,7 @@ def test_an_interrupted_sweep_advises_only_finishing_it(sweep, cli, interrupt):
     assert "runner study" not in out
 
 
-def test_the_library_sweeps_too():
+def test_the_library_sweeps_too(cli):
     found = runner.run_sweep(*toy("data.val=6", "scheduler=cosine,wsd"), "hydra.sweep.dir=sweep")
     assert found == at("sweep").comparison
     assert len(found["rankings"][0]["entries"]) == 2
