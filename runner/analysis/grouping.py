@@ -23,9 +23,8 @@ _PARTS = ("scheduler", "optimizer", "model", "data", "task")
 def setting_keys(keys: CompareKeys) -> tuple[str, ...]:
     if keys.by is not None:
         return keys.by
-    return (
-        _SAME_PROBLEM if set(keys.tune) & set(keys_with(Role.LENGTH)) else (*_SAME_PROBLEM, BUDGET)
-    )
+    tunes_length = set(keys.tune) & set(keys_with(Role.LENGTH))
+    return _SAME_PROBLEM if tunes_length else (*_SAME_PROBLEM, BUDGET)
 
 
 def with_formulas(run: R, keys: CompareKeys) -> R:
@@ -70,23 +69,24 @@ def into_entries(runs: Sequence[FinishedRun], keys: CompareKeys) -> list[list[Fi
     Either spelling may match: `warmup=5%` is `warmup=72`, and it is also `warmup=5%`
     under another tuned batch size.
     """
-    entries: list[tuple[set[tuple[int, str]], list[FinishedRun]]] = []
+    entries: list[tuple[set[str], list[FinishedRun]]] = []
     for run in runs:
-        views = (run.experiment.resolved, run.experiment.spelled)
+        free = ("seed", *keys.tune)
         marks = {
-            (index, _text({k: v for k, v in view.items() if not within(k, ("seed", *keys.tune))}))
-            for index, view in enumerate(views)
+            "resolved" + text_without(run.experiment.resolved, free),
+            "spelled" + text_without(run.experiment.spelled, free),
         }
         matching = [entry for entry in entries if not marks.isdisjoint(entry[0])]
         if not matching:
             entries.append((marks, [run]))
             continue
-        for other in matching[1:]:
+        (known, members), *others = matching
+        for other in others:
             entries.remove(other)
-            matching[0][0].update(other[0])
-            matching[0][1].extend(other[1])
-        matching[0][0].update(marks)
-        matching[0][1].append(run)
+            known.update(other[0])
+            members.extend(other[1])
+        known.update(marks)
+        members.append(run)
     return [group for _, group in entries]
 
 
@@ -123,7 +123,7 @@ class FailedRuns:
 
 
 def _but_seed(run: FinishedRun) -> str:
-    return _text({key: value for key, value in run.experiment.resolved.items() if key != "seed"})
+    return text_without(run.experiment.resolved, ["seed"])
 
 
 def label_entries(rankings: Sequence[Sequence[FinishedRun]], keys: CompareKeys) -> list[list[str]]:
@@ -217,8 +217,14 @@ def _label(run: FinishedRun, varying: set[tuple[str, str]]) -> str:
             words += [run.option(part), *own]
     for key, value in shown.items():
         name = key.removeprefix("trainer.").removeprefix("callbacks.").removeprefix("param_groups.")
-        words.append(f"+{name[:-9]}" if name.endswith("._target_") else f"{name}={value}")
+        added = name.removesuffix("._target_")
+        words.append(f"{name}={value}" if added == name else f"+{added}")
     return " ".join(filter(None, words))
+
+
+def text_without(values: Mapping[str, str], ignored: Sequence[str]) -> str:
+    """A text that is equal for two runs' values if they differ only in these keys."""
+    return _text({key: value for key, value in values.items() if not within(key, ignored)})
 
 
 def _text(values: Mapping[str, str]) -> str:

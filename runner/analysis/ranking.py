@@ -7,9 +7,8 @@ from statistics import fmean
 
 from runner.analysis import grouping, statistics
 from runner.analysis.follow_up import study_command
-from runner.analysis.observations import Observation, Trial
-from runner.analysis.verdict import Candidate, Entry, Ranking, Verdict, mean_of
-from runner.base.metrics import direction
+from runner.analysis.observations import Observation, Status, Trial
+from runner.analysis.verdict import Candidate, Entry, Ranking, Verdict
 from runner.config.compare_checks import require_known_keys, require_metric_among, sign_of
 from runner.config.experiment import flatten, within
 from runner.config.sections import CompareKeys
@@ -51,13 +50,13 @@ def compare(found: Found, keys: CompareKeys) -> Verdict:
     labels = grouping.label_entries(firsts, keys)
     settings = grouping.describe_settings([first[0] for first in firsts], keys)
     rankings: list[Ranking] = []
-    for (tuned_on, metric, members), names_, setting in zip(groups, labels, settings, strict=True):
+    for (tuned_on, metric, members), row, setting in zip(groups, labels, settings, strict=True):
         every = [run for own in members for run in own]
         # A seed that failed for every entry says nothing against any.
         seeds = {run.seed for run in every}
         grids = {
             label: (own[0].option("scheduler"), _grid(number, own, keys, tuned_on, failed, seeds))
-            for number, (label, own) in enumerate(zip(names_, members, strict=True))
+            for number, (label, own) in enumerate(zip(row, members, strict=True))
         }
         entries = _rank(grids, tuned_on, metric, sign)
         ranking = Ranking(
@@ -128,11 +127,9 @@ def _grid(
 
 def _observe(entry: int, run: FinishedRun, tuned_on: str) -> Observation:
     trial, metrics = Trial(entry, run.peak, run.seed), {n: run.value(n) for n in run.metrics}
-    if run.status == "diverged":
-        return Observation(trial, "diverged", metrics=metrics, folder=str(run.folder))
-    return Observation(
-        trial, "completed", metrics[tuned_on], metrics=metrics, folder=str(run.folder)
-    )
+    score = None if run.status == "diverged" else metrics[tuned_on]
+    status: Status = "diverged" if score is None else "completed"
+    return Observation(trial, status, score, metrics=metrics, folder=str(run.folder))
 
 
 def _rank(grids: Grids, tuned_on: str, metric: str, sign: int) -> list[Entry]:
@@ -156,7 +153,8 @@ def _tune(
     if not eligible:
         return Entry(label, scheduler, candidates, None, False, {}, None, None)
     chosen = min(eligible, key=lambda candidate: sign * (candidate.mean or 0.0))
-    scores, ends = chosen.values(metric), {candidates[0].position, candidates[-1].position}
+    scores, second = chosen.values(metric), chosen.values(_second_metric(metric))
+    ends = {candidates[0].position, candidates[-1].position}
     return Entry(
         label,
         scheduler,
@@ -164,9 +162,9 @@ def _tune(
         chosen,
         at_edge=len(ends) == 2 and chosen.position in ends,
         scores=scores,
-        mean=mean_of(scores),
+        mean=fmean(scores.values()) if scores else None,
         interval=statistics.score_interval(metric, list(scores.values())),
-        second_mean=mean_of(chosen.values(_second_metric(metric))),
+        second_mean=fmean(second.values()) if second else None,
         tuned_unpaired=not shared and min(scores, default=0) >= 0,
     )
 
@@ -188,6 +186,6 @@ def _rival(grids: Grids, best: Entry, tuned_on: str, metric: str) -> str | None:
     if not (other := OTHER_METRIC.get(name)) or not best.scores:
         return None
     other_tuned_on, other_metric = (m.removesuffix(name) + other for m in (tuned_on, metric))
-    entries = _rank(grids, other_tuned_on, other_metric, 1 if direction(other) == "min" else -1)
+    entries = _rank(grids, other_tuned_on, other_metric, 1 if other == "loss" else -1)
     same = next(entry for entry in entries if entry.label == best.label)
     return entries[0].label if entries[0].scores and entries[0].mean != same.mean else None

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 from runner.analysis.observations import Observation
@@ -130,7 +129,3 @@ class Verdict:
             list(dict.fromkeys(self.labels + other.labels)),
             self.commands + other.commands,
         )
-
-
-def mean_of(values: Mapping[int, float]) -> float | None:
-    return fmean(values.values()) if values else None

@@ -25,8 +25,7 @@ def run(*overrides: str) -> RunResult:
         raise ConfigError("runner.run trains one run.", "Sweep with runner.run_sweep.")
     with preserve_global_state():
         launch_run(request)
-    folder = Path(request.config.hydra.runtime.output_dir)
-    return read_run_result(folder)
+    return read_run_result(Path(request.config.hydra.runtime.output_dir))
 
 
 def run_sweep(*overrides: str) -> Comparison:

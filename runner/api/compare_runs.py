@@ -53,8 +53,8 @@ def _grid_verdict(
     stored = own[0].job.compare if own else CompareKeys()
     # Beside ours, others' runs are judged as ours are.
     metric = metric and str(metric)
-    hints = replace(hints, metric=metric or (stored.metric if own else None), by=asked.by)
-    theirs = add_external_runs(found, replace(hints, tune=asked.tune if "tune" in given else ()))
+    wanted, tune = metric or (stored.metric if own else None), asked.tune if "tune" in given else ()
+    theirs = add_external_runs(found, replace(hints, metric=wanted, by=asked.by, tune=tune))
     if found.studies and not (found.runs or found.excluded):
         return None
     if not (found.studies or any(run.status == "completed" for run in found.runs)):
@@ -84,14 +84,14 @@ def _study_verdict(folder: Path, given: Mapping[str, Any]) -> Verdict:
 
     verdict, name = read_verdict(folder), display_path(folder)
     for key, value in given.items():
-        if key in ("metric", "mode") and value != getattr(verdict.keys, key):
-            raise ConfigError(
-                f"{name} is a study, whose runs were chosen for {verdict.keys.metric}.",
-                f'For compare.{key}={value}, make a new one with "study.reuse=[{name}]".',
-            )
         if key not in ("metric", "mode"):
             raise ConfigError(
                 f"{name} is a study, whose verdict compare.{key} cannot change.",
                 "Leave out that key, or the study.",
+            )
+        if value != getattr(verdict.keys, key):
+            raise ConfigError(
+                f"{name} is a study, whose runs were chosen for {verdict.keys.metric}.",
+                f'For compare.{key}={value}, make a new one with "study.reuse=[{name}]".',
             )
     return verdict

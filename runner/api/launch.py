@@ -4,6 +4,7 @@ import shlex
 import signal
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from runner.base import console, ranks
 from runner.base.errors import ConfigError, FailFast, RunnerError, Stopped, WriteError
@@ -16,16 +17,9 @@ from runner.hydra_app.command_line import CommandLine
 from runner.store.code_changes import UserCode
 from runner.store.overwriting import require_safe_to_write
 from runner.store.results import collect, ours
-from runner.store.run_folder import (
-    CURVES,
-    MANIFEST,
-    STUDY_PLAN,
-    is_run,
-    previous_run,
-    removed_if_empty,
-)
+from runner.store.run_folder import CURVES, STUDY_PLAN, is_run, previous_run, removed_if_empty
 from runner.store.summary import Summary
-from runner.store.sweep_manifest import read_manifest
+from runner.store.sweep_manifest import wandb_group_of
 from runner.tracking.wandb_logger import wandb_location
 
 
@@ -109,7 +103,11 @@ def _print_result(folder: Path, summary: Summary) -> None:
             if names:
                 console.say(f"  {describe(summary.metrics, *names)}")
     console.say(f"Folder: {display_path(folder)}")
-    if place := wandb_location(folder, summary.wandb):
+    say_wandb_location(folder, summary.wandb)
+
+
+def say_wandb_location(folder: Path, record: dict[str, Any] | None) -> None:
+    if place := wandb_location(folder, record):
         console.say(f"wandb:  {place}")
 
 
@@ -132,20 +130,18 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
     from runner.analysis.ranking import compare
     from runner.report.publish import log_to_wandb, publish
 
-    found = collect([folder]) if folder.is_dir() else None
-    statuses = found.statuses if found else set()
-    if not found or statuses <= {"skipped"}:
+    found = collect([folder])
+    statuses = {run.status for run in found.runs} | {run.status for run in found.excluded}
+    if statuses <= {"skipped"}:
         raise ending or ConfigError("The sweep has no jobs.", "Check what its glob() matches.")
     try:
         verdict = compare(found, keys)
         images = publish(verdict, folder, report)
         record = None
         if verdict.rankings and not isinstance(ending, Stopped):
-            listed = (folder / MANIFEST).exists()
-            group = read_manifest(folder).group if listed else folder.name
-            record = log_to_wandb(verdict, images, folder, ours(found.runs)[0].job.logger, group)
-        if place := wandb_location(folder, record):
-            console.say(f"wandb:  {place}")
+            logger = ours(found.runs)[0].job.logger
+            record = log_to_wandb(verdict, images, folder, logger, wandb_group_of(folder))
+        say_wandb_location(folder, record)
     except RunnerError as error:
         ending = ending or error
     unfinished = statuses - {"completed", "diverged", "duplicate", "skipped"}

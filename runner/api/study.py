@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from runner.analysis.study_result import StudyResult
-from runner.api.launch import resume_hint
+from runner.api.launch import resume_hint, say_wandb_location
 from runner.base import console, ranks
 from runner.base.errors import FailFast, Stopped, WriteError
 from runner.hydra_app.command_line import CommandLine
@@ -17,7 +17,6 @@ from runner.study.backends.base import Backend, TrainFunction
 from runner.study.driver import run_study
 from runner.study.store import read_result
 from runner.study.verdict import read_verdict
-from runner.tracking.wandb_logger import wandb_location
 
 
 def study_command(words: list[str]) -> int:
@@ -66,7 +65,5 @@ def _run_and_report(backend: Backend) -> StudyResult:
         verdict = read_verdict(folder)
         images = publish(verdict, folder, backend.space.keys.report)
         if group := backend.wandb_group():
-            record = log_to_wandb(verdict, images, folder, *group)
-            if place := wandb_location(folder, record):
-                console.say(f"wandb:  {place}")
+            say_wandb_location(folder, log_to_wandb(verdict, images, folder, *group))
     return result

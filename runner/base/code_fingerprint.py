@@ -23,11 +23,14 @@ _MAX_BYTES = 2**26
 _NOT_THE_USERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
 
 
-def fingerprint_modules(names: Iterable[str], ignore_comments: bool = False) -> Fingerprint:
-    """`names` are dotted paths, which may go on past the module: `models.vit.ViT`."""
+def fingerprint_modules(names: Iterable[str]) -> Fingerprint:
+    """`names` are dotted paths, which may go on past the module: `models.vit.ViT`.
+
+    An edit to a comment does not change it.
+    """
     roots = _import_roots(Path.cwd())
     found = fingerprint_files(path for name in names for path in _module_files(name, roots))
-    for name in found if ignore_comments else ():
+    for name in found:
         with suppress(OSError):
             found[name] = _digest_of_syntax(Path(name).read_bytes()) or found[name]
     return found

@@ -72,9 +72,8 @@ def ignore_closed_pipes() -> None:
             stream.flush()
             buffer = io.BufferedWriter(_IgnoringClosedPipe(stream.fileno(), "w", closefd=False))
             lines = stream.line_buffering or stream.write_through
-            setattr(
-                sys, name, io.TextIOWrapper(buffer, stream.encoding, stream.errors, None, lines)
-            )
+            text = io.TextIOWrapper(buffer, stream.encoding, stream.errors, line_buffering=lines)
+            setattr(sys, name, text)
 
 
 class _IgnoringClosedPipe(io.FileIO):

@@ -42,13 +42,12 @@ class Totals:
 
     def means(self, prefix: str) -> dict[str, float]:
         items = self.sums.get(ITEMS, self.count)
-        return {
-            prefix + name: value / (self.count if name == "loss" else items)
-            if self.count
-            else math.nan
-            for name, value in self.sums.items()
-            if name != ITEMS
-        }
+        means = {}
+        for name, total in self.sums.items():
+            if name != ITEMS:
+                divisor = self.count if name == "loss" else items
+                means[prefix + name] = total / divisor if self.count else math.nan
+        return means
 
     @property
     def finite(self) -> bool:

@@ -32,15 +32,10 @@ def generators_of(owner: Any) -> list[Any]:
 def code_of(model: torch.nn.Module, task: Any) -> list[Any]:
     """All that has a say in scoring a batch: the task, the modules and their hooks."""
     modules = [*model.modules(), *(task.modules() if isinstance(task, torch.nn.Module) else ())]
-    hooks = [
-        h for m in modules for own in (m._forward_pre_hooks, m._forward_hooks) for h in own.values()
-    ]
+    tables = [hooks for m in modules for hooks in (m._forward_pre_hooks, m._forward_hooks)]
     everywhere = torch.nn.modules.module
-    hooks += [
-        *everywhere._global_forward_pre_hooks.values(),
-        *everywhere._global_forward_hooks.values(),
-    ]
-    return [task, *modules, *hooks]
+    tables += [everywhere._global_forward_pre_hooks, everywhere._global_forward_hooks]
+    return [task, *modules, *(hook for hooks in tables for hook in hooks.values())]
 
 
 def outline_of(owner: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from runner.base.errors import ConfigError, show
-from runner.base.metrics import is_share
+from runner.base.metrics import is_accuracy, is_share
 from runner.config.experiment import Experiment
 from runner.importers import column_names
 from runner.importers.column_names import matching_names, names_ending_in, standard_name
@@ -38,22 +38,12 @@ class RunConverter:
                 f"{MAX_ENTRIES}.",
                 "Give --entry a column that the runs of one entry share.",
             )
-        self.metric = standard_name(columns.metric)
-        # The report also shows the metric on the test split, and loss and accuracy.
-        wanted = [
-            "val/loss",
-            "val/acc",
-            "test/loss",
-            "test/acc",
-            self.metric.replace("val/", "test/", 1),
-        ]
-        names, self._scores = table.metric_names(), {}
-        found = {name: own[0] for name in wanted if len(own := matching_names(name, names)) == 1}
-        for name, column in (found | {self.metric: columns.metric}).items():
+        self.metric, self._scores = standard_name(columns.metric), {}
+        for name, column in self._score_columns().items():
             values = [table.numbers.parse(run.metrics.get(column)) for run in table.runs]
             if name == self.metric:
                 self._require_one_scale(column, values)
-            if name.rpartition("/")[2] == "acc" and any(1 < (v or 0) < math.inf for v in values):
+            if is_accuracy(name) and any(1 < (value or 0) < math.inf for value in values):
                 # A metric named `acc` is shown as a percentage, and this one is one already.
                 self.metric = f"{name}uracy" if name == self.metric else self.metric
                 name = f"{name}uracy"
@@ -79,6 +69,13 @@ class RunConverter:
             else:
                 yield run
 
+    def _score_columns(self) -> dict[str, str]:
+        """The report also shows the metric on the test split, and loss and accuracy."""
+        names, on_test = self._table.metric_names(), self.metric.replace("val/", "test/", 1)
+        wanted = ["val/loss", "val/acc", "test/loss", "test/acc", on_test]
+        found = {name: own[0] for name in wanted if len(own := matching_names(name, names)) == 1}
+        return found | {self.metric: self._columns.metric}
+
     def _entry_labels(self) -> list[str]:
         """`cosine warmup=100`: a word stands alone, in its commonest spelling."""
         table, words = self._table, []
@@ -97,10 +94,8 @@ class RunConverter:
         return labels or [only] * len(table.runs)
 
     def _require_one_scale(self, column: str, values: list[float | None]) -> None:
-        cells, highest = (
-            [r.metrics.get(column) for r in self._table.runs],
-            defaultdict[str, float](float),
-        )
+        cells = [run.metrics.get(column) for run in self._table.runs]
+        highest: dict[str, float] = defaultdict(float)
         has_percent = [str(cell).strip().endswith("%") for cell in cells]
         any_percent = any(has_percent)
         for row, (cell, value) in enumerate(zip(cells, values, strict=True)):

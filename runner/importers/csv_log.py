@@ -27,9 +27,8 @@ class CsvLog(NamedTuple):
             return True
         # A table with a row for each run may have the same file name.
         header = next(_rows(read_text(path)), [])
-        return self._step_column(header) is not None and not names_ending_in(
-            f"{SEED}|{ENTRY}", header
-        )
+        names_runs = names_ending_in(f"{SEED}|{ENTRY}", header)
+        return self._step_column(header) is not None and not names_runs
 
     def read(self, folder: Path) -> RunLog | None:
         if not self.is_log(path := folder / self.file):

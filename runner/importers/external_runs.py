@@ -76,10 +76,8 @@ def _read_sources(found: Found, options: ImportOptions) -> Iterator[RunTable]:
         yield read_table_file(path, options)
     for trainer in dict.fromkeys(log.trainer for log in logs):
         own = [log for log in logs if log.trainer == trainer]
-        numbers = NumberFormat.detect(
-            (v for log in own for v in log.metrics.values()), options.decimal
-        )
-        yield RunTable(f"the {trainer} logs", own, numbers)
+        cells = (cell for log in own for cell in log.metrics.values())
+        yield RunTable(f"the {trainer} logs", own, NumberFormat.detect(cells, options.decimal))
 
 
 def _merge(a: FinishedRun, b: FinishedRun, metric: str) -> tuple[FinishedRun, Excluded]:

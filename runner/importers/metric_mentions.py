@@ -127,9 +127,8 @@ def _lines_with(word: re.Pattern[str], text: str) -> list[tuple[int, str, str]]:
     for line in text.split("\n"):
         if word.search(line):
             words = set(re.findall("[a-z]+", above.lower()))
-            heading = (
-                set() if words & {"new", "saved", "saving"} else words & (_BEST | _OTHER_MODEL)
-            )
+            announces = words & {"new", "saved", "saving"}
+            heading = set() if announces else words & (_BEST | _OTHER_MODEL)
             # Of the many redraws of a bar, the last is enough.
             key = re.sub(r"[\d\W]+", "", line) if "%|" in line else start
             found[key], above = (start, line, " ".join(sorted(heading))), ""
@@ -147,12 +146,12 @@ def _spellings(word: str) -> str:
 
 
 def _name_pattern(words: list[str]) -> re.Pattern[str]:
-    first, *rest = spelled = list(map(_spellings, words))
+    first, *rest = map(_spellings, words)
     name = first
     for word, pattern in zip(words[1:], rest, strict=True):
         name += ("[@_/-]?" if word.isdigit() else r"[ /_.|\]:-]{0,3}") + pattern
     if words[0] in SPLITS and rest:
-        name += rf"|{'[/_]'.join(spelled[1:])}(?:[/_]{first}| \({first}\))"
+        name += rf"|{'[/_]'.join(rest)}(?:[/_]{first}| \({first}\))"
     affix = "(?:final|last|avg|mean|epoch)"
     return _regex(rf"(?<!\w)(?:{affix}_)?(?:{name})(?:_{affix})?(?!\w)")
 
@@ -193,17 +192,13 @@ def _mentions(
     if match and (second := _SECOND_VALUE.match(after, match.end())):
         starts.append(second.end())
     for start in starts:
+        halves = masked(before + name[0] + after[:start]), masked(after[start:])
         yield Mention(
             line,
             line_start,
             value_start=line_start + name.end() + start,
             value=read_value(after[start:]) if match else None,
-            form=(
-                masked(before + name[0] + after[:start]),
-                masked(after[start:]),
-                heading,
-                *subjects,
-            ),
+            form=(*halves, heading, *subjects),
             label=label,
             words=frozenset([*label, *subjects, *set(loose_words(tail)) - _REMARKS]),
             counters=counters,

@@ -152,13 +152,12 @@ def _replaces(later: Mention, earlier: Mention) -> bool:
         return False
     # A last evaluation is often called final, or printed as the `tensor(0.31)` that it returned.
     is_tensor = re.match(r"[\w.]+\(", later.line[later.value_start - later.line_start :])
-    is_final = "final" in {*later.label} - {*earlier.label} or bool(
-        is_tensor and not later.counters and not earlier.counters
+    new_in_label = set(later.label) - set(earlier.label)
+    is_final = "final" in new_in_label or bool(
+        is_tensor and not (later.counters or earlier.counters)
     )
     redrawn = later.in_progress_bar and earlier.in_progress_bar and later.label == earlier.label
-    same_subject = later.words - {"final"} <= earlier.words and {*later.label} - {"final"} <= {
-        *earlier.label
-    }
+    same_subject = new_in_label | (later.words - earlier.words) <= {"final"}
     return same_subject and (is_final or redrawn or _is_further(later, earlier))
 
 

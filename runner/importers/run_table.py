@@ -1,7 +1,7 @@
 """Runs whose keys and metrics are named alike: one table's rows, or one trainer's logs."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -15,7 +15,7 @@ from runner.tabular.read_table import normalized
 class RunTable:
     name: str
     runs: list[RunLog]
-    numbers: NumberFormat = field(default_factory=NumberFormat)
+    numbers: NumberFormat
     # In a table file, any column may be a key or a metric. Logs keep the two apart.
     is_file: bool = False
     # The keys that --pattern gave.

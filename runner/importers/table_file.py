@@ -26,10 +26,8 @@ def read_table_file(path: Path, options: ImportOptions) -> RunTable:
     state = next(iter(names_ending_in(STATE, names)), "")
     runs = []
     for line, row in frame.to_dict("index").items():
-        if (
-            not any(map(looks_numeric, row.values()))
-            and len(row.keys() & map(str, row.values())) > 1
-        ):
+        names_in_cells = row.keys() & map(str, row.values())
+        if len(names_in_cells) > 1 and not any(map(looks_numeric, row.values())):
             raise ConfigError(
                 f"{display_path(path)}, line {line:,}, is a second header, with other columns.",
                 "Give the two tables as two files.",

@@ -17,9 +17,6 @@ from runner.report.sentences import caveats
 
 FORMAT = 1
 
-# The names of the columns, and the rows.
-FlatTable = tuple[list[str], list[list[Any]]]
-
 _COLUMNS = (
     *("setting", "metric", "rank", "label", "scheduler", "lr", "tuned", "lr_at_edge", "n", "mean"),
     *("ci95_low", "ci95_high", "diff", "diff_ci95_low", "diff_ci95_high", "p_value", "verdict"),
@@ -86,8 +83,8 @@ def _entry(entry: Entry) -> ComparisonEntry:
     }
 
 
-def flat_table(verdict: Verdict) -> FlatTable:
-    """A row for each entry of each ranking."""
+def flat_table(verdict: Verdict) -> tuple[list[str], list[list[Any]]]:
+    """The names of the columns, and a row for each entry of each ranking."""
     rows = []
     for ranking in verdict.rankings:
         for rank, entry in enumerate(ranking.entries, start=1):

@@ -21,7 +21,6 @@ from runner.report.training_curves import Trace, read_traces
 # In a figure: as many as there are colours.
 MOST_ENTRIES = 15
 
-_WIDTH = 11
 _ROWS_FOR_A_PAPER = 4
 
 
@@ -33,7 +32,7 @@ class Figures:
         drawn = {entry.label for ranking in verdict.rankings for entry in _drawn(ranking)}
         # Those that are drawn choose first, so that they do not share a colour.
         self.looks = style.looks(sorted(verdict.labels, key=lambda label: label not in drawn))
-        self._curves: dict[int, dict[str, Trace]] = {}
+        self._curves: dict[int, dict[str, dict[str, Trace]]] = {}
 
     def of_ranking(self, ranking: Ranking) -> Iterator[tuple[str, Figure]]:
         yield "results", self.results(ranking)
@@ -42,7 +41,7 @@ class Figures:
         if histories := self.histories(ranking):
             yield "histories", histories
         elif ranking.study and (curves := study_figures.named_schedules(ranking.study)):
-            figure = style.new_figure(_WIDTH, 2.6 + _legend_height([ranking]))
+            figure = _new_figure(2.6, [ranking])
             study_figures.draw_named_schedules(figure.subplots(), curves, self.looks)
             self._legend(figure, [ranking])
             yield "schedules", figure
@@ -50,7 +49,7 @@ class Figures:
     def rates(self, ranking: Ranking) -> Figure:
         """A study's runs and fitted curves, with a panel for each length."""
         lengths = study_figures.lengths_to_draw(ranking)
-        figure = style.new_figure(_WIDTH, 4 + _legend_height([ranking]))
+        figure = _new_figure(4, [ranking])
         panels = figure.subplots(1, len(lengths), squeeze=False)[0]
         for axes, length in zip(panels, lengths, strict=True):
             study_figures.draw_fitted_curves(axes, ranking, _drawn(ranking), self.looks, length)
@@ -58,7 +57,7 @@ class Figures:
         return figure
 
     def results(self, ranking: Ranking) -> Figure:
-        figure = style.new_figure(_WIDTH, _height(ranking) + _legend_height([ranking]))
+        figure = _new_figure(_height(ranking), [ranking])
         left, right = figure.subplots(1, 2)
         self._scores(left, ranking)
         if ranking.study:
@@ -69,14 +68,14 @@ class Figures:
         return figure
 
     def histories(self, ranking: Ranking) -> Figure | None:
-        curves = self._read(ranking)
-        names = [n for n in _names(ranking) if any(f"train/{n}" in c for c in curves.values())]
-        names += [n for n in _names(ranking) if n not in names and _has(curves, f"val/{n}")]
+        logged = {key for found in self._read(ranking).values() for key in found}
+        names = [n for n in _names(ranking) if f"train/{n}" in logged]
+        names += [n for n in _names(ranking) if n not in names and f"val/{n}" in logged]
         if not names:
             return None
-        splits = [s for s in ("train", "val") if any(_has(curves, f"{s}/{n}") for n in names)]
+        splits = [s for s in ("train", "val") if any(f"{s}/{n}" in logged for n in names)]
         mosaic = [["lr"] * len(splits), *([f"{s}/{name}" for s in splits] for name in names)]
-        figure = style.new_figure(_WIDTH, 2.9 * len(mosaic) + _legend_height([ranking]))
+        figure = _new_figure(2.9 * len(mosaic), [ranking])
         for key, axes in figure.subplot_mosaic(mosaic).items():  # type: ignore[arg-type]
             self._history(axes, ranking, str(key))
         self._legend(figure, [ranking])
@@ -87,7 +86,7 @@ class Figures:
         if not series:
             return None
         rankings = [ranking for group in series for ranking in group]
-        figure = style.new_figure(_WIDTH, 3.8 + _legend_height(rankings))
+        figure = _new_figure(3.8, rankings)
         self._budgets(figure, series)
         self._legend(figure, rankings)
         return figure
@@ -98,7 +97,7 @@ class Figures:
         heights = [_height(ranking) + 0.3 for ranking in rankings]
         if series:
             heights.append(3.4)
-        figure = style.new_figure(_WIDTH + 1, (sum(heights) or 1) + _legend_height(rankings))
+        figure = _new_figure(sum(heights) or 1, rankings, width=12)
         if not rankings:
             figure.text(0.5, 0.5, "No run has finished.", ha="center")
             return figure
@@ -126,10 +125,8 @@ class Figures:
         for row, entry in enumerate(entries):
             look = self.looks[entry.label]
             if entry.mean is None:
-                place = axes.get_yaxis_transform()
-                axes.text(
-                    0.02, row, why_unscored([entry]), transform=place, va="center", color="#555555"
-                )
+                why, place = why_unscored([entry]), axes.get_yaxis_transform()
+                axes.text(0.02, row, why, transform=place, va="center", color="#555555")
                 continue
             seeds = list(entry.scores.values())
             axes.plot(seeds, [row] * len(seeds), "|", color=look.colour, markersize=8, alpha=0.6)
@@ -231,13 +228,14 @@ class Figures:
         style.legend(figure, {entry.label: self.looks[entry.label] for entry in entries}, extra)
 
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
-        for entry in _drawn(ranking):
-            if entry.chosen and id(entry) not in self._curves:
-                folders = [
-                    Path(r.folder) for r in entry.chosen.runs if r.folder and ranking.built_in
-                ]
-                self._curves[id(entry)] = read_traces(folders, _names(ranking))
-        return {entry.label: self._curves[id(entry)] for entry in _drawn(ranking) if entry.chosen}
+        """The histories of each entry's chosen runs, by its label."""
+        if id(ranking) not in self._curves:
+            self._curves[id(ranking)] = curves = {}
+            for entry in _drawn(ranking):
+                if entry.chosen and ranking.built_in:
+                    folders = [Path(run.folder) for run in entry.chosen.runs if run.folder]
+                    curves[entry.label] = read_traces(folders, _names(ranking))
+        return self._curves[id(ranking)]
 
 
 def _drawn(ranking: Ranking) -> list[Entry]:
@@ -246,10 +244,6 @@ def _drawn(ranking: Ranking) -> list[Entry]:
 
 def _names(ranking: Ranking) -> list[str]:
     return list(dict.fromkeys(["loss", "acc", ranking.metric.partition("/")[2]]))
-
-
-def _has(curves: dict[str, dict[str, Trace]], key: str) -> bool:
-    return any(key in found for found in curves.values())
 
 
 def _label_rates(axes: Axes, rates: Sequence[float], limit: float) -> None:
@@ -274,6 +268,7 @@ def _height(ranking: Ranking) -> float:
     return max(3.3, 1.0 + 0.3 * len(_drawn(ranking)))
 
 
-def _legend_height(rankings: Sequence[Ranking]) -> float:
+def _new_figure(height: float, rankings: Sequence[Ranking], width: float = 11) -> Figure:
+    """With room below for a legend of their entries."""
     labels = {entry.label for ranking in rankings for entry in _drawn(ranking)}
-    return 0.15 + 0.22 * -(-len(labels) // 4)
+    return style.new_figure(width, height + (0.15 + 0.22 * math.ceil(len(labels) / 4)))

@@ -27,9 +27,8 @@ def headline(ranking: Ranking) -> str:
         return f"{best.label} has {result} at these rates; {why}."
     second = scored[0]
     # The gap that the table shows: over the seeds that the two share.
-    gap = ranking.sign * (
-        second.gap.diff if second.gap.diff is not None else (second.mean or 0) - best.mean
-    )
+    diff = (second.mean or 0) - best.mean if second.gap.diff is None else second.gap.diff
+    gap = ranking.sign * diff
     size = f"{amount(ranking.unit, abs(gap))} {'ahead of' if gap > 0 else 'behind'}"
     lead = f"with {result}, {size if gap else 'level with'} {second.label}"
     if second.scores.keys() != best.scores.keys() and second.gap.seeds:

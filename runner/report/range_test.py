@@ -25,10 +25,10 @@ def read_range(rates: Sequence[float], losses: Sequence[float]) -> Reading:
         smoother.add(loss)
     smoothed, first = smoother.values, Smoother.SETTLING
     lowest = min(range(first, len(rates)), key=smoothed.__getitem__, default=None)
-    fell = lowest is not None and smoothed[lowest] < smoothed[first] - 0.02 * abs(smoothed[first])
-    return Reading(
-        rates, losses, smoothed, float(f"{rates[lowest] / 2:.2g}") if lowest and fell else None
-    )
+    suggestion = None
+    if lowest and smoothed[lowest] < smoothed[first] - 0.02 * abs(smoothed[first]):
+        suggestion = float(f"{rates[lowest] / 2:.2g}")
+    return Reading(rates, losses, smoothed, suggestion)
 
 
 def save(reading: Reading, folder: Path) -> None:

@@ -1,20 +1,14 @@
 """A ranking's table, the same in the terminal, on the page and in LaTeX."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from runner.analysis.verdict import Entry, Ranking
 from runner.base.errors import show
 from runner.report.formatting import difference, score
 
 
-class Table(NamedTuple):
-    headings: list[str]
-    rows: list[list[str]]
-
-
-def table(ranking: Ranking) -> Table:
-    """A row for each entry. A column that would be empty is left out."""
+def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
+    """The headings, and a row for each entry. A column that would be empty is left out."""
     unit, second, rows = ranking.unit, ranking.second_metric, []
     for entry in ranking.entries:
         gap, other = entry.gap, entry.second_mean
@@ -35,7 +29,7 @@ def table(ranking: Ranking) -> Table:
             }
         )
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-    return Table(headings, [[row[heading] for heading in headings] for row in rows])
+    return headings, [[row[heading] for heading in headings] for row in rows]
 
 
 def why_unscored(entries: Sequence[Entry]) -> str:

@@ -1,6 +1,7 @@
 """Histories as curves: a lone run's curves.png, and an entry's mean and range over its seeds."""
 
-import warnings
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,9 +27,7 @@ class Trace:
     values: Array
 
     def draw(self, axes: Axes, look: style.Look, opacity: float = 0.18, label: str = "") -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", RuntimeWarning)  # Steps at which no run has a value.
-            mean, low, high = (f(self.values, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
+        mean, low, high = (f(self.values, axis=0) for f in (np.nanmean, np.nanmin, np.nanmax))
         kind = look.points if np.isfinite(mean).sum() == 1 else look.line
         axes.plot(self.steps, mean, label=label, **kind)
         if len(self.values) > 1:
@@ -43,35 +42,30 @@ def read_traces(folders: Sequence[Path], names: Sequence[str]) -> dict[str, Trac
     columns = {"lr": "lr"}
     for name in names:
         columns |= {f"train/{name}": f"train/cur_{name}", f"val/{name}": f"val/{name}"}
-    found: dict[str, list[dict[float, float]]] = {key: [] for key in columns}
+    found: dict[str, list[Array]] = defaultdict(list)
     for folder in folders:
-        points: dict[str, tuple[list[int], list[float]]] = {key: ([], []) for key in columns}
-        wanted = [(column, *points[key]) for key, column in columns.items()]
+        points: dict[str, list[float]] = defaultdict(list)
         for row in read_history(folder):
-            for column, steps, values in wanted:
-                if type(value := row.get(column)) in (float, int):
-                    steps.append(row["step"])
-                    values.append(value)  # type: ignore[arg-type]
-        for key, (steps, values) in points.items():
-            if steps:
-                found[key].append(_thinned(steps, values, 12 * _POINTS if key == "lr" else _POINTS))
-    return {key: _aligned(runs) for key, runs in found.items() if runs}
+            for key, column in columns.items():
+                if type(row.get(column)) in (float, int):
+                    points[key] += row["step"], row[column]
+        for key, own in points.items():
+            most = 12 * _POINTS if key == "lr" else _POINTS
+            found[key].append(_thinned(np.array(own, float).reshape(-1, 2), most))
+    return {key: _aligned(runs) for key, runs in found.items()}
 
 
-def _thinned(steps: list[int], values: list[float], most: int) -> dict[float, float]:
-    starts = np.arange(0, len(steps), -(-len(steps) // most))
-    sizes = np.diff([*starts, len(steps)])
-    means = [
-        (np.add.reduceat(np.array(v, float), starts) / sizes).tolist() for v in (steps, values)
-    ]
-    return dict(zip(*means, strict=True))
+def _thinned(points: Array, most: int) -> Array:
+    """`points` has a row for each step and its value."""
+    starts = np.arange(0, len(points), math.ceil(len(points) / most))
+    sizes = np.diff([*starts, len(points)])
+    return np.add.reduceat(points, starts) / sizes[:, None]
 
 
-def _aligned(runs: list[dict[float, float]]) -> Trace:
+def _aligned(runs: list[Array]) -> Trace:
     """On the steps of the longest run. Others differ only if a value is missing."""
-    longest = max(runs, key=len)
-    steps = np.array(list(longest))
-    rows = [np.interp(steps, list(run), list(run.values()), right=np.nan) for run in runs]
+    steps = max(runs, key=len)[:, 0]
+    rows = [np.interp(steps, run[:, 0], run[:, 1], right=np.nan) for run in runs]
     return Trace(steps, np.array(rows))
 
 

@@ -21,7 +21,7 @@ class UserCode:
     def fingerprint(self, job: Job) -> Fingerprint:
         targets = frozenset(_user_targets(job.config))
         if targets not in self._known:
-            self._known[targets] = fingerprint_modules(targets, ignore_comments=True)
+            self._known[targets] = fingerprint_modules(targets)
         return self._known[targets]
 
     def require_unchanged(self, runs: Sequence[tuple[Job, Summary | None]]) -> None:

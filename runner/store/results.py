@@ -101,38 +101,39 @@ class Found:
     # The words of each sweep's command.
     commands: list[list[str]] = field(default_factory=list)
 
-    @property
-    def statuses(self) -> set[str]:
-        return {run.status for run in self.runs} | {run.status for run in self.excluded}
-
 
 def collect(sources: Sequence[Path]) -> Found:
     """The order of `sources` changes nothing."""
-    found = Found(sources := sorted(sources))
+    found = Found(sorted(sources))
     names: dict[Path, str] = {}
-    reads: dict[Path, tuple[Path, Result | Excluded]] = {}
-    for source in sources:
-        for folder, problem in _walk(source, found, names, _DEEPEST):
-            if problem and problem.status == "study":
-                found.studies.append(folder)
-            elif (real := folder.resolve()) not in reads:
-                reads[real] = folder, problem or _read(folder)
-    _tell_data_apart([read for _, read in reads.values() if isinstance(read, Result)])
+    reads: dict[Path, Result | Excluded] = {}
+    for source in found.sources:
+        for item in _walk(source, found, names, _DEEPEST):
+            if isinstance(item, Excluded):
+                reads.setdefault(item.folder.resolve(), item)
+            elif not is_run(item):
+                found.studies.append(item)
+            elif item.resolve() not in reads:
+                reads[item.resolve()] = _read(item)
+    _tell_data_apart([read for read in reads.values() if isinstance(read, Result)])
+
     first: dict[str, Path] = {}
-    for folder, read in reads.values():
-        if isinstance(read, Result) and read.status == "failed":
-            found.failed.append(read)
-            read = _unfinished(read.job, read.summary)
-        if isinstance(read, Result):
-            twin = first.setdefault(read.experiment.identity, folder)
-            if twin != folder:
-                read = Excluded(folder, "duplicate", f"the same experiment and seed as {twin}")
-            else:
-                found.runs.append(read)
-                if read.status == "diverged":
-                    read = Excluded(folder, "diverged", read.summary.error or "diverged")
+    excluded = []
+    for read in reads.values():
+        folder = read.folder
         if isinstance(read, Excluded):
-            found.excluded.append(replace(read, name=names.get(folder, read.name)))
+            excluded.append(read)
+        elif read.status == "failed":
+            found.failed.append(read)
+            excluded.append(_unfinished(read.job, read.summary))
+        elif (twin := first.setdefault(read.experiment.identity, folder)) != folder:
+            reason = f"the same experiment and seed as {twin}"
+            excluded.append(Excluded(folder, "duplicate", reason))
+        else:
+            found.runs.append(read)
+            if read.status == "diverged":
+                excluded.append(Excluded(folder, "diverged", read.summary.error or "diverged"))
+    found.excluded = [replace(run, name=names.get(run.folder, run.name)) for run in excluded]
     return found
 
 
@@ -152,26 +153,23 @@ def _tell_data_apart(runs: Sequence[Result]) -> None:
         if len(distinct) > 1:
             for run in group:
                 fitting = list(filter(run.summary.has_same_data, distinct))
-                mark = (
-                    fitting[0] if len(fitting) == 1 else run.summary.data_fingerprint or "unknown"
-                )
+                own = run.summary.data_fingerprint or "unknown"
+                mark = fitting[0] if len(fitting) == 1 else own
                 run.experiment.spelled[FINGERPRINT] = run.experiment.resolved[FINGERPRINT] = mark
 
 
 def _walk(
     folder: Path, found: Found, names: dict[Path, str], depth: int
-) -> Iterator[tuple[Path, Excluded | None]]:
-    if is_run(folder):
-        yield folder, None
-        return
-    if (folder / STUDY).is_file() and (folder / STUDY_PLAN).is_file():
-        yield folder, Excluded(folder, "study", "has a verdict of its own")
+) -> Iterator[Path | Excluded]:
+    """The folders of runs and studies. Notes each sweep's command, and the `names` of its runs."""
+    if is_run(folder) or ((folder / STUDY).is_file() and (folder / STUDY_PLAN).is_file()):
+        yield folder
         return
     try:
         children = sorted(filter(Path.is_dir, folder.iterdir()), key=_natural)
         is_sweep = (folder / MANIFEST).exists()
     except OSError as error:
-        yield folder, Excluded(folder, "skipped", str(error.strerror))
+        yield Excluded(folder, "skipped", str(error.strerror))
         return
     if is_sweep:
         try:
@@ -180,20 +178,19 @@ def _walk(
             for listed in manifest.runs:
                 place = absolute(folder / listed.folder)
                 names[place] = listed.name
-                started = is_run(place)
-                yield place, None if started else Excluded(place, "not started", "not started")
+                yield place if is_run(place) else Excluded(place, "not started", "not started")
         except ConfigError as error:
-            yield folder, Excluded(folder, "skipped", first_line(error))
+            yield Excluded(folder, "skipped", first_line(error))
     inside = [
         item
         for child in (children if depth else [])
         if not child.name.startswith(".") and child.name != "wandb"
         for item in _walk(child, found, names, depth - 1)
     ]
-    if is_sweep or any(not problem or problem.status != "skipped" for _, problem in inside):
+    if is_sweep or any(isinstance(item, Path) or item.status != "skipped" for item in inside):
         yield from inside
     elif depth == _DEEPEST or not (folder / "comparison.json").exists():
-        yield folder, Excluded(folder, "skipped", "holds no run: it has no summary.json")
+        yield Excluded(folder, "skipped", "holds no run: it has no summary.json")
 
 
 def read_result(folder: Path) -> Result | Excluded:

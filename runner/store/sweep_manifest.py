@@ -85,3 +85,8 @@ def to_stored(job: Job, sweep_folder: Path) -> StoredJob:
 
 def read_manifest(folder: Path) -> Manifest:
     return read_record(folder / MANIFEST, Manifest, required=("runs", "units"))
+
+
+def wandb_group_of(folder: Path) -> str:
+    """A sweep that another launcher ran has no manifest."""
+    return read_manifest(folder).group if (folder / MANIFEST).exists() else folder.name

@@ -55,8 +55,7 @@ def upgrade_config(config: dict[str, Any], format: int) -> dict[str, Any]:
     """A stored config of that format, with the values that mean today what it meant then."""
     config = deepcopy(config)
     for change, section, name in _changes_since(format, config):
-        if change.old != change.new:
-            section.setdefault(name, change.old)
+        section.setdefault(name, change.old)
     if format == 1:
         _spell_out_schedules(config)
     return config
@@ -94,11 +93,7 @@ def with_old_defaults(
     }
     for change, section, name in _changes_since(format, config):
         by_default = section.get(name, change.new) == change.new and change.key not in typed
-        if (
-            by_default
-            and change.old != change.new
-            and theirs.get(change.key, change.old) == change.old
-        ):
+        if by_default and theirs.get(change.key, change.old) == change.old:
             section[name] = change.old
     return config
 
@@ -116,10 +111,10 @@ def stable_keys(resolved: Mapping[str, str]) -> dict[str, str]:
 def _changes_since(
     format: int, config: dict[str, Any]
 ) -> Iterator[tuple[Change, dict[str, Any], str]]:
-    """Those that apply to this config, each with the section and the name of its key."""
+    """The changed defaults of this config, each with the section and the name of its key."""
     for change in CHANGES:
         path, _, name = change.key.rpartition(".")
         section = config.get(path) if path else config
-        applies = change.since > format and isinstance(section, dict)
+        applies = change.since > format and change.old != change.new and isinstance(section, dict)
         if applies and section and fnmatchcase(str(section.get("_target_")), change.target):
             yield change, section, name

@@ -1,6 +1,5 @@
 """A study's runs as jobs of our own loop: each round goes to one `Sweep`, or to the launcher."""
 
-import json
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -27,9 +26,9 @@ from runner.hydra_app.plugins import hand_to_launcher, is_ours
 from runner.hydra_app.sweep_composer import SweepComposer
 from runner.store.code_changes import changed_since
 from runner.store.results import Result, collect, ours
-from runner.store.run_folder import MANIFEST, previous_run, require_same_data
+from runner.store.run_folder import previous_run, require_same_data
 from runner.store.summary import Summary
-from runner.store.sweep_manifest import read_manifest
+from runner.store.sweep_manifest import wandb_group_of
 from runner.study.backends.base import Backend, TrainFunction, refuse_command_keys
 from runner.study.space import EntrySpec, Space, refuse_swept, require_only_the_rate_tuned
 from runner.study.store import LoggedRun, read_log
@@ -106,16 +105,16 @@ class BuiltInBackend(Backend):
             sweep.pack(spread=True)
             with closing(sweep.train(left)) as units:
                 for outcomes in units:
-                    # A run that a signal stopped has not ended.
-                    for n in [
-                        n for n, summary in outcomes.items() if not summary or summary.finished
-                    ]:
-                        yield self._observe(waiting.pop(n), n, added[n])
+                    for number, summary in outcomes.items():
+                        # A run that a signal stopped has not ended.
+                        if not summary or summary.finished:
+                            yield self._observe(waiting.pop(number), number, added[number])
         else:
-            placed = sweep.hand_over()
+            placed, request = sweep.hand_over(), self._request
             # A launcher numbers its jobs in a row.
             for _, row in groupby(enumerate(left), lambda pair: pair[1] - pair[0]):
-                self._launch({number: placed[number] for _, number in row})
+                in_row = {number: placed[number] for _, number in row}
+                hand_to_launcher(request.context, request.task, request.config, in_row)
         for number, trial in waiting.items():
             yield self._observe(trial, number, added[number])
 
@@ -136,15 +135,14 @@ class BuiltInBackend(Backend):
             entry, length = settings[identity]
             job = self._jobs[entry]
             rate = float(f"{run.job.peak / job.lr_scale:.12g}") if run.job.peak else None
-            same_data = run.summary.has_same_data(job.data_fingerprint)
-            if (same_data or _data_follows_seed(job)) and (
-                rate or run.job.lr_scale == job.lr_scale
-            ):
+            same_data = run.summary.has_same_data(job.data_fingerprint) or _data_follows_seed(job)
+            if same_data and (rate or run.job.lr_scale == job.lr_scale):
+                trial = Trial(entry, rate, run.seed, length)
                 metrics = {k: v for k, v in run.metrics.items() if k not in run.stale}
                 status: Status = "diverged" if run.status == "diverged" else "completed"
                 if changed := changed_since(run.summary, self.fingerprint()):
-                    self.changed_since_reused[Trial(entry, rate, run.seed, length)] = changed
-                yield Observation(Trial(entry, rate, run.seed, length), status, metrics=metrics)
+                    self.changed_since_reused[trial] = changed
+                yield Observation(trial, status, metrics=metrics)
 
     def fingerprint(self) -> Fingerprint:
         found = map(self._sweep.services.user_code.fingerprint, self._jobs)
@@ -154,10 +152,7 @@ class BuiltInBackend(Backend):
         result = self._sweep.train_again(self._job(run.trial), run.folder, folder)
         if not isinstance(result, Result):
             return Observation(run.trial, "failed", error=result.reason)
-        scored = (
-            result.status == "completed" and result.value(self.space.compare.metric) is not None
-        )
-        return Observation(run.trial, "completed" if scored else "diverged", metrics=result.metrics)
+        return Observation(run.trial, self._status(result), metrics=result.metrics)
 
     def require_same_entries(self, logged: Sequence[LoggedRun]) -> None:
         """One run of each entry is checked against its folder, as a resumed run is."""
@@ -170,11 +165,7 @@ class BuiltInBackend(Backend):
             return self._sweep.services.processes.on_rank_zero(work)
 
     def wandb_group(self) -> tuple[LoggerKeys, str]:
-        manifest = self.space.folder / MANIFEST
-        group = (
-            read_manifest(self.space.folder).group if manifest.exists() else self.space.folder.name
-        )
-        return self._jobs[0].logger, group
+        return self._jobs[0].logger, wandb_group_of(self.space.folder)
 
     def _job(self, trial: Trial) -> Job:
         chosen = [f"seed={trial.seed}"]
@@ -196,10 +187,6 @@ class BuiltInBackend(Backend):
         with self._sweep.services.processes.sharing_errors():
             return self._composer.check(jobs, self._sweep.services, here=self._here)
 
-    def _launch(self, jobs: dict[int, Job]) -> None:
-        request = self._request
-        hand_to_launcher(request.context, request.task, request.config, jobs)
-
     def _observe(self, trial: Trial, number: int, job: Job) -> Observation:
         result, metric = self._sweep.result(number), self.space.compare.metric
         folder = os.path.relpath(result.folder, self.space.folder)
@@ -220,28 +207,33 @@ class BuiltInBackend(Backend):
                 f"compare.metric={metric} is not a metric of these runs.",
                 f"Use one of: {', '.join(names)}.",
             )
-        scored = result.status == "completed" and result.metrics[metric] is not None
+        status, cost = self._status(result), trial.length
+        if status == "diverged":
+            # A run that diverged, or was ended as dead, counts for what it used.
+            cost *= min(1, result.summary.steps / (result.summary.planned_steps or 1))
         return Observation(
             trial,
-            "completed" if scored else "diverged",
-            # A run that diverged, or was ended as dead, counts for what it used.
-            cost=trial.length
-            * (1 if scored else min(1, result.summary.steps / (result.summary.planned_steps or 1))),
+            status,
+            cost=cost,
             metrics=result.metrics,
             folder=folder,
             error=result.summary.error,
             warnings=result.summary.warnings,
         )
 
+    def _status(self, result: Result) -> Status:
+        has_score = result.value(self.space.compare.metric) is not None
+        return "completed" if result.status == "completed" and has_score else "diverged"
+
     def _require_one_question(self, results: Sequence[Result]) -> None:
         metric, services = self.space.compare.metric, self._sweep.services
-        for job in (result.job for result in results if result.job.steps):
+        sound = [result for result in results if result.job.steps]
+        for job in (result.job for result in sound):
             if metric.startswith("val/") and not job.callbacks and not services.data(job).val:
                 raise ConfigError(
                     f"compare.metric={metric}, but the runs have no val split.",
                     "Hold one out (trainer.val_fraction=0.1), or use compare.metric=train/loss.",
                 )
-        sound = [result for result in results if result.job.steps]
         if len(grouping.into_rankings(sound, replace(self.space.compare, tune=_CHOSEN.tune))) > 1:
             raise ConfigError(
                 "These entries differ in their data, model, task or budget, and a study has one "
@@ -296,10 +288,8 @@ def _data_follows_seed(job: Job) -> bool:
 
 
 def _identity(run: Result) -> str:
-    chosen = ("seed", FINGERPRINT, *_CHOSEN.tune)
     resolved = grouping.with_formulas(run, _CHOSEN).experiment.resolved
-    keys = {key: value for key, value in resolved.items() if key not in chosen}
-    return json.dumps(keys, sort_keys=True)
+    return grouping.text_without(resolved, ("seed", FINGERPRINT, *_CHOSEN.tune))
 
 
 def _entry(label: str, job: Job, swept: Sequence[str], min_length: float) -> EntrySpec:

@@ -101,10 +101,5 @@ def require_effects(runs: Sequence[LoggedRun], metric: str, seeded: bool = True)
 def _is_flat(trials: Sequence[Trial], scores: dict[Trial, float]) -> bool:
     """Three rates over two decades are enough if their score depends on the seed, or on nothing."""
     rates, score = [trial.rate or 0 for trial in trials], scores[trials[0]]
-    elsewhere = [other == score for trial, other in scores.items() if trial.seed != trials[0].seed]
-    return (
-        len(trials) >= 3
-        and max(rates) >= 100 * min(rates)
-        and bool(elsewhere)
-        and len({*elsewhere}) == 1
-    )
+    elsewhere = {other == score for trial, other in scores.items() if trial.seed != trials[0].seed}
+    return len(trials) >= 3 and max(rates) >= 100 * min(rates) and len(elsewhere) == 1

@@ -53,11 +53,10 @@ class RunOutput:
 
     def other_metric(self, metric: str) -> float | None:
         """One that is not worth a question."""
-        if (value := self.logged(metric)) is None and isinstance(
-            found := self.printed(metric), Score
-        ):
-            return found.value
-        return value
+        if (value := self.logged(metric)) is not None:
+            return value
+        found = self.printed(metric)
+        return found.value if isinstance(found, Score) else None
 
     def scored_early(self, metric: str, score: float) -> tuple[str, float, float] | None:
         """If training went on after this score: the unit, its count then, and the last."""
@@ -75,18 +74,17 @@ class RunOutput:
             names = ", ".join(dict.fromkeys(name for log in self.logs for name in log.metrics))
             return f"gave no score: it {unprinted}, and logged {names or 'nothing that we read'}"
         if scored[0].partial:
-            return (
-                f"gave no final score: it {unprinted}, and its last checkpoint {scored[0].ending}"
-            )
+            ending = scored[0].ending
+            return f"gave no final score: it {unprinted}, and its last checkpoint {ending}"
         return f"gave no single score: it {unprinted}, and its {len(scored)} logs disagree"
 
     def _in_logs(self, metric: str) -> list[tuple[RunLog, float]]:
-        cells = [
-            (log, log.metrics[n])
-            for log in self.logs
-            for n in matching_names(metric, log.metrics)[:1]
-        ]
-        return [(log, v) for log, cell in cells if (v := NumberFormat().parse(cell)) is not None]
+        found = []
+        for log in self.logs:
+            names = matching_names(metric, log.metrics)
+            if names and (value := NumberFormat().parse(log.metrics[names[0]])) is not None:
+                found.append((log, value))
+        return found
 
 
 class ScoreReader:
@@ -139,9 +137,8 @@ class ScoreReader:
 def raised_about_nan(text: str) -> bool:
     """Whether the output ends with an exception such as `ValueError: the loss is NaN`."""
     last = text.rstrip().rpartition("\n")[2]
-    return bool(
-        re.match(r"(?i)[\w.]*(error|exception): .*\b(nan|(non.?|not )finite|diverge[ds])\b", last)
-    )
+    pattern = r"(?i)[\w.]*(error|exception): .*\b(nan|(non.?|not )finite|diverge[ds])\b"
+    return bool(re.match(pattern, last))
 
 
 def _short(line: str) -> str:

@@ -66,18 +66,17 @@ class FunctionBackend(ExternalBackend):
 
     def _metrics(self, returned: Any) -> dict[str, float]:
         """Of a dict, the values that are numbers. A bare number is the metric."""
-        metrics = {}
-        given = returned if isinstance(returned, Mapping) else {self.space.compare.metric: returned}
+        metric, metrics = self.space.compare.metric, {}
+        given = returned if isinstance(returned, Mapping) else {metric: returned}
         for name, value in given.items():
             with suppress(TypeError, ValueError, RuntimeError):
                 metrics[str(name)] = float(value)
-        wanted = [self._metric_on_test(), (self.space.compare.metric,) * 2]
+        wanted = [self._metric_on_test(), (metric, metric)]
         found = {key: matching_names(name, metrics) for key, name in wanted}
         metrics |= {key: metrics[names[0]] for key, names in found.items() if len(names) == 1}
-        if self.space.compare.metric not in metrics:
+        if metric not in metrics:
             raise RunnerError(
-                f"train returned {reprlib.repr(returned)}, with no number for "
-                f"{self.space.compare.metric}.",
+                f"train returned {reprlib.repr(returned)}, with no number for {metric}.",
                 "Return a number, or a dict of metrics that has compare.metric.",
             )
         return metrics

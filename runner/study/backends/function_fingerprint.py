@@ -24,9 +24,8 @@ _MOST_SETTINGS = 200
 
 
 def fingerprint_function(function: object) -> Fingerprint:
-    parts, files = dict(_parts("train", function, _MAX_DEPTH)), []
-    found = {}
-    for name, value in parts.items():
+    files, found = [], {}
+    for name, value in dict(_parts("train", function, _MAX_DEPTH)).items():
         if isinstance(value, CodeType):
             files.append(Path(value.co_filename))
             value = [(code.co_code, code.co_names, _constants(code)) for code in _nested(value)]

@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -14,12 +15,12 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 from runner.base.files import writing_to
-from runner.base.secrets import reveal
+from runner.base.secrets import redact, reveal
 from runner.study.backends import kill_processes
-from runner.study.backends.output_log import OutputLog
 
 OUTPUT = "output.log"
 _SECONDS_BETWEEN_COPIES = 0.25
+_CHUNK = 2**20
 
 
 class Exit(NamedTuple):
@@ -28,6 +29,29 @@ class Exit(NamedTuple):
     problem: str | None
     # When it started, by the clock of the folder's file system.
     started: float
+
+
+class OutputLog:
+    """What a command prints, without secrets. It writes to a nameless file, which `update` copies.
+
+    Unlike a pipe, that never blocks the command, and needs no end that its children could hold up.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._copied = path, 0
+        path.write_bytes(b"")
+        self.raw = tempfile.TemporaryFile("a+b", buffering=0, dir=path.parent)  # noqa: SIM115
+
+    def update(self, last: bool = False) -> None:
+        """Copy whole lines, so that no secret is cut in two."""
+        while chunk := os.pread(self.raw.fileno(), _CHUNK, self._copied):
+            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
+            if not (end or last or len(chunk) == _CHUNK):
+                break
+            chunk = chunk[: end or None]
+            with self._path.open("ab") as log:
+                log.write(os.fsencode(redact(os.fsdecode(chunk))))
+            self._copied += len(chunk)
 
 
 class Commands:
