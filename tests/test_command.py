@@ -265,6 +265,27 @@ def test_a_script_that_raises_because_of_its_nan_has_diverged(cli):
     assert {p["status"] for p in study()["points"] if p["label"] == "bad"} == {"diverged"}
 
 
+def test_two_logs_that_both_end_in_nan_have_diverged(cli):
+    lines = (
+        "for logger in (folder + '/a', folder + '/b'):",
+        "    os.mkdir(logger)",
+        "    value = loss if name == 'good' else math.nan",
+        "    print(f'step,val_loss\\n1,{value}', file=open(logger + '/metrics.csv', 'w'))",
+    )
+    assert cli(*script(*lines)).status == 0
+    assert {p["status"] for p in study()["points"] if p["label"] == "bad"} == {"diverged"}
+
+
+def test_a_script_may_delete_its_folder(cli):
+    assert cli(*script("import shutil; shutil.rmtree(folder)", PRINT)).status == 0
+    assert study()["recommended"] == "good"
+
+
+def test_a_script_that_damages_the_plan_stops_the_study(cli):
+    result = cli(*script("open('study/study_plan.json', 'w').close()", PRINT))
+    assert (result.status, "damaged" in result.err) == (2, True)
+
+
 def test_a_score_from_before_the_end_of_training_is_said_to_be_and_one_from_its_start_fails(cli):
     def printing(step):
         return script(f"print('step {step}: val loss', loss)", "print('iter 100: loss 0.1')")

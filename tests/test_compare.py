@@ -88,6 +88,11 @@ def test_an_accuracys_interval_ends_at_one(add, compare):
     )
 
 
+def test_an_accuracy_is_a_percentage_also_beside_a_loss_above_one(add, compare):
+    add(val=2.5, test=2.5, test_acc=0.375)
+    assert "37.50%" in compare().out
+
+
 def test_the_advice_is_one_command_however_many_rankings(add, compare):
     for steps in range(10, 16):
         for name in ("cosine", "linear"):

@@ -10,6 +10,8 @@ from runner.report.formatting import difference, score
 def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     """The headings, and a row for each entry. A column that would be empty is left out."""
     unit, second, rows = ranking.unit, ranking.second_metric, []
+    # An accuracy above 1 is a percentage already.
+    second_unit = "" if any((entry.second_mean or 0) > 1 for entry in ranking.entries) else second
     for entry in ranking.entries:
         gap, other = entry.gap, entry.second_mean
         gap_ends = gap.interval if gap.p_value is None else None
@@ -21,7 +23,7 @@ def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
                 "full runs": "" if entry.full_runs is None else str(entry.full_runs),
                 ranking.metric: "" if entry.mean is None else score(unit, entry.mean),
                 "95% interval": " to ".join(score(unit, end) for end in entry.interval or ()),
-                second: "" if other is None else score(unit and second, other),
+                second: "" if other is None else score(second_unit, other),
                 "vs best": "" if gap.diff is None else difference(unit, gap.diff),
                 "its interval": " to ".join(difference(unit, end) for end in gap_ends or ()),
                 "p": "" if gap.p_value is None else f"{gap.p_value:.2g}",

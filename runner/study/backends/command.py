@@ -106,8 +106,9 @@ class CommandBackend(ExternalBackend):
                         running[folder] = run
                 else:
                     ended = self._commands.next_exit()
+                    run = running.pop(ended.folder)
                     self._forget_written_files()
-                    yield self._observe(running.pop(ended.folder), ended)
+                    yield self._observe(run, ended)
             except ConfigError as error:
                 stop = stop or error
         if stop:

@@ -43,10 +43,10 @@ class RunOutput:
     def logged(self, metric: str) -> float | None:
         """What its logs agree on."""
         values = [value for log, value in self._in_logs(metric) if not log.partial]
+        diverged = not any(map(math.isfinite, values))
         # One log may hold it in single precision.
-        if values and all(math.isclose(value, values[0], rel_tol=1e-5) for value in values[1:]):
-            return values[0]
-        return None
+        agree = diverged or all(math.isclose(value, values[0], rel_tol=1e-5) for value in values)
+        return values[0] if values and agree else None
 
     def printed(self, metric: str, labels: Collection[str] = ()) -> Score | Question | None:
         return find_score(self.text, metric, labels, self._run_values)

@@ -44,6 +44,11 @@ class OutputLog:
 
     def update(self, last: bool = False) -> None:
         """Copy whole lines, so that no secret is cut in two."""
+        if last and not self._path.exists():
+            # The command has cleared or deleted its folder.
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.touch()
+            self._copied = 0
         while chunk := os.pread(self.raw.fileno(), _CHUNK, self._copied):
             end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
             if not (end or last or len(chunk) == _CHUNK):
