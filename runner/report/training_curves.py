@@ -59,7 +59,7 @@ def _thinned(points: Array, most: int) -> Array:
     """`points` has a row for each step and its value."""
     starts = np.arange(0, len(points), math.ceil(len(points) / most))
     sizes = np.diff([*starts, len(points)])
-    return np.add.reduceat(points, starts) / sizes[:, None]
+    return np.asarray(np.add.reduceat(points, starts) / sizes[:, None], np.float64)
 
 
 def _aligned(runs: list[Array]) -> Trace:
