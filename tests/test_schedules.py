@@ -10,7 +10,6 @@ from pytest import approx
 
 from runner.base.errors import ConfigError
 from runner.schedules.config import read_scheduler
-from runner.schedules.timeline import Timeline
 from runner.schedules.units import duration
 
 from support import TESTS
@@ -22,7 +21,7 @@ def cases(name):
 
 def schedule(name, total, peak=1.0, per_epoch=1, scale=1, **keys):
     scheduling = read_scheduler("scheduler", {"_target_": f"runner.schedules.{name}", **keys})
-    return scheduling.bind(peak, scale, Timeline(per_epoch, 1, 1, total))
+    return scheduling.bind(peak, total, per_epoch, scale)
 
 
 def rates(*arguments, **keys):

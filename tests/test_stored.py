@@ -101,7 +101,7 @@ def test_an_old_config_gets_its_old_values(monkeypatch, stored, format, expected
 def test_an_old_schedule_keeps_the_warmup_and_the_mode_that_were_assumed():
     def rates(**keys):
         config = configs.upgrade_config({"scheduler": keys}, format=1)
-        schedule = read_scheduler("scheduler", config["scheduler"]).bind_phase(1, 80, 80, 0)
+        schedule = read_scheduler("scheduler", config["scheduler"]).bind(1, 80, 80)
         for step in range(1, 4):
             schedule.observe(step, {"val/score": step})
         return [schedule(t) for t in range(39, 43)]

@@ -58,9 +58,6 @@ def _dispatch(words: list[str]) -> int:
         return 0
     except Stopped as stopped:
         return stopped.exit_status
-    except RunnerError as error:
-        console.report(error)
-        return error.exit_status
     except Exception as error:
         console.report(error)
-        return 1
+        return error.exit_status if isinstance(error, RunnerError) else 1

@@ -63,18 +63,15 @@ def experiment_of(job: Job) -> Experiment:
             values[f"trainer.{name}"] = value
     if not job.trainer.watches:
         values |= {"trainer.monitor": TrainerKeys.monitor, "trainer.monitor_mode": None}
-    for key in _usual_averaging_keys(job):
-        del values[key]
     if job.layer_decay:
         values[f"param_groups.{LAYER_DECAY}.factor"] = job.layer_decay
-    for key in _unused_rate_keys(job):
+    for key in (*_usual_averaging_keys(job), *_unused_rate_keys(job)):
         del values[key]
     own_parts = [part.path for part in job.parts if not part.built_in]
     for key in keys_with(Role.DATA_RULE):
         if not within(key, own_parts):
             values.pop(key, None)
-    values |= {"branch_from": job.branch_from, EXAMPLES: job.examples}
-    values["processes"] = job.processes
+    values |= {"branch_from": job.branch_from, EXAMPLES: job.examples, "processes": job.processes}
     if job.origin.uses_own_folder and job.origin.folder:
         # A key set to ${hydra:runtime.output_dir} does not make every run unique.
         for key in values.keys() & job.origin.formulas.keys():
@@ -99,15 +96,14 @@ def experiment_of(job: Job) -> Experiment:
     return Experiment(spelled, {k: json.dumps(value, default=str) for k, value in values.items()})
 
 
-def _usual_averaging_keys(job: Job) -> list[str]:
+def _usual_averaging_keys(job: Job) -> Iterator[str]:
     """These set a run apart only where they are turned off, and the run averages its weights."""
-    keys, ema = [], job.trainer.ema is not None
+    ema = job.trainer.ema is not None
     schedule_free = any("schedulefree" in p.target.lower().replace("_", "") for p in job.optimizers)
     if job.trainer.ema_bias_correction or not ema:
-        keys.append("trainer.ema_bias_correction")
+        yield "trainer.ema_bias_correction"
     if job.trainer.recompute_batch_norm or not (ema or schedule_free):
-        keys.append("trainer.recompute_batch_norm")
-    return keys
+        yield "trainer.recompute_batch_norm"
 
 
 def _unused_rate_keys(job: Job) -> Iterator[str]:

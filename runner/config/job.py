@@ -182,14 +182,14 @@ class Job:
 
     def schedules(self) -> Schedules:
         """Built anew at each call, since a plateau schedule has state."""
-        timeline = self.timeline
-        main = self.scheduler.bind(self.lr, self.lr_scale, timeline)
+        lengths = self.timeline.total_steps, self.timeline.steps_per_epoch
+        main = self.scheduler.bind(self.lr, *lengths, self.lr_scale)
         groups = {}
         for name, group in self.param_groups.items():
             peak = group.peak(main.params.peak)
             if group.scheduler or not main.params.peak:
                 scheduler = group.scheduler or self.scheduler
-                groups[name] = scheduler.bind(peak, self.lr_scale, timeline), 1.0
+                groups[name] = scheduler.bind(peak, *lengths, self.lr_scale), 1.0
             else:
                 groups[name] = main, peak / main.params.peak
         return Schedules(main, groups)

@@ -20,8 +20,8 @@ def quote(text: str) -> str:
 def literal(text: str) -> str:
     """The value that Hydra reads as exactly this text."""
     plain = re.fullmatch(r"[A-Za-z_/][\w./-]*", text, re.ASCII)
-    plain = plain if text.lower() not in ("true", "false", "null", "inf", "nan") else None
-    return text if plain else quote(text.replace("${", "\\${"))
+    reserved = text.lower() in ("true", "false", "null", "inf", "nan")
+    return text if plain and not reserved else quote(text.replace("${", "\\${"))
 
 
 def key_of(override: str) -> str:

@@ -54,10 +54,8 @@ def shorten(job: Job, share: float) -> dict[str, Any]:
     for scheduler in job.schedulers:
         for path, own in _sections(scheduler):
             for name, value in own.items():
-                durations = value if isinstance(value, tuple) else (value,)
-                if any(
-                    isinstance(d, Duration) and d.unit != "share" and d.amount for d in durations
-                ):
+                items = value if isinstance(value, tuple) else (value,)
+                if any(isinstance(i, Duration) and i.unit != "share" and i.amount for i in items):
                     keys[f"{path}.{name}"] = scaled(value)
             # A short run may have only an epoch or two.
             if own.get("interval") == "epoch":
@@ -65,7 +63,7 @@ def shorten(job: Job, share: float) -> dict[str, Any]:
         # These two have defaults that depend on the length of the run.
         path, own = scheduler.part.path, scheduler.keys
         if scheduler.kind == "cosine_with_restarts" and not own["cycles"]:
-            params = scheduler.bind(job.lr, job.lr_scale, timeline).params
+            params = scheduler.bind(job.lr, timeline.total_steps, timeline.steps_per_epoch).params
             epochs = (params.length - params.warmup) / timeline.steps_per_epoch
             keys[f"{path}.cycles"] = math.ceil(math.sqrt(epochs))
         if scheduler.kind == "inverse_sqrt" and not (own["timescale"] or own["warmup"].amount):

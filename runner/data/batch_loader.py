@@ -130,9 +130,8 @@ class MultiSeedBatchLoader(BatchLoader):
     def _for_each_seed(self, rows: torch.Tensor, step: int) -> Any:
         if isinstance(dataset := self.data.train.dataset, BatchedDataset):
             return [tensor.unflatten(0, rows.shape) for tensor in dataset.take(rows.flatten())]
-        batches = [
-            self._batch(own, seed, step) for own, seed in zip(rows, self._seeds, strict=True)
-        ]
+        pairs = zip(rows, self._seeds, strict=True)
+        batches = [self._batch(own, seed, step) for own, seed in pairs]
         return tree_map(lambda *each: torch.stack(each), *batches)
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -64,14 +64,11 @@ def visible_children(folder: Path) -> list[Path]:
     except OSError as error:
         raise ConfigError(f"{folder} cannot be read: {error.strerror}.") from None
     paths = [p for p in paths if p.name[0] != "." and p.name.lower() not in _SYSTEM_FILES]
-    return sorted(
-        filter(lambda path: not _links_to_ancestor(path), paths),
-        key=lambda path: (normalized_name(path).casefold(), path.name),
-    )
+    paths = [path for path in paths if not _links_to_ancestor(path)]
+    return sorted(paths, key=lambda path: (normalized_name(path).casefold(), path.name))
 
 
 def _links_to_ancestor(path: Path) -> bool:
-    """Whether it is a link to a folder that it lies in."""
     if not (path.is_symlink() and path.is_dir()):
         return False
     return any(above.resolve().is_relative_to(path.resolve()) for above in path.parents)
@@ -92,12 +89,19 @@ def without_duplicates(files: Sequence[Path]) -> list[Path]:
     """Without links to files already listed, which would put one example in two splits."""
     first: dict[object, Path] = {}
     real = cache(os.path.realpath)
-    for file in files:
+
+    def is_first(file: Path) -> bool:
         place = real(file) if file.is_symlink() else f"{real(file.parent)}{os.sep}{file.name}"
-        first.setdefault(place, file)
-    kept = set(first.values())
-    warn_left_out([file for file in files if file not in kept], "links to files already read")
-    return list(first.values())
+        return first.setdefault(place, file) == file
+
+    return filter_files(files, is_first, "links to files already read")
+
+
+def filter_files(paths: Sequence[Path], keep: Callable[[Path], object], why: str) -> list[Path]:
+    """Warns of the others, which are left out for the reason `why`."""
+    kept = dict.fromkeys(filter(keep, paths))
+    warn_left_out([path for path in paths if path not in kept], why)
+    return list(kept)
 
 
 def warn_left_out(paths: Sequence[Path], why: str) -> None:

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from runner.base.mutation_check import generators_of
-from runner.base.seeding import reseed
 from runner.data.array_datasets import BatchedDataset
-from runner.data.hashing import content_hashes
+from runner.data.hashing import content_hashes, read_item
 from runner.data.splits import Data, Split
 
 # From each split: so many bytes in a few stretches, or so many items that are read one by one.
@@ -20,11 +19,6 @@ def fingerprint(data: Data) -> str | None:
 
     Older runs stored the first alone, and are compared by it.
     """
-    sample = sample_digest(data)
-    return sample and f"{sample}-{data.plan.digest}"
-
-
-def sample_digest(data: Data) -> str | None:
     digest = hashlib.blake2b(digest_size=6)
     for split in filter(None, (data.train, data.val, data.test)):
         owners = [split.dataset, split.collate]
@@ -43,7 +37,7 @@ def sample_digest(data: Data) -> str | None:
         digest.update(repr((len(split), readings)).encode())
     if data.weights is not None:
         digest.update(b"".join(content_hashes(data.weights)))
-    return digest.hexdigest()
+    return f"{digest.hexdigest()}-{data.plan.digest}"
 
 
 def _stretches(split: Split) -> torch.Tensor:
@@ -54,9 +48,4 @@ def _stretches(split: Split) -> torch.Tensor:
 
 
 def _reading(dataset: Any, row: int) -> list[bytes]:
-    reseed("fingerprint", row)
-    try:
-        return list(content_hashes(dataset[row]))
-    except Exception:
-        # The run reports it, if it gets that far.
-        return []
+    return list(content_hashes(read_item(dataset, row, "fingerprint")))

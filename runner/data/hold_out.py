@@ -64,15 +64,14 @@ def hold_out(
     taken: dict[str, list[Rows]] = {name: [] for name in (*fractions, "train")}
     for queue in queues:
         wanted = [held_out_size(fraction, len(queue)) for fraction in fractions.values()]
-        starts = None
+        # The places where the queue may be cut.
+        starts = np.arange(len(queue))
         if groups is not None:
             queue = _with_groups_together(queue, groups, min(wanted, default=0))
             starts = np.flatnonzero(np.diff(groups[queue], prepend=-1))
         start = 0
         for name, size in zip(fractions, wanted, strict=True):
-            end = min(start + size, len(queue) - 1)
-            if starts is not None:
-                end = starts[min(int(np.searchsorted(starts, end)), len(starts) - 1)]
+            end = starts[min(int(np.searchsorted(starts, start + size)), len(starts) - 1)]
             taken[name].append(queue[start:end])
             start = end
         taken["train"].append(queue[start:])

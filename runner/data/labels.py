@@ -64,14 +64,15 @@ def refuse_void_label(labels: Collection[Any]) -> None:
         )
 
 
-def class_numbers(count: int, ignored: int | None) -> list[int]:
-    """0, 1, 2 and so on, without the number that the task ignores."""
+def class_numbers(
+    name: str, classes: Sequence[Any], labels: int, ignored: int, void_is_class: bool
+) -> list[int]:
+    """0, 1, 2 and so on, without `ignored`. First checks the classes found among so many labels."""
+    if (count := len(classes)) > max(10, labels // 5):
+        console.warn(f"{name} has {count:,} classes among {labels:,} labels.\n{USE_REGRESSION}")
+    if not void_is_class:
+        refuse_void_label(classes)
     return [number for number in range(count + 1) if number != ignored][:count]
-
-
-def warn_of_many_classes(name: str, classes: int, labels: int) -> None:
-    if classes > max(10, labels // 5):
-        console.warn(f"{name} has {classes:,} classes among {labels:,} labels.\n{USE_REGRESSION}")
 
 
 def targets_in(dataset: Any, rows: torch.Tensor) -> torch.Tensor:

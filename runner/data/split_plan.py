@@ -63,19 +63,17 @@ def plan_splits(
             groups = duplicate_groups(hashes["train"].rows, _input_columns(plain))
         rows = hold_out(permutation(size, "held out").numpy(), fractions, groups=groups)
 
-    for name in ("test", "val"):
-        if name in parts or name in rows:
-            source = name if name in parts else "train"
-            own = np.arange(len(parts[name])) if name in parts else rows[name]
-            if is_random(datasets[source], own):
-                warnings.append(
-                    f"Reading a {name} item twice gave different values, as augmentation would. "
-                    f"Its noise is held fixed. Return '{name if name in parts else 'train_eval'}' "
-                    "without it."
-                )
-            if not isinstance(plain, TokenWindows) and (has_copies or name in parts):
-                train = hashes["train"].rows[rows["train"]]
-                warnings += _overlap_warning(name, hashes[source].rows[own], train)
+    for name in (name for name in ("test", "val") if name in parts or name in rows):
+        given = name in parts
+        source, own = (name, np.arange(len(parts[name]))) if given else ("train", rows[name])
+        if is_random(datasets[source], own):
+            warnings.append(
+                f"Reading a {name} item twice gave different values, as augmentation would. Its "
+                f"noise is held fixed. Return '{name if given else 'train_eval'}' without it."
+            )
+        if not isinstance(plain, TokenWindows) and (has_copies or given):
+            train = hashes["train"].rows[rows["train"]]
+            warnings += _overlap_warning(name, hashes[source].rows[own], train)
     wholes = [each.whole for each in hashes.values()]
     digest = hash_value([wholes, rows, list(map(hash_attributes, streams.values()))])
     return SplitPlan(size, rows, f"{digest:016x}", warnings)

@@ -5,7 +5,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.config.experiment import flatten
-from runner.schema.builtin_options import interpolation_of
+from runner.schema.builtin_options import options_of
 
 
 def pop_default_rates(config: DictConfig) -> DictConfig:
@@ -26,7 +26,8 @@ def set_group_rates(config: DictConfig, default_rates: DictConfig) -> None:
         keys = {"name": keys} if isinstance(keys, str) else keys
         if not isinstance(keys, dict) or keys.keys() & {"lr", "_target_"}:
             continue
-        if default := interpolation_of("optimizer", str(keys.get("name")), "lr"):
+        default = options_of("optimizer").get(str(keys.get("name")), {}).get("lr")
+        if "${" in str(default):
             rate = OmegaConf.merge(default_rates, {"lr": default}).lr
             with open_dict(config):
                 config.param_groups[label].optimizer = {**keys, "lr": rate}

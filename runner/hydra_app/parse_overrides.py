@@ -66,9 +66,8 @@ def _is_one_path(key: str, value: str) -> bool:
         return False
     if key.lstrip("+") in ("hydra.run.dir", "hydra.sweep.dir"):
         return True
-    return key.endswith(("path", "dir", "root", "branch_from")) and os.path.exists(  # noqa: PTH110
-        os.path.expanduser(value)  # noqa: PTH111
-    )
+    names_path = key.endswith(("path", "dir", "root", "branch_from"))
+    return names_path and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
 @lru_cache(maxsize=4096)
@@ -114,10 +113,8 @@ def expand(
     """The overrides of each job. A typed one replaces the same key in a preset's `params`."""
     parser = OverridesParser.create(config_loader=loader)
     axes: dict[str, list[str]] = {}
-    for word in [
-        *(normalize_override(f"{key}={value}") for key, value in params.items()),
-        *overrides,
-    ]:
+    preset = [normalize_override(f"{key}={value}") for key, value in params.items()]
+    for word in [*preset, *overrides]:
         (override,) = parser.parse_overrides([word])
         key = override.get_key_element()
         if not override.is_sweep_override():

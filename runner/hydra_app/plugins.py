@@ -40,8 +40,7 @@ def sweep(
 
     from runner.sweep.driver import Sweep
 
-    launcher = [word for word in master.hydra.overrides.hydra if names_launcher(word)]
-    launcher = hide_words(launcher)
+    launcher = hide_words([word for word in master.hydra.overrides.hydra if names_launcher(word)])
     with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:
         with sweep.services.processes.sharing_errors():
             checked = composer.check(jobs, sweep.services, here=ours)

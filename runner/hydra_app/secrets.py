@@ -64,10 +64,8 @@ def _spell(value: Any) -> str:
         return f"[{','.join(map(_spell, value))}]"
     if not isinstance(value, str):
         return show(value)
-    is_bare = (
-        re.fullmatch(r"[\w/:@.+%-]+", value, re.ASCII) and parse(f"k={value}").value() == value
-    )
-    return value if is_bare else quote(value)
+    is_plain = re.fullmatch(r"[\w/:@.+%-]+", value, re.ASCII)
+    return value if is_plain and parse(f"k={value}").value() == value else quote(value)
 
 
 def with_references(config: DictConfig, resolved: dict[str, Any]) -> dict[str, Any]:

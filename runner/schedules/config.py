@@ -1,7 +1,6 @@
 """A `scheduler` section, and the schedule that it describes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from runner.schedules.piecewise_constant import Piece
 from runner.schedules.schedule import MakeShape, Schedule, SharedKeys, user_shape
 from runner.schedules.sequential import Phase
 from runner.schedules.shape import LengthError
-from runner.schedules.timeline import Timeline
 from runner.schedules.units import Duration, PositiveDurationKey, RateKey
 from runner.schema import targets
 from runner.schema.builtin_options import expand_name
@@ -47,22 +45,18 @@ class SchedulerConfig:
         phases = self.part.keys["phases"] if self.kind == "sequence" else ()
         return any(keys.get("cycle_momentum") for keys in (self.keys, *(p.keys for p in phases)))
 
-    def bind(self, lr: float, scale: float, timeline: Timeline, offset: int = 0) -> Schedule:
+    def bind(
+        self, peak: float, total_steps: int, steps_per_epoch: int, scale: float = 1, offset: int = 0
+    ) -> Schedule:
         if self.kind == "piecewise":
-            lr = max(piece.rate for piece in self.part.keys["spec"])
-        with self._naming_own_section():
-            return Schedule(
-                self._make_shape(),
-                self.shared,
-                peak=lr,
-                total_steps=timeline.total_steps,
-                steps_per_epoch=timeline.steps_per_epoch,
-                scale=scale,
-                offset=offset,
-            )
-
-    def bind_phase(self, peak: float, steps: int, per_epoch: int, offset: int) -> Schedule:
-        return self.bind(peak, 1, Timeline(per_epoch, 1, 1, steps), offset)
+            peak = max(piece.rate for piece in self.part.keys["spec"])
+        try:
+            shape = self._make_shape()
+            return Schedule(shape, self.shared, peak, total_steps, steps_per_epoch, scale, offset)
+        except ConfigError as error:
+            # Errors say `scheduler.warmup`. For a group's or a phase's schedule, put in its path.
+            error.args = (str(error).replace("scheduler.", f"{self.part.path}."),)
+            raise
 
     def check_without_data(self, lr: float, max_steps: int | None) -> None:
         """Find the mistakes that depend neither on the number of examples nor on others' code."""
@@ -70,26 +64,15 @@ class SchedulerConfig:
         if self.kind in (None, "torch"):
             # Any shape serves to check the shared keys.
             scheduler = replace(self, part=Part(self.part.path, "", {}, linear))
-        timeline = Timeline(examples=1, examples_per_update=1, max_epochs=10**15, max_steps=None)
         with suppress(LengthError):
-            scheduler.bind(lr, 1, timeline)
+            scheduler.bind(lr, total_steps=10**15, steps_per_epoch=1)
         if max_steps and not counts_epochs(self.keys):
-            scheduler.bind(lr, 1, replace(timeline, max_steps=max_steps))
+            scheduler.bind(lr, max_steps, steps_per_epoch=1)
 
     def _make_shape(self) -> MakeShape:
         if self.part.built_in:
             return partial(self.part.built_in, **self.part.keys)
         return user_shape(targets.function(self.part, arguments=1), self.part.target)
-
-    @contextmanager
-    def _naming_own_section(self) -> Iterator[None]:
-        """Errors say `scheduler.warmup`. For a group's or a phase's schedule, put in its path."""
-        try:
-            yield
-        except ConfigError as error:
-            if self.part.path != "scheduler":
-                error.args = (str(error).replace("scheduler.", f"{self.part.path}."),)
-            raise
 
 
 def read_scheduler(path: str, values: Any) -> SchedulerConfig:
@@ -133,7 +116,7 @@ def _read_phase(path: str, values: dict[str, Any], first: bool, last: bool) -> P
     return Phase(
         length=read_value(PositiveDurationKey | None, values.get("length"), f"{path}.length"),
         peak=read_value(RateKey, values.get("peak", "100%"), f"{path}.peak"),
-        bind=scheduler.bind_phase,
+        bind=scheduler.bind,
         keys={"_target_": scheduler.part.target, **scheduler.keys},
         text=show(values),
     )

@@ -64,9 +64,7 @@ def inverse_sqrt(params: ScheduleParams, timescale: PositiveDurationKey | None =
 
 
 def cosine_with_restarts(
-    params: ScheduleParams,
-    cycles: Count | None = None,
-    peak_decay: UpToOne = 1,
+    params: ScheduleParams, cycles: Count | None = None, peak_decay: UpToOne = 1
 ) -> RateAt:
     """A cosine of frac(cycles·p). Cycle k, from 0, starts at P·peak_decay^k."""
     updates = params.length - params.warmup
@@ -129,9 +127,8 @@ class OneCycle(Shape):
         if not self._momenta:
             return None
         params, (high, low) = self._params, self._momenta
-        height = (
-            self._rise(t / params.warmup) if t < params.warmup else self._fall(params.progress(t))
-        )
+        warmup = params.warmup
+        height = self._rise(t / warmup) if t < warmup else self._fall(params.progress(t))
         return high + (low - high) * height
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from runner.base.errors import ConfigError
 from runner.schedules.config import counts_epochs, read_scheduler
 from runner.schedules.schedule import Schedule
-from runner.schedules.timeline import Timeline
 from runner.schema.builtin_options import option_values
 from runner.schema.keys import Count, NonNegative, read_value
 
@@ -65,9 +64,7 @@ def _schedule_of(
     if steps_per_epoch is None and counts_epochs(scheduler.keys):
         raise ConfigError(f"These {name} settings count epochs.", "Pass steps_per_epoch.")
     per_epoch = total if steps_per_epoch is None else steps_per_epoch
-    schedule = scheduler.bind(
-        peak, 1, Timeline(read_value(Count, per_epoch, "steps_per_epoch"), 1, 1, total)
-    )
+    schedule = scheduler.bind(peak, total, read_value(Count, per_epoch, "steps_per_epoch"))
     for warning in schedule.params.warnings:
         warnings.warn(warning, stacklevel=4)
     return schedule

@@ -3,7 +3,6 @@
 import math
 from bisect import bisect_right
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from annotated_types import Lt
@@ -11,14 +10,6 @@ from annotated_types import Lt
 from runner.base.metrics import direction, unknown_direction
 from runner.schedules.shape import ScheduleParams, Shape
 from runner.schema.keys import Natural, NonNegative, Positive, Text
-
-
-@dataclass
-class _State:
-    best: float | None = None
-    bad_evaluations: int = 0
-    cooldown_left: int = 0
-    cuts: list[int] = field(default_factory=list)
 
 
 class Plateau(Shape):
@@ -43,28 +34,28 @@ class Plateau(Shape):
         self._params, self._factor, self._cooldown = params, factor, cooldown
         self._sign = 1 if better == "min" else -1
         self._threshold, self._relative = threshold, threshold_mode == "rel"
-        self._state = _State()
+        self._best: float | None = None
+        self._bad_evaluations = self._cooldown_left = 0
+        self._cuts: list[int] = []
 
     def __call__(self, t: int) -> float:
-        cuts = bisect_right(self._state.cuts, t)
+        cuts = bisect_right(self._cuts, t)
         return max(self._params.floor, self._params.peak * self._factor**cuts)
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> None:
-        state, value = self._state, metrics[self.monitors[0]]
-        if self._improves(value):
-            state.best, state.bad_evaluations = value, 0
+        if self._improves(value := metrics[self.monitors[0]]):
+            self._best, self._bad_evaluations = value, 0
         elif self._params.warmup < step < self._params.length:
-            state.bad_evaluations += 1
-        if state.cooldown_left:
-            state.cooldown_left -= 1
-            state.bad_evaluations = 0
-        if state.bad_evaluations > self.patience:
-            state.cuts.append(step)
-            state.cooldown_left, state.bad_evaluations = self._cooldown, 0
+            self._bad_evaluations += 1
+        if self._cooldown_left:
+            self._cooldown_left -= 1
+            self._bad_evaluations = 0
+        if self._bad_evaluations > self.patience:
+            self._cuts.append(step)
+            self._cooldown_left, self._bad_evaluations = self._cooldown, 0
 
     def _improves(self, value: float) -> bool:
-        best = self._state.best
-        if best is None:
+        if (best := self._best) is None:
             return math.isfinite(value)
         # Of |best|: torch's best·(1 − threshold) counts a flat negative metric as improving.
         margin = self._threshold * abs(best) if self._relative else self._threshold

@@ -29,7 +29,6 @@ class Schedule:
         self,
         make_shape: MakeShape,
         keys: SharedKeys,
-        *,
         peak: float,
         total_steps: int,
         steps_per_epoch: int,
@@ -66,9 +65,8 @@ class Schedule:
             return self._scale * self.shape(self._clamped_step(t))
         # start + (r − start)·t/W, where r is the peak, or a staircase's own rate at t.
         goal = self.shape(t) if self.shape.staircase else params.peak
-        return self._scale * (
-            self._start + (goal - self._start) * self.shape.rise(t / params.warmup)
-        )
+        risen = self.shape.rise(t / params.warmup)
+        return self._scale * (self._start + (goal - self._start) * risen)
 
     def momentum(self, t: int) -> float | None:
         """None leaves the optimizer's own."""

@@ -21,8 +21,8 @@ class Phase:
     # None for a last phase that takes what is left.
     length: Duration | None
     peak: Rate
-    # Makes the schedule from the peak, the length, the updates per epoch and the updates before it.
-    bind: Callable[[float, int, int, int], Schedule]
+    # `SchedulerConfig.bind` of the phase's schedule.
+    bind: Callable[..., Schedule]
     # Every key of the phase's schedule, and the text that it was given as.
     keys: Mapping[str, Any]
     text: str
@@ -63,7 +63,7 @@ class Phases(Shape):
                     "Change the phases' lengths, or the run's.",
                 )
             peak = phase.peak.value(params.peak)
-            schedule = phase.bind(peak, stop - start, params.steps_per_epoch, start)
+            schedule = phase.bind(peak, stop - start, params.steps_per_epoch, offset=start)
             params.warnings += schedule.params.warnings
             self.starts.append(start)
             self.schedules.append(schedule)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from fractions import Fraction
 
 from runner.base.console import count
 from runner.base.errors import ConfigError
@@ -83,7 +82,7 @@ class ScheduleParams:
         phases = {"warmup": self.warmup_as_given, **others}
         named = " plus ".join(f"scheduler.{key}={value}" for key, value in phases.items())
         shorten = f"Shorten {'one' if others else 'it'} (scheduler.warmup=5%)"
-        if sum((p.amount for p in phases.values() if p.unit == "share"), Fraction()) > 1:
+        if sum(p.amount for p in phases.values() if p.unit == "share") > 1:
             raise ConfigError(f"{named} is more than the whole schedule.", f"{shorten}.")
         needed = sum(map(self.steps, phases.values()))
         if needed > self.length:

@@ -26,12 +26,6 @@ def option_values(group: str, name: str, key: str) -> dict[str, Any]:
     return {k: v for k, v in values.items() if v != "???" and "${" not in str(v)}
 
 
-def interpolation_of(group: str, name: str, key: str) -> str | None:
-    """The `${...}` that an option has for this key, which `option_values` leaves out."""
-    value = str(options_of(group).get(name, {}).get(key))
-    return value if "${" in value else None
-
-
 def expand_name(group: str, path: str, values: Any) -> Any:
     """`cosine` or `{name: cosine, warmup: 0}` as the section that `group=cosine` gives."""
     if isinstance(values, str):

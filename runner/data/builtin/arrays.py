@@ -13,12 +13,7 @@ from runner.base.errors import ConfigError
 from runner.data.array_datasets import InputKind, array_dataset, in_chunks
 from runner.data.builtin.npy_files import read_npy, read_npz
 from runner.data.files import existing_path, first_few, split_named, visible_children
-from runner.data.labels import (
-    USE_REGRESSION,
-    class_numbers,
-    refuse_void_label,
-    warn_of_many_classes,
-)
+from runner.data.labels import USE_REGRESSION, class_numbers
 from runner.tasks import IGNORED_TARGET
 
 _ROLES = dict.fromkeys(("x", "input", "inputs", "data", "features", "images", "arr0"), "x")
@@ -76,9 +71,8 @@ def _kind(x: _NamedArray, tokens: bool, pixels: bool | None) -> InputKind:
 
 def _read(path: Path) -> dict[str, _NamedArray]:
     if path.is_file() and path.suffix.lower() != ".npy":
-        return {
-            name: _NamedArray(array, f"{name} in {path}") for name, array in read_npz(path).items()
-        }
+        arrays = read_npz(path)
+        return {name: _NamedArray(array, f"{name} in {path}") for name, array in arrays.items()}
     # One .npy file stands for those beside it.
     files = visible_children(path if path.is_dir() else path.parent)
     named = [file for file in files if file.suffix.lower() == ".npy"]
@@ -116,8 +110,8 @@ def _by_split(
             found[role] = named
     splits = dict.fromkeys(["train", *(split for split, _ in found)])
     for split in splits:
-        for role_, what in (("x", "inputs"), ("y", "labels")):
-            if (split, role_) not in found:
+        for letter, what in (("x", "inputs"), ("y", "labels")):
+            if (split, letter) not in found:
                 names = ", ".join(arrays) or "no arrays"
                 raise ConfigError(
                     f"data.path={given} has no {split} {what}: it holds {names}.", _NAMING
@@ -145,9 +139,8 @@ def _check_pair(x: _NamedArray, y: _NamedArray, train: _NamedArray) -> None:
             f"{x.name} has {len(x.array):,} rows, but {y.name} has {len(y.array):,}.",
             "Give one label for each input.",
         )
-    if x.array.shape[1:] != train.array.shape[1:] or (x.array.dtype == np.uint8) != (
-        train.array.dtype == np.uint8
-    ):
+    only_one_has_bytes = (x.array.dtype == np.uint8) != (train.array.dtype == np.uint8)
+    if x.array.shape[1:] != train.array.shape[1:] or only_one_has_bytes:
         raise ConfigError(
             f"{x.name} has {x.array.dtype} rows of shape {x.array.shape[1:]}, but {train.name} "
             f"{train.array.dtype} ones of shape {train.array.shape[1:]}.",
@@ -173,8 +166,7 @@ def _number_classes(labels: dict[str, _NamedArray], ignored: int, void_is_class:
             array = named.array = array.argmax(axis=1)
         if array.dtype.kind == "f" and (fractions := array[array != array.round()]).size:
             raise ConfigError(
-                f"{named.name} holds {fractions[0]:g}, which is not a class.",
-                USE_REGRESSION,
+                f"{named.name} holds {fractions[0]:g}, which is not a class.", USE_REGRESSION
             )
         named.array = array if array.dtype.kind == "U" else array.astype(np.int64)
     present = {split: np.unique(named.array).tolist() for split, named in labels.items()}
@@ -189,11 +181,9 @@ def _number_classes(labels: dict[str, _NamedArray], ignored: int, void_is_class:
                 "Add examples of it to train, or remove them here. "
                 + (USE_REGRESSION if numeric else ""),
             )
+    numbers = list(range(len(classes)))
     if numeric:
-        warn_of_many_classes(named.name, len(classes), named.array.size)
-        if not void_is_class:
-            refuse_void_label(classes)
-    numbers = class_numbers(len(classes), ignored if numeric else None)
+        numbers = class_numbers(named.name, classes, named.array.size, ignored, void_is_class)
     if classes != numbers:
         listed = first_few(classes, 5)
         console.say(f"The labels {listed} are classes {numbers[0]} to {numbers[-1]}.")

@@ -65,22 +65,22 @@ def load(
             console.warn(f"Left out {console.count(hidden, f'{split} row')} whose {target} is -1.")
             splits[split] = splits[split].select([n for n, label in enumerate(own) if label != -1])
             values[split] = [label for label in own if label != -1]
-    classes = _classes(values, target)
+    if not all(isinstance(value, int | float | str) for own in values.values() for value in own):
+        raise ConfigError(f"Not every row has one {target}.", "Fill it in, or remove the row.")
+    regression = any(isinstance(value, float) for value in values["train"])
+    classes = None if regression else class_order(values)
     if not void_is_class and (void := void_label(classes or ())) is not None:
         raise ConfigError(
             f"{target} holds {void}, far from the other labels: it may mark rows that have none.",
             "Remove those rows. If it is a class, add task.void_is_class=true.",
         )
     numbers = {value: number for number, value in enumerate(classes or ())}
-    parts: dict[Any, Any] = {
-        split: Texts(
-            splits[split], columns, torch.tensor([numbers.get(v, v) for v in own]), classes
-        )
-        for split, own in values.items()
-    }
-    return parts | {
-        "collate_fn": TokenizingCollator(pretrained("AutoTokenizer", tokenizer), max_length)
-    }
+    parts: dict[Any, Any] = {}
+    for split, own in values.items():
+        labels = torch.tensor([numbers.get(value, value) for value in own])
+        parts[split] = Texts(splits[split], columns, labels, classes)
+    parts["collate_fn"] = TokenizingCollator(pretrained("AutoTokenizer", tokenizer), max_length)
+    return parts
 
 
 def _read(given: str) -> Any:
@@ -94,14 +94,6 @@ def _read(given: str) -> Any:
             f"data.path={given} cannot be loaded: {first_line(error)}",
             "Name a folder that save_to_disk wrote, one with train.csv and others, or a hub's set.",
         ) from None
-
-
-def _classes(values: dict[Any, list[Any]], target: str) -> list[Any] | None:
-    if not all(isinstance(value, int | float | str) for own in values.values() for value in own):
-        raise ConfigError(f"Not every row has one {target}.", "Fill it in, or remove the row.")
-    if any(isinstance(value, float) for value in values["train"]):
-        return None
-    return class_order(values)
 
 
 @dataclass

@@ -37,9 +37,8 @@ _LAYOUT = "Use a folder for each class (cats/1.jpg), perhaps under train, val an
 
 @dataclass(frozen=True)
 class Images:
-    root: Path
     # Arrays rather than lists, which each loader worker would slowly copy.
-    names: NDArray[np.bytes_]
+    paths: NDArray[np.bytes_]
     labels: NDArray[np.int64]
     classes: list[str]
     size: int
@@ -47,14 +46,13 @@ class Images:
     flip: bool = False
 
     def __len__(self) -> int:
-        return len(self.names)
+        return len(self.paths)
 
     def hash_examples(self) -> Hashes:
-        files = [self.root / os.fsdecode(bytes(name)) for name in self.names]
-        return combine(hash_files(files), self.labels)
+        return combine(hash_files(list(map(os.fsdecode, self.paths.tolist()))), self.labels)
 
     def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
-        pixels = read_image(self.root / os.fsdecode(bytes(self.names[row])), self.size)
+        pixels = read_image(os.fsdecode(bytes(self.paths[row])), self.size)
         image = torch.from_numpy(pixels).permute(2, 0, 1) / 255
         if self.crop:
             top, left = torch.randint(2 * self.crop + 1, (2,)).tolist()
@@ -84,12 +82,12 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
     for split, files in found.items():
         for name in files.keys() - classes:
             raise ConfigError(
-                f"{root / os.fsdecode(files[name][0])} is of the class {name}, which train lacks.",
+                f"{files[name][0]} is of the class {name}, which train lacks.",
                 "Add that class to train, or remove it here.",
             )
-        names = np.array([name for listed in files.values() for name in listed])
+        paths = np.array([os.fsencode(file) for listed in files.values() for file in listed])
         labels = np.repeat([classes.index(name) for name in files], list(map(len, files.values())))
-        splits[split] = Images(root, names, labels, classes, size)
+        splits[split] = Images(paths, labels, classes, size)
     if sum(map(len, splits.values())) <= _CHECKED_FIRST:
         for images in splits.values():
             for row in range(len(images)):
@@ -100,29 +98,27 @@ def load(given: str, size: int, crop: int, flip: bool) -> dict[str, Any]:
 
 def _only_folder(folder: Path) -> Path | None:
     """Its one subfolder, if that holds folders and there is no image beside it."""
-    found = [
-        path
-        for path in visible_children(folder)
-        if path.is_dir() or path.suffix.lower() in _SUFFIXES
-    ]
-    wraps = (
-        len(found) == 1 and found[0].is_dir() and any(map(Path.is_dir, visible_children(found[0])))
-    )
-    return found[0] if wraps else None
+    found = [path for path in visible_children(folder) if path.is_dir() or _is_image(path)]
+    if len(found) == 1 and found[0].is_dir() and _subfolders(found[0]):
+        return found[0]
+    return None
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible_children(folder) if path.is_dir()]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES
 
 
 def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
-    children = visible_children(root)
-    folders = splits_by_name([path for path in children if path.is_dir()])
+    folders = splits_by_name(_subfolders(root))
     names = list(folders.values())
     # `train` may also be a class, beside `car` and `boat`; then it holds images, not folders.
-    if "train" not in names or (
-        None in names
-        and not any(c.is_dir() for p, name in folders.items() if name for c in visible_children(p))
-    ):
-        inner = {
-            tuple(c.name for c in visible_children(folder) if c.is_dir()) for folder in folders
-        }
+    named = [folder for folder, name in folders.items() if name]
+    if "train" not in names or (None in names and not any(map(_subfolders, named))):
+        inner = {tuple(path.name for path in _subfolders(folder)) for folder in folders}
         if len(folders) > 1 and len(inner) == 1 and len(alike := inner.pop()) > 1:
             console.warn(
                 f"The classes are {', '.join(f.name for f in folders)}, and each holds the folders "
@@ -135,25 +131,21 @@ def _splits(root: Path, left_out: list[Path]) -> dict[str, Path]:
                 f"{folder} is beside train, but is not the one val or test folder.",
                 "Move it away, or rename it.",
             )
-    left_out += [path for path in children if not path.is_dir()]
+    left_out += [path for path in visible_children(root) if not path.is_dir()]
     return {str(name): folder for folder, name in folders.items()}
 
 
-def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
+def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[Path]]:
     classes = {}
     for child in visible_children(folder):
         if not child.is_dir():
-            if child.suffix.lower() in _SUFFIXES:
+            if _is_image(child):
                 raise ConfigError(f"{child} is in no class's folder.", _LAYOUT)
             left_out.append(child)
             continue
-        files = []
-        for file in files_under(child):
-            if file.suffix.lower() in _SUFFIXES:
-                files.append(file)
-            else:
-                left_out.append(file)
-        if not files:
+        found = files_under(child)
+        left_out += [file for file in found if not _is_image(file)]
+        if not (files := list(filter(_is_image, found))):
             raise ConfigError(f"{child} holds no images.", "Add some, or remove the folder.")
         classes[normalized_name(child)] = files
     if not classes:
@@ -161,16 +153,13 @@ def _by_class(folder: Path, left_out: list[Path]) -> dict[str, list[bytes]]:
     # Where links lead to one file, the path that has no link gives its class.
     every = [file for files in classes.values() for file in files]
     real = cache(lambda inner: inner.resolve() == folder.resolve() / inner.relative_to(folder))
-    kept = set(
-        without_duplicates(
-            sorted(every, key=lambda file: file.is_symlink() or not real(file.parent))
-        )
-    )
-    names = {name: [os.fsencode(f) for f in files if f in kept] for name, files in classes.items()}
-    return {name: files for name, files in names.items() if files}
+    every.sort(key=lambda file: file.is_symlink() or not real(file.parent))
+    kept = set(without_duplicates(every))
+    classes = {name: [file for file in files if file in kept] for name, files in classes.items()}
+    return {name: files for name, files in classes.items() if files}
 
 
-def read_image(path: Path, size: int) -> NDArray[np.uint8]:
+def read_image(path: str, size: int) -> NDArray[np.uint8]:
     """The middle square, upright, in RGB, with white behind any transparency."""
     Image.init()
     try:

@@ -60,7 +60,13 @@ FASHION_MNIST = Source(
 
 
 def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
-    files = _files_in(path) if path else _find_or_download(source, url or source.url)
+    found = _search(existing_path(path)) if path else _find_or_download(source, url or source.url)
+    if missing := [name for name in FILES if name not in found]:
+        raise ConfigError(
+            f"data.path={path} lacks {', '.join(missing)}.",
+            "Name the folder that holds the four IDX files, gzipped or not.",
+        )
+    files = [found[name] for name in FILES]
     splits = {}
     for split, (image_file, label_file) in (("train", files[:2]), ("test", files[2:])):
         images, labels = read_idx(image_file, 3), read_idx(label_file, 1)
@@ -74,35 +80,25 @@ def load(source: Source, path: str | None, url: str | None) -> dict[str, Any]:
     return splits
 
 
-def _search(folder: Path) -> list[Path | None]:
-    """Each of FILES or None. Names that unzipping gives count, and so does torchvision's raw/."""
+def _search(folder: Path) -> dict[str, Path]:
+    """Its files by their names in FILES. Unzipping changes those, and torchvision adds raw/."""
     found: dict[str, Path] = {}
     for place in filter(Path.is_dir, (folder, folder / "raw")):
         for path in filter(Path.is_file, visible_children(place)):
             found.setdefault(path.name.lower().removesuffix(".gz").replace(".", "-"), path)
-    return [found.get(name) for name in FILES]
+    return found
 
 
-def _files_in(path: str) -> list[Path]:
-    found = _search(existing_path(path))
-    if missing := [name for name, file in zip(FILES, found, strict=True) if not file]:
-        raise ConfigError(
-            f"data.path={path} lacks {', '.join(missing)}.",
-            "Name the folder that holds the four IDX files, gzipped or not.",
-        )
-    return list(filter(None, found))
-
-
-def _find_or_download(source: Source, url: str) -> list[Path]:
+def _find_or_download(source: Source, url: str) -> dict[str, Path]:
     cache = cache_folder() / source.name
     for folder in filter(None, (cache, source.installed)):
-        if all(found := _search(folder)):
-            return list(filter(None, found))
-    files = []
-    for name, md5, file in zip(FILES, source.md5s, _search(cache), strict=True):
+        if (found := _search(folder)).keys() >= set(FILES):
+            return found
+    files = _search(cache)
+    for name, md5 in zip(FILES, source.md5s, strict=True):
         address = f"{url.rstrip('/')}/{name}.gz"
         try:
-            files.append(file or _download(address, cache / f"{name}.gz", md5))
+            files[name] = files.get(name) or _download(address, cache / f"{name}.gz", md5)
         except (OSError, ValueError) as error:
             package = " On Debian, install dataset-fashion-mnist." if source.installed else ""
             raise ConfigError(

@@ -17,14 +17,7 @@ from runner.data.builtin.table_checks import reading_warnings, usable_columns
 from runner.data.files import existing_path, splits_by_name, unknown_column, visible_children
 from runner.data.hashing import combine
 from runner.data.hold_out import Rows, duplicate_groups, hold_out
-from runner.data.labels import (
-    POSITIVE_WORDS,
-    USE_REGRESSION,
-    class_numbers,
-    class_order,
-    refuse_void_label,
-    warn_of_many_classes,
-)
+from runner.data.labels import POSITIVE_WORDS, USE_REGRESSION, class_numbers, class_order
 from runner.data.table_columns import Column, means_missing, name_key
 from runner.data.table_encoding import MAX_ROWS, TableEncoding, fit_input
 from runner.tabular.parse_numbers import NumberFormat, looks_numeric
@@ -57,12 +50,8 @@ def load(
             "data.target must name one column of classes.",
             "For several columns, use task=multilabel or task=regression.",
         )
-    tables = {
-        split: read_table(
-            file, MAX_ROWS, "Save it as arrays, for data=arrays.", name_key(targets[0])
-        )
-        for split, file in _files(path).items()
-    }
+    known, fix = name_key(targets[0]), "Save it as arrays, for data=arrays."
+    tables = {split: read_table(file, MAX_ROWS, fix, known) for split, file in _files(path).items()}
     names = {name_key(name): name for name in tables["train"]}
     drop = _find_columns("drop", drop, names, path)
     keep = _find_columns("keep", keep, names, path)
@@ -212,10 +201,9 @@ def _classes(
     labels = numbers.astype(int) if numeric else column.texts
     by_split = {split: labels[rows].tolist() for split, rows in splits.items()}
     order = class_order(by_split, {IGNORED_TARGET, ignored})
-    warn_of_many_classes(column.name, len(order), len(labels))
-    if not void_is_class and not column.zero_padded.any():
-        refuse_void_label(order)
-    numbered = dict(zip(order, class_numbers(len(order), ignored), strict=True))
+    void_is_class = void_is_class or bool(column.zero_padded.any())
+    assigned = class_numbers(column.name, order, len(labels), ignored, void_is_class)
+    numbered = dict(zip(order, assigned, strict=True))
     y = np.array([numbered.get(label, label) for label in labels.tolist()], np.int64)
     spelled = pd.Series(column.cells).groupby(y).first().map(lambda cell: str(cell).strip())
-    return y, [None if n == ignored else spelled[n] for n in range(numbered[order[-1]] + 1)]
+    return y, [None if n == ignored else spelled[n] for n in range(assigned[-1] + 1)]

@@ -158,7 +158,7 @@ def _is_copy(
         errors, reverse = len(own) - by_value.max().sum(), len(own) - by_label.max().sum()
         if blind < 8:
             continue
-        if max(errors, reverse) <= _allowed_errors(blind):
+        if max(errors, reverse) <= max(min(3, blind // 4), blind / 10):
             return True
         # Finer classes. Numbers that decide the label by a threshold are an ordinary input.
         finer = by_value.ngroups <= distinct_rows / 4 and not column.is_numeric(rows)
@@ -167,10 +167,6 @@ def _is_copy(
         if by_value.ngroups == 2 and _marks_one_class(counts.unstack(fill_value=0).to_numpy()):
             return True
     return False
-
-
-def _allowed_errors(blind: int) -> float:
-    return max(min(3, blind // 4), blind / 10)
 
 
 def _marks_one_class(counts: NDArray[Any]) -> bool:

@@ -20,19 +20,17 @@ from runner.data.builtin.npy_files import read_npy
 from runner.data.files import (
     existing_path,
     files_under,
+    filter_files,
     splits_by_name,
     visible_children,
-    warn_left_out,
     without_duplicates,
 )
 from runner.data.hashing import hash_files
 from runner.tasks import IGNORED_TARGET
 
-_TOKEN_SUFFIXES = (".bin", ".npy")
 # llm.c's files begin with 256 int32: one of these numbers, a version, and the count of ids.
 _HEADERS, _HEADER_BYTES = {20240520: "uint16", 20240801: "uint32"}, 1024
 _CHUNK = 2**17
-NOT_TEXT = "binary, or UTF-16 with no byte-order mark"
 
 
 class TokenWindows(BatchedDataset):
@@ -64,57 +62,62 @@ class TokenWindows(BatchedDataset):
 
 
 def load(given: str, context: int, dtype: str, skip_copies: bool) -> dict[str, Any]:
-    sources = {
-        split: distinct_files(files, skip_copies)
-        for split, files in files_by_split(existing_path(given)).items()
-    }
-    ids = [f for files in sources.values() for f in files if f.suffix.lower() in _TOKEN_SUFFIXES]
-    parts, vocabulary = {}, 0 if ids else 256
+    sources = files_by_split(given, skip_copies)
+    tokenized = any(_holds_ids(file) for files in sources.values() for file in files)
+    parts, vocabulary = {}, 0 if tokenized else 256
     for split, files in sources.items():
-        usable = [file for file in files if (file in ids if ids else is_text(file))]
-        warn_left_out([f for f in files if f not in usable], "not token ids" if ids else NOT_TEXT)
-        found = [_token_ids(file, dtype) for file in usable] if ids else [_text(usable)]
-        if sum(map(len, found)) < 2:
+        if tokenized:
+            ids = {
+                f: _token_ids(f, dtype) for f in filter_files(files, _holds_ids, "not token ids")
+            }
+            vocabulary = max([vocabulary, *map(_vocabulary, ids.values(), ids)])
+            parts[split] = list(map(np.asarray, ids.values()))
+        else:
+            parts[split] = [np.asarray(_text(text_files(files)))]
+        if sum(map(len, parts[split])) < 2:
             raise ConfigError(
                 f"data.path={given} holds no {split} text.",
                 no_text_fix(files, "Give text files, or token ids in .bin or .npy files."),
             )
-        for file, array in zip(usable, found, strict=False) if ids else ():
-            vocabulary = max(vocabulary, _vocabulary(array, file))
-        parts[split] = [np.asarray(array) for array in found]
     return {split: TokenWindows(found, context, vocabulary) for split, found in parts.items()}
 
 
-def files_by_split(path: Path) -> dict[str, list[Path]]:
+def files_by_split(given: str, skip_copies: bool) -> dict[str, list[Path]]:
     """train.txt beside val.txt, or train/ beside val/, are splits. Anything else is one text."""
+    path = existing_path(given)
     names = splits_by_name(visible_children(path) if path.is_dir() else [])
     if "train" not in names.values():
-        return {"train": files_under(path)}
-    warn_left_out([child for child, name in names.items() if not name], "of no split")
+        names = {path: "train"}
     splits: dict[str, list[Path]] = {}
-    for child, name in names.items():
-        if name:
-            splits.setdefault(name, []).extend(files_under(child))
+    for child in filter_files(list(names), names.get, "of no split"):
+        splits.setdefault(str(names[child]), []).extend(files_under(child))
+    for split, files in splits.items():
+        files = without_duplicates(files)
+        splits[split] = _without_copies(files) if skip_copies else files
     return splits
 
 
-def distinct_files(files: Sequence[Path], skip_copies: bool) -> list[Path]:
-    """Without links to files already listed and, if asked, without copies of them."""
-    files = without_duplicates(files)
-    if not skip_copies:
-        return files
-    sizes = Counter(file.stat().st_size for file in files if file.exists())
-    alike = [f for f in files if f.exists() and f.stat().st_size and sizes[f.stat().st_size] > 1]
+def _without_copies(files: Sequence[Path]) -> list[Path]:
+    sizes = {file: file.stat().st_size for file in files if file.exists()}
+    counts = Counter(sizes.values())
+    alike = [file for file, size in sizes.items() if size and counts[size] > 1]
     first: dict[int, Path] = {}
     hashed = zip(alike, hash_files(alike).tolist(), strict=True)
     copies = {file for file, digest in hashed if first.setdefault(digest, file) != file}
-    warn_left_out(sorted(copies), "copies of files already read")
-    return [file for file in files if file not in copies]
+    return filter_files(files, lambda file: file not in copies, "copies of files already read")
+
+
+def text_files(files: Sequence[Path]) -> list[Path]:
+    return filter_files(files, _is_text, "binary, or UTF-16 with no byte-order mark")
+
+
+def _holds_ids(file: Path) -> bool:
+    return file.suffix.lower() in (".bin", ".npy")
 
 
 def no_text_fix(files: Sequence[Path], otherwise: str) -> str:
     for file in files:
-        if file.suffix.lower() not in _TOKEN_SUFFIXES and not is_text(file):
+        if not _holds_ids(file) and not _is_text(file):
             return f"{file} holds zero bytes. If it is text, it is likely {UNMARKED_UTF_16}"
     return otherwise
 
@@ -133,15 +136,15 @@ def _bom_encoding(path: Path) -> str | None:
     return encoding if encoding in ("utf_8", "utf_16", "utf_32") else None
 
 
-def is_text(path: Path) -> bool:
+def _is_text(path: Path) -> bool:
     return bool(_bom_encoding(path)) or b"\0" not in next(_chunks(path), b"")
 
 
 def open_text(path: Path) -> IO[str]:
     """Bytes that are not UTF-8 survive: encoding with `surrogateescape` gives them back."""
-    wide = {"utf_16", "utf_32"} & {_bom_encoding(path)}
-    errors = "replace" if wide else "surrogateescape"
-    return path.open(encoding=next(iter(wide), "utf-8-sig"), errors=errors)
+    if (encoding := _bom_encoding(path)) in ("utf_16", "utf_32"):
+        return path.open(encoding=encoding, errors="replace")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
 
 
 def _text(files: Sequence[Path]) -> NDArray[np.uint8]:

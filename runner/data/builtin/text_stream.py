@@ -11,15 +11,7 @@ from torch.utils.data import IterableDataset
 
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.builtin.text import (
-    NOT_TEXT,
-    distinct_files,
-    files_by_split,
-    is_text,
-    no_text_fix,
-    open_text,
-)
-from runner.data.files import existing_path, warn_left_out
+from runner.data.builtin.text import files_by_split, no_text_fix, open_text, text_files
 
 # In characters. Windows are shuffled within a block.
 _BLOCK = 2**20
@@ -71,10 +63,8 @@ def _pair(window: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def load(given: str, context: int, skip_copies: bool) -> dict[str, Any]:
-    files, sources = {}, files_by_split(existing_path(given))
-    for split, found in sources.items():
-        files[split] = list(filter(is_text, found := distinct_files(found, skip_copies)))
-        warn_left_out([file for file in found if file not in files[split]], NOT_TEXT)
+    sources = files_by_split(given, skip_copies)
+    files = {split: text_files(found) for split, found in sources.items()}
     parts: dict[str, Any] = {split: TextStream(own, context) for split, own in files.items()}
     first = parts["train"].block(0, 0)[0] if files["train"] else []
     if len(first) < 3:
