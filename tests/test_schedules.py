@@ -245,3 +245,10 @@ def test_the_logged_rate_is_that_of_its_own_update(train):
         *("optimizer.lr=1", "trainer.max_steps=8"),
     )
     assert run.column("lr")[3] == approx((1 + math.cos(0.75 * math.pi)) / 2)
+
+
+def test_an_error_in_a_phase_of_a_groups_schedule_names_its_key():
+    phases = [{"name": "linear", "warmup": 9}]
+    keys = {"_target_": "runner.schedules.sequence", "phases": phases}
+    with pytest.raises(ConfigError, match=r"^param_groups\.head\.scheduler\.phases\.0\.warmup=9 "):
+        read_scheduler("param_groups.head.scheduler", keys).bind(1, 4, 4)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from runner import data
+from runner.base.errors import ConfigError
 
 from support import PROJECT, TESTS, at, largest_gap, toy
 
@@ -260,3 +261,8 @@ def test_a_run_of_the_last_release_resumes_on_its_table_as_it_was_read_then(cli)
     assert resumed.status == 0, resumed.err
     assert largest_gap(resumed.weights, at("finished").weights) < 1e-12
     assert resumed.summary["metrics"] == pytest.approx(at("finished").summary["metrics"])
+
+
+def test_columns_whose_names_differ_only_in_case_are_not_taken_for_one():
+    with pytest.raises(ConfigError, match="y and Y"):
+        load(NOISE.assign(Y=N % 2))

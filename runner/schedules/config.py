@@ -1,5 +1,6 @@
 """A `scheduler` section, and the schedule that it describes."""
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,7 +56,8 @@ class SchedulerConfig:
             return Schedule(shape, self.shared, peak, total_steps, steps_per_epoch, scale, offset)
         except ConfigError as error:
             # Errors say `scheduler.warmup`. For a group's or a phase's schedule, put in its path.
-            error.args = (str(error).replace("scheduler.", f"{self.part.path}."),)
+            path = f"{self.part.path}."
+            error.args = (re.sub(r"(?<![\w.])scheduler\.", lambda _: path, str(error)),)
             raise
 
     def check_without_data(self, lr: float, max_steps: int | None) -> None:

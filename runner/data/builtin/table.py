@@ -53,6 +53,12 @@ def load(
     known, fix = name_key(targets[0]), "Save it as arrays, for data=arrays."
     tables = {split: read_table(file, MAX_ROWS, fix, known) for split, file in _files(path).items()}
     names = {name_key(name): name for name in tables["train"]}
+    for name in tables["train"]:
+        if version > 1 and (other := names[name_key(name)]) != name:
+            raise ConfigError(
+                f"data.path={path} has the columns {name} and {other}, which differ only in case.",
+                "Rename one.",
+            )
     drop = _find_columns("drop", drop, names, path)
     keep = _find_columns("keep", keep, names, path)
     targets = _find_columns("target", targets, names, path)
