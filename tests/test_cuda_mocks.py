@@ -168,6 +168,13 @@ def test_a_stack_of_one_seed_draws_the_dropout_masks_of_a_lone_run(sweep, train,
     assert largest_gap(run.weights, train(*words, "lr_scale=2").weights) < 1e-12
 
 
+@pytest.mark.filterwarnings("ignore:Warning only once")
+def test_a_stack_of_several_seeds_draws_the_dropout_masks_of_lone_runs(sweep, train, fused_dropout):
+    run = sweep(*DROPOUT, "seed=0,1", "sweep.stack=true").run(1)
+    assert run.summary["stack"]
+    assert largest_gap(run.weights, train(*DROPOUT, "seed=1").weights) < 1e-12
+
+
 @pytest.mark.parametrize("right", [True, False])
 def test_a_stack_that_was_planned_on_a_cpu_is_checked_on_its_gpu(sweep, train, monkeypatch, right):
     on_the_cpu = WorkItem.train

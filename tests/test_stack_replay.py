@@ -95,7 +95,9 @@ def test_what_a_recording_would_get_wrong_is_stacked_seed_by_seed(sweep, train, 
     assert result.run(3).summary["stack"]
 
 
-@pytest.mark.parametrize("helper", ["count", "draw_from_torch"])
+@pytest.mark.parametrize(
+    "helper", ["count", "draw_from_torch", *slow("draw_from_numpy", "draw_from_random")]
+)
 def test_each_run_of_a_sweep_finds_a_helper_as_a_new_process_would(sweep, train, helper):
     words = (*own_model("Switches", f"helper={helper}", "reset=false"), "trainer.max_steps=14")
     words += ("trainer.precision=fp64",)
