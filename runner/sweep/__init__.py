@@ -1,1 +1,1 @@
-"""Runs a list of jobs, packed into stacks and trees, on workers. No Hydra."""
+"""Training a list of jobs: which train together, and on which workers or SLURM jobs."""

@@ -1,10 +1,11 @@
 """Driving a sweep: add jobs, train them, read their results, and add more."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -27,6 +28,8 @@ from runner.sweep.worker_pool import WorkerPool
 from runner.training.data_cache import grouped_by_data
 from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
+
+T = TypeVar("T")
 
 
 class Sweep(ExitStack):
@@ -51,22 +54,16 @@ class Sweep(ExitStack):
 
         `whole` refuses a folder that holds any other runs, or runs of other code.
         """
-        processes, folder = self.services.processes, self._context.folder
-        with processes.sharing_errors():
+        with self.services.processes.sharing_errors():
             jobs = [
                 check_with_data(job, self.services) if job.steps is None else job for job in jobs
             ]
             new = named(distinct(jobs))
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
-                assign_folders(
-                    new,
-                    self._context,
-                    processes.on_rank_zero(partial(earlier_manifest, folder)),
-                    whole,
-                )
+                assign_folders(new, self._context, self._earlier_manifest(), whole)
                 self.lock()
-                self._manifest = processes.on_rank_zero(partial(earlier_manifest, folder))
+                self._manifest = self._earlier_manifest()
             placed = assign_folders(new, self._context, self._manifest, whole)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         if whole:
@@ -82,12 +79,11 @@ class Sweep(ExitStack):
 
     def resume(self, manifest: Manifest, jobs: Sequence[Job]) -> None:
         """Train all of a manifest's jobs, packed as they were."""
-        with self.services.processes.sharing_errors():
-            self.lock()
+        self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
         if manifest.slurm != self._context.slurm:
             manifest.slurm = self._context.slurm
-            self.services.processes.on_rank_zero(lambda: manifest.write(self._context.folder))
+            self.on_rank_zero(partial(manifest.write, self._context.folder))
         if self.updates_left():
             self._require_same_code()
             with self.services.processes.sharing_errors():
@@ -98,16 +94,19 @@ class Sweep(ExitStack):
     def lock(self) -> None:
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
         if not self._locked:
-            self.services.processes.on_rank_zero(
-                lambda: self.enter_context(locked(self._context.folder))
-            )
+            self.on_rank_zero(lambda: self.enter_context(locked(self._context.folder)))
             if not self._context.slurm:
-                self.services.processes.on_rank_zero(partial(require_no_jobs, self._context.folder))
+                self.on_rank_zero(partial(require_no_jobs, self._context.folder))
         self._locked = True
+
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
+        """Every process gets the result of `work`, or an error if it fails."""
+        with self.services.processes.sharing_errors():
+            return self.services.processes.on_rank_zero(work)
 
     def result(self, number: int) -> Result | Excluded:
         folder = self._context.folder / self._manifest.runs[number].folder
-        return self.services.processes.on_rank_zero(partial(read_result, folder))
+        return self.on_rank_zero(partial(read_result, folder))
 
     def pack(self, spread: bool = False) -> list[str]:
         """Decide which runs train together, and save that. Returns lines that describe it.
@@ -139,18 +138,12 @@ class Sweep(ExitStack):
 
     def updates_left(self) -> dict[int, int]:
         """The updates that each unfinished job has yet to make, by its number."""
-
-        def look() -> dict[int, int]:
-            left = {}
-            for number, job in self.jobs.items():
-                previous = previous_run(job)
-                if not (previous and previous.finished):
-                    made = previous.steps if previous else 0
-                    left[number] = max(1, self._manifest.runs[number].updates - made)
-            return left
-
-        with self.services.processes.sharing_errors():
-            return self.services.processes.on_rank_zero(look)
+        earlier = self.on_rank_zero(lambda: {n: previous_run(j) for n, j in self.jobs.items()})
+        return {
+            number: max(1, self._manifest.runs[number].updates - (run.steps if run else 0))
+            for number, run in earlier.items()
+            if not (run and run.finished)
+        }
 
     def train(self, left: Mapping[int, int]) -> Generator[Outcomes]:
         """Continue stopped runs, retry failed ones and start the rest. Yields as each unit ends."""
@@ -166,10 +159,7 @@ class Sweep(ExitStack):
                     stack = unit if unit.stacked and together else None
                     wrapper = self._context.wrapper(jobs[runs[0]])
                     waiting.append(WorkItem({n: jobs[n] for n in runs}, stack, wrapper))
-        waiting, failed = (
-            grouped_by_data(waiting, lambda unit: next(iter(unit.jobs.values()))),
-            False,
-        )
+        waiting, failed = grouped_by_data(waiting, lambda item: item.first), False
         with closing(self._dispatch(waiting, first.sweep.workers)) as units:
             for outcomes in units:
                 yield outcomes
@@ -183,8 +173,7 @@ class Sweep(ExitStack):
     def train_again(self, job: Job, first_folder: str | None, folder: Path) -> Result | Excluded:
         """Train a job anew in `folder`. If it first trained in a stack of this sweep, the whole
         stack trains again, so that its rounding is the same."""
-        on_rank_zero = self.services.processes.on_rank_zero
-        self._manifest = manifest = on_rank_zero(partial(earlier_manifest, self._context.folder))
+        self._manifest = manifest = self._earlier_manifest()
         number = next((n for n, run in enumerate(manifest.runs) if run.folder == first_folder), -1)
         stack = next((u for u in manifest.units if u.stacked and number in u.runs), None)
         stored = manifest.jobs(self._context.folder, manifest.processes)
@@ -196,7 +185,7 @@ class Sweep(ExitStack):
         }
         for _ in self._dispatch([WorkItem(jobs, stack, self._context.wrapper(jobs[number]))], None):
             self.services.stop.raise_if_requested()
-        return on_rank_zero(partial(read_result, jobs[number].folder))
+        return self.on_rank_zero(partial(read_result, jobs[number].folder))
 
     def _dispatch(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
         if self._context.slurm:
@@ -210,9 +199,10 @@ class Sweep(ExitStack):
         busy = min(count, len(waiting))
         if busy > 1 and not (self._workers or manifest.in_process or services.processes.size > 1):
             each = min(threads, max(1, available // busy))
-            services.wandb.load(next(iter(waiting[0].jobs.values())).logger)
+            services.wandb.load(waiting[0].first.logger)
             self._workers = self.enter_context(closing(WorkerPool(count, each, services)))
-        if here := not self._workers and threads != available:
+        fewer_threads = not self._workers and threads != available
+        if fewer_threads:
             torch.set_num_threads(threads)
         try:
             while waiting and not (self._workers or services.stopping()):
@@ -222,7 +212,7 @@ class Sweep(ExitStack):
                     self._workers = self.enter_context(closing(WorkerPool(1, threads, services)))
                 yield outcomes
         finally:
-            if here:
+            if fewer_threads:
                 torch.set_num_threads(available)
         if self._workers:
             yield from self._workers.train(waiting)
@@ -233,21 +223,20 @@ class Sweep(ExitStack):
             show_progress(jobs, left, units)
 
     def _require_same_code(self) -> None:
-        def check() -> None:
-            runs = [(job, previous_run(job)) for job in self.jobs.values()]
-            self.services.user_code.require_unchanged(runs)
-
-        with self.services.processes.sharing_errors():
-            self.services.processes.on_rank_zero(check)
+        code, jobs = self.services.user_code, self.jobs.values()
+        self.on_rank_zero(lambda: code.require_unchanged([(j, previous_run(j)) for j in jobs]))
 
     def _require_same_data(self, job: Job) -> None:
         """The runs that are left must train on the data that the finished ones had."""
-        earlier = self.services.processes.on_rank_zero(partial(previous_run, job))
+        earlier = self.on_rank_zero(partial(previous_run, job))
         if earlier and earlier.data_fingerprint:
             now = replace(job, data_fingerprint=self.services.data(job).fingerprint)
             require_same_data(now, earlier, job.folder)
 
+    def _earlier_manifest(self) -> Manifest:
+        return self.on_rank_zero(partial(earlier_manifest, self._context.folder))
+
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units
         self._manifest.command = self._command
-        self.services.processes.on_rank_zero(lambda: self._manifest.write(self._context.folder))
+        self.on_rank_zero(partial(self._manifest.write, self._context.folder))

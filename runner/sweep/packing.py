@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +24,7 @@ from runner.config.param_groups import traits
 from runner.config.roles import Role, keys_with
 from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
-from runner.sweep.capacity import MB, Capacity, Node
+from runner.sweep.capacity import MB, Capacity
 from runner.sweep.job_checks import differences
 from runner.training.devices import gpu_count
 from runner.training.shared_prefix import group_by_prefix, sample, updates_needed
@@ -44,28 +45,41 @@ _SCHEDULE = keys_with(Role.SCHEDULE)
 _DURATION_KEYS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
 
 
+class Plan(NamedTuple):
+    units: list[Unit]
+    workers: int
+    # What trains together, and why the rest does not.
+    lines: list[str]
+    notes: list[str]
+
+
 class Packer:
     def __init__(
         self,
         jobs: Mapping[int, Job],
         services: Services,
-        in_process: str | None,
-        node: Node | None = None,
+        in_process: str | None = None,
+        slurm: Mapping[str, Any] | None = None,
     ) -> None:
-        """`jobs` are by number. `in_process` says why each must train alone and in this process.
-
-        With a `node` they train there, and their models are tried on this machine's CPU.
-        """
+        """`jobs` are by number. `in_process` says why each must train alone and in this process."""
         self._jobs, self._services, self._in_process = jobs, services, in_process
         self._first = next(iter(jobs.values()))
-        self._capacity = Capacity(self._first, services, node)
+        self._capacity = Capacity(self._first, services, slurm)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
         self._differences = dict(zip(jobs, differences(list(jobs.values())), strict=True))
         self._probes: dict[str, Probe] = {}
         self._notes: list[str] = []
 
-    def units(self, numbers: Collection[int]) -> list[Unit]:
+    def plan(self, numbers: Collection[int], spread: bool) -> Plan:
+        """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle."""
+        units = self._units(numbers)
+        if spread or (units and self._workers(self._spread(units)) > 1):
+            units = self._spread(units)
+        notes = list(dict.fromkeys(self._notes))
+        return Plan(units, self._workers(units), self._describe(units), notes)
+
+    def _units(self, numbers: Collection[int]) -> list[Unit]:
         """Divide these jobs into stacks, trees and lone runs."""
         keys = self._first.sweep
         joinable = [number for number in numbers if self._can_train_together(number)]
@@ -74,7 +88,7 @@ class Packer:
         if keys.stack is not False:
             cheap = [t for t in trees if self._cost(t) < _TREE_BEATS_STACK * self._length(t)]
             taken = set() if keys.stack else {number for tree in cheap for number in tree}
-            stacks = self._stacks([n for n in joinable if n not in taken], forced=bool(keys.stack))
+            stacks = self._stacks([n for n in joinable if n not in taken])
             stacked = {number for stack in stacks for number in stack.runs}
             trees = [[number for number in tree if number not in stacked] for tree in trees]
         units = stacks + [Unit(t) for t in trees if t]
@@ -84,23 +98,22 @@ class Packer:
             self._suggest_a_warmup_in_steps(joinable)
         return sorted(units, key=lambda unit: unit.runs[0])
 
-    def spread(self, units: list[Unit]) -> list[Unit]:
+    def _spread(self, units: list[Unit]) -> list[Unit]:
         """Halve the widest stacks until every worker gets the same number of units."""
         max_workers = self._capacity.max_workers
         while len(units) % max_workers and len(units) < 2 * max_workers:
             widest = max(units, key=lambda unit: len(unit.runs) if unit.stacked else 0)
             if not widest.stacked or len(widest.runs) < 4:
                 break
-            halves = [
-                replace(widest, runs=r) for r in _split(widest.runs, (len(widest.runs) + 1) // 2)
-            ]
-            units = [unit for unit in units if unit is not widest] + halves
+            units = [unit for unit in units if unit is not widest]
+            halves = _split(widest.runs, (len(widest.runs) + 1) // 2)
+            units += [replace(widest, runs=half) for half in halves]
         # The longest first, so that the workers end together.
         return sorted(units, key=lambda unit: -self._length(unit.runs))
 
-    def workers(self, units: Collection[Unit]) -> int:
+    def _workers(self, units: Collection[Unit]) -> int:
         job = self._first
-        if self._in_process or self._capacity.node or job.processes > 1:
+        if self._in_process or self._capacity.slurm or job.processes > 1:
             return 1
         if job.sweep.workers:
             return min(job.sweep.workers, len(units))
@@ -159,7 +172,7 @@ class Packer:
                 trees += _split(tree, _MAX_RUNS_TOGETHER) if len(tree) > 1 else []
         return trees
 
-    def _stacks(self, numbers: Iterable[int], forced: bool) -> list[Unit]:
+    def _stacks(self, numbers: Iterable[int]) -> list[Unit]:
         def free(job: Job) -> tuple[str, ...]:
             scalars = traits(job.optimizer).per_row or ("lr",)
             own = (*_SCHEDULE, "seed", "trainer.clip_grad_norm")
@@ -169,7 +182,7 @@ class Packer:
         for family in self._families(numbers, free, by_length=True):
             if len(family) == 1:
                 continue
-            if obstacle := self._obstacle(family, forced):
+            if obstacle := self._obstacle(family):
                 self._notes.append(f"Not stacked: {obstacle}.")
                 continue
             trial = self._probe(family[0], self._capacity.largest)
@@ -187,10 +200,11 @@ class Packer:
             stacks += [Unit(part, True, form, trial.fast_layers) for part in parts]
         return stacks
 
-    def _obstacle(self, family: list[int], forced: bool) -> str | None:
+    def _obstacle(self, family: list[int]) -> str | None:
         """Why none of these runs may go into a stack."""
         job = self._jobs[family[0]]
         trainer, optimizer = job.trainer, job.optimizer
+        short = self._length(family) < _FEWEST_UPDATES_TO_STACK
         obstacles = {
             "runs with callbacks train alone": job.callbacks,
             "runs with param_groups train alone": job.param_groups or job.layer_decay,
@@ -198,8 +212,7 @@ class Packer:
             f"{optimizer} has no stacked form": not traits(optimizer).per_row,
             "each fp16 run has its own loss scale": trainer.precision == "fp16",
             "each run takes every process": job.processes > 1,
-            "the runs are too short to gain": not forced
-            and self._length(family) < _FEWEST_UPDATES_TO_STACK,
+            "the runs are too short to gain": short and not self._first.sweep.stack,
         }
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
@@ -231,15 +244,14 @@ class Packer:
         return "compiled" if wanted else "recorded"
 
     def _probe(self, number: int, stack_below: float) -> Probe:
-        job, services = self._jobs[number], self._services
+        job = self._jobs[number]
         keys = ("data", "model", "task", "trainer.precision")
         resolved = {k: v for k, v in self._resolved[number].items() if within(k, keys)}
         key = json.dumps([resolved, job.trainer.batch_size])
         if key not in self._probes:
             try:
-                self._probes[key] = probe(
-                    job, services.data(job), self._capacity.placement(job), stack_below
-                )
+                data, placement = self._services.data(job), self._capacity.placement(job)
+                self._probes[key] = probe(job, data, placement, stack_below)
             except Exception as error:
                 # The run itself will report it.
                 self._probes[key] = Probe(2**62, f"a trial batch raised {type(error).__name__}")
@@ -283,7 +295,7 @@ class Packer:
     def _length(self, numbers: Iterable[int]) -> int:
         return sum(self._jobs[number].updates for number in numbers)
 
-    def describe(self, units: Collection[Unit]) -> list[str]:
+    def _describe(self, units: Collection[Unit]) -> list[str]:
         lines = []
         if stacks := [unit.runs for unit in units if unit.stacked]:
             runs = console.count(sum(map(len, stacks)), "run")
@@ -296,11 +308,6 @@ class Packer:
                 f"{computed:,} are computed for their {whole:,}."
             )
         return lines
-
-    @property
-    def notes(self) -> list[str]:
-        """Why runs do not train together."""
-        return list(dict.fromkeys(self._notes))
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:

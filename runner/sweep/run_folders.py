@@ -48,13 +48,14 @@ def assign_folders(
                 f"{list_changes(changes)}",
                 _ELSEWHERE,
             )
-    stored = dict(enumerate(manifest.runs)) | {
-        n: to_stored(j, context.folder) for n, j in placed.items()
-    }
+    stored = dict(enumerate(manifest.runs))
+    stored |= {number: to_stored(job, context.folder) for number, job in placed.items()}
     manifest.runs, manifest.processes = [stored[n] for n in sorted(stored)], ranks.world_size()
     _require_own_folders(manifest)
-    for job in placed.values() if ranks.rank() == 0 else ():
-        previous_run(job)
+    if ranks.rank() == 0:
+        for job in placed.values():
+            # This refuses a folder that holds another run.
+            previous_run(job)
     return placed
 
 

@@ -32,9 +32,13 @@ class WorkItem:
     stack: Unit | None
     wrapper: Wrapper
 
+    @property
+    def first(self) -> Job:
+        return next(iter(self.jobs.values()))
+
     def train(self, services: Services) -> Trained:
         # This may be a new process, or another machine.
-        load_secrets(next(iter(self.jobs.values())).folder)
+        load_secrets(self.first.folder)
         trained: Trained = self.wrapper(partial(self._train, services))
         return trained
 

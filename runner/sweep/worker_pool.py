@@ -1,7 +1,8 @@
 """Worker processes that train a sweep's work items as they become free.
 
-A library's pool would not do. Here a SIGTERM is passed on and its worker still saves and answers,
-a worker keeps one GPU, and one that dies or breaks CUDA is replaced while the others go on.
+A SIGTERM is passed on and its worker still saves and answers, a worker keeps one GPU, and one that
+dies or breaks CUDA is replaced while the others go on. A `ProcessPoolExecutor` fails all its work
+when one worker dies. One executor for each worker would hide the exit code, and fork with threads.
 """
 
 import multiprocessing
