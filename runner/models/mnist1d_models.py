@@ -34,7 +34,7 @@ class CNN(nn.Module):
     """Three convolutions of stride 2, then a linear layer."""
 
     def __init__(
-        self, shape: tuple[int, ...], classes: int, channels: int, axis: str | None = None
+        self, shape: tuple[int, ...], classes: int, channels: int, axis: str | None
     ) -> None:
         super().__init__()
         self.signal = _Signal("cnn", shape, axis, shortest=3)
@@ -56,9 +56,7 @@ class CNN(nn.Module):
 class GRU(nn.Module):
     """A bidirectional GRU whose outputs at all positions go to a linear layer."""
 
-    def __init__(
-        self, shape: tuple[int, ...], classes: int, hidden: int, axis: str | None = None
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], classes: int, hidden: int, axis: str | None) -> None:
         super().__init__()
         self.signal = _Signal("gru", shape, axis, shortest=1)
         inputs, length = self.signal.shape

@@ -18,12 +18,6 @@ def column(group: str) -> str:
     return "lr" if group == MAIN else f"lr/{group}"
 
 
-def set_rate(group: dict[str, Any], rate: float) -> None:
-    # Make a new tensor, since the groups that took the default rate share the old one.
-    tensor = isinstance(group["lr"], torch.Tensor)
-    group["lr"] = torch.full_like(group["lr"], rate) if tensor else rate
-
-
 def set_momentum(group: dict[str, Any], momentum: float) -> None:
     if "betas" in group:
         group["betas"] = (momentum, *group["betas"][1:])
@@ -48,7 +42,8 @@ class ScheduledOptimizer:
         direct: bool,
     ) -> None:
         """`direct` says that `torch_adamw` built it, so that no user's code has a hook on it."""
-        self.name, self.optimizer = name, optimizer
+        self.name = name
+        self.optimizer: Any = optimizer
         self._direct = DirectAdamW(optimizer) if direct else None
         self._layout = FusedLayout(optimizer)
         self._built = [dict(group) for group in optimizer.param_groups]
@@ -60,14 +55,16 @@ class ScheduledOptimizer:
         # Schedule-free optimizers step at one point and are evaluated at another.
         self.has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         if self.has_modes:
-            self.set_mode("train")
+            self.optimizer.train()
 
     def set_rates(self, rates: Rates) -> None:
         groups = zip(self.optimizer.param_groups, self._built, self._ratios, strict=True)
         for group, built, share in groups:
             lr, momentum = rates[group.get(TAG, self.name)]
             if lr is not None:
-                set_rate(group, lr * share)
+                # A new tensor, since the groups that took the default rate share the old one.
+                is_tensor = isinstance(group["lr"], torch.Tensor)
+                group["lr"] = torch.full_like(group["lr"], lr * share) if is_tensor else lr * share
             if momentum is not None and not self.has_modes:
                 set_momentum(group, momentum)
                 built["cycled"] = True
@@ -81,9 +78,6 @@ class ScheduledOptimizer:
             else:
                 vars(self.optimizer).update(found_inf=skip, grad_scale=None)
                 self.optimizer.step()
-
-    def set_mode(self, mode: str) -> None:
-        getattr(self.optimizer, mode)()
 
     def load(self, saved: Mapping[str, Any]) -> None:
         """Load the optimizer's state, but keep this run's settings: a branch may change them."""
@@ -154,7 +148,7 @@ class OptimizerGroup:
         """What Adafactor used for the first parameter of each group that has been updated."""
         rates: dict[str, float] = {}
         for member in self._members:
-            optimizer: Any = member.optimizer
+            optimizer = member.optimizer
             for group in filter(lambda g: g.get("relative_step"), optimizer.param_groups):
                 if state := next(filter(None, map(optimizer.state.get, group["params"])), None):
                     name = column(group.get(TAG, member.name))
@@ -167,16 +161,16 @@ class OptimizerGroup:
 
         The training weights come back from a copy, since switching modes back would round them.
         """
-        switching = [member for member in self._members if member.has_modes]
+        switching = [member.optimizer for member in self._members if member.has_modes]
         before = self.training_weights()
         self._restore(self._average)
-        for member in switching:
-            member.set_mode("eval")
+        for optimizer in switching:
+            optimizer.eval()
         try:
             yield
         finally:
-            for member in switching:
-                member.set_mode("train")
+            for optimizer in switching:
+                optimizer.train()
             self._restore(before)
 
     def training_weights(self) -> list[torch.Tensor]:

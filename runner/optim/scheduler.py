@@ -85,8 +85,9 @@ class Scheduler(LRScheduler):
     def _set_momentum(self) -> None:
         if isinstance(self._schedule, Schedule):
             momentum = self._schedule.momentum(self.last_epoch)
-            for group in self.optimizer.param_groups if momentum is not None else ():
-                set_momentum(group, momentum or 0.0)
+            if momentum is not None:
+                for group in self.optimizer.param_groups:
+                    set_momentum(group, momentum)
 
 
 class SchedulerGroup:

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable
 from runner.stacking.replay import Replay
 from runner.store.history import Row
 from runner.store.sweep_manifest import Unit
-from runner.training.batch_results import evaluating
+from runner.training.batch_results import evaluating, one_if_zero
 from runner.training.checkpoint.model_state import ModelState
 from runner.training.devices import Placement
 from runner.training.distributed.processes import Processes
@@ -95,14 +96,14 @@ class StackedEngine:
             update = self._call if self._form == "called" else self._replay
             made.append((rates, *update(step.number, placement.batch(step.batches), table)))
 
+        # One transfer for the whole block. A row has its numbers for one update after another.
+        on_host = list(map(iter, torch.cat([numbers for *_, numbers in made], dim=1).tolist()))
         outcomes: dict[int, list[Outcome]] = defaultdict(list)
-        on_host = torch.cat([numbers for *_, numbers in made], dim=1).tolist()
-        for slot, values in enumerate(map(iter, on_host)):
-            for rates, names, _ in made if slot in made[0][0] else ():
-                norm, nonzero, count = next(values), next(values), next(values)
-                totals = Totals(count, {name: next(values) for name in names})
-                lr = {"lr": rates[slot].lr}
-                outcomes[slot].append(Outcome(lr, totals, norm, nonzero_share=nonzero))
+        for rates, names, _ in made:
+            for slot, rate in rates.items():
+                norm, nonzero, count, *sums = islice(on_host[slot], 3 + len(names))
+                totals = Totals(count, dict(zip(names, sums, strict=True)))
+                outcomes[slot].append(Outcome({"lr": rate.lr}, totals, norm, nonzero_share=nonzero))
         # Where a block ends changes no result, so this may look at a clock.
         fitting = len(made) * _SECONDS_PER_BLOCK / (time.monotonic() - clock + 1e-9)
         self.max_block_size = max(1, min(int(fitting), _MAX_BLOCK_SIZE))
@@ -129,7 +130,7 @@ class StackedEngine:
             totals.add(_totals(count, sums))
             if not loss.requires_grad:
                 continue
-            share = 1 / totals.count.where(totals.count > 0, 1.0)
+            share = 1 / one_if_zero(totals.count)
             parts = torch.autograd.grad((loss * share).sum(), leaves, allow_unused=True)
             if any(part is None for part in parts):
                 raise Unstackable("some of its parameters get no gradient")
@@ -164,21 +165,20 @@ class StackedEngine:
         replay, names = self.prepare(batches)
         if self._python.changed():
             raise Unstackable("a Python value that it reads has changed")
-        return names, replay(
-            [*tree_leaves(batches), table, *self._random_inputs(replay.draws, step)]
-        )[0]
+        drawn = self._random_inputs(replay.draws, step)
+        return names, replay([*tree_leaves(batches), table, *drawn])[0]
 
     def prepare(self, batches: Sequence[Any]) -> tuple[Replay, list[str]]:
         """The replay for batches of these shapes, and the names of its sums."""
         shapes = tuple((tensor.shape, tensor.dtype) for tensor in tree_leaves(batches))
         if shapes not in self._replays:
-            table = self._placement.send(self._optimizer.table({}))
-            self._replays[shapes] = self._record(batches, table)
+            self._replays[shapes] = self._record(batches)
         return self._replays[shapes]
 
-    def _record(self, batches: Sequence[Any], table: Tensor) -> tuple[Replay, list[str]]:
+    def _record(self, batches: Sequence[Any]) -> tuple[Replay, list[str]]:
         if len(self._replays) == _MAX_RECORDINGS:
             raise Unstackable("its batches have many shapes")
+        table = self._placement.send(self._optimizer.table({}))
         # Record on copies of the state. Then every real update is a replay, also after a resume.
         tensors, structure = tree_flatten((self._state, batches, table))
         copies = [tensor.clone() for tensor in tensors]
@@ -190,15 +190,15 @@ class StackedEngine:
 
     def _random_inputs(self, draws: Sequence[RandomDraw], step: int) -> list[Tensor]:
         """The random values, such as dropout masks, that each row would draw in a lone run."""
-        drawn: list[list[Tensor]] = []
-        for seed in self.seeds if draws else ():
-            drawn.append([])
-            for position, draw in enumerate(draws):
-                if not position or draw.batch != draws[position - 1].batch:
-                    reseed("dropout", seed, step, draw.batch, 0, device=self._placement.device)
-                drawn[-1].append(draw.make())
-        by_row = [drawn[seed] for seed in self._seed_of_row] if draws else []
-        return [torch.stack(rows) for rows in zip(*by_row, strict=True)]
+        inputs: list[Tensor] = []
+        for batch, group in groupby(draws, lambda draw: draw.batch):
+            own, by_seed = list(group), []
+            for seed in self.seeds:
+                reseed("dropout", seed, step, batch, 0, device=self._placement.device)
+                by_seed.append([draw.make() for draw in own])
+            by_row = [by_seed[seed] for seed in self._seed_of_row]
+            inputs += map(torch.stack, zip(*by_row, strict=True))
+        return inputs
 
     def end_epoch(self, row: Row) -> Mapping[str, float]:
         return {}

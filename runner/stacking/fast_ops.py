@@ -97,10 +97,8 @@ def _cross_entropy(
     unusual = any(isinstance(value, Tensor) or value for value in others.values())
     if unusual or reduction != "sum" or (logits.ndim, target.ndim) != (2, 1):
         return NotImplemented
-    logits, ignored = (
-        logits.float() if logits.element_size() < 4 else logits,
-        target == ignore_index,
-    )
+    logits = logits.float() if logits.element_size() < 4 else logits
+    ignored = target == ignore_index
     # Take the softmax along whichever dimension keeps the tensor contiguous.
     classes = 0 if logits.stride(0) == 1 else 1
     scores = (logits if classes else logits.t()).log_softmax(classes)

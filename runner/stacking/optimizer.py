@@ -54,9 +54,8 @@ class StackedOptimizer:
         lr, momentum = table.split(1, dim=1)
         moves = counted[:, None].to(table.dtype)
         state["step"].add_(moves)
-        (self._sgd if self._kind == "sgd" else self._adamw)(
-            rows, state, g, lr * moves, momentum, moves
-        )
+        rule = self._sgd if self._kind == "sgd" else self._adamw
+        rule(rows, state, g, lr * moves, momentum, moves)
 
     def _adamw(
         self, rows: Tensor, state: Any, g: Tensor, lr: Tensor, beta1: Tensor, moves: Tensor
@@ -91,13 +90,12 @@ class StackedOptimizer:
     def export(self, row: int) -> dict[str, Any]:
         states: list[dict[str, Any]] = [{} for _ in self._shapes]
         for name in self._names:
-            for state, view in zip(
-                states, columns(self.state[name][row], self._shapes), strict=True
-            ):
-                state[name] = view.clone()
-        n = int(self.state["step"][row])
-        for state in states if self._kind != "sgd" else ():
-            state["step"] = torch.tensor(float(n)) if self._kind == "torch_adamw" else n
+            for index, view in enumerate(columns(self.state[name][row], self._shapes)):
+                states[index][name] = view.clone()
+        if self._kind != "sgd":
+            n = int(self.state["step"][row])
+            for state in states:
+                state["step"] = torch.tensor(float(n)) if self._kind == "torch_adamw" else n
         indices = list(range(len(states)))
         return {"state": dict(enumerate(states)), "param_groups": [{"params": indices}]}
 

@@ -80,9 +80,8 @@ class KernelRecorder(TorchDispatchMode):
             if (first := next(iter(self._graph.nodes))) is not node:
                 first.prepend(node)
         program, inputs = fx.GraphModule({}, self._graph), [tensor for tensor, _ in given]
-        return Recording(
-            program, inputs, inputs[: len(self._constants)], self._draws, self._devices
-        )
+        constants = inputs[: len(self._constants)]
+        return Recording(program, inputs, constants, self._draws, self._devices)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

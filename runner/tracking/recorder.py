@@ -156,20 +156,14 @@ class Recorder:
         pairs["processes"] = (previous.processes, self.summary.processes)
         pairs["threads"] = (previous.threads, self.summary.threads)
         pairs["sweep.stack"] = (bool(previous.stack), bool(self.summary.stack))
-        self.summary.changes = previous.changes + [
-            {"after_step": self.summary.steps, "key": key, "from": old, "to": new}
-            for key, (old, new) in pairs.items()
-            if old != new
-        ]
         step, code = self.summary.steps, self.summary.code
-        for name in changed_since(previous, code) if step else ():
-            change = {
-                "key": "code",
-                "file": name,
-                "from": previous.code[name],
-                "to": code.get(name),
-            }
-            self.summary.changes.append({"after_step": step, **change})
+        changes = [{"key": key, "from": a, "to": b} for key, (a, b) in pairs.items() if a != b]
+        if step:
+            changes += [
+                {"key": "code", "file": name, "from": previous.code[name], "to": code.get(name)}
+                for name in changed_since(previous, code)
+            ]
+        self.summary.changes = previous.changes + [{"after_step": step, **c} for c in changes]
 
 
 def _name(job: Job) -> str:

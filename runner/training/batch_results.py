@@ -63,6 +63,11 @@ class EmptyBatchMask:
         return torch.where(self.count > 0, gradient, 0.0)
 
 
+def one_if_zero(count: Any) -> Any:
+    """A count that is safe to divide by. If it is a tensor, this does not read it."""
+    return count.where(count > 0, 1.0) if isinstance(count, torch.Tensor) else count or 1.0
+
+
 def number(value: Any) -> float:
     return float(value.item() if isinstance(value, torch.Tensor) else value)
 

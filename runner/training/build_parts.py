@@ -40,7 +40,7 @@ class Learner:
         whole = not job.sharded or any(map(is_lazy, model.parameters()))
         (placement.module if whole else placement.cast)(model)
         self.task = build_task(job, data, placement)
-        self.strategy = _distribute(self, data) if processes.size > 1 else Strategy(processes)
+        self.strategy = _distribute(self) if processes.size > 1 else Strategy(processes)
         self.optimizers, self.callbacks = build_optimizers(job, model), Callbacks(job.callbacks)
         self.forward: Any = torch.compile(model) if job.trainer.compile else model
         fp16 = placement.precision == "fp16"
@@ -72,11 +72,11 @@ class Learner:
         return [trainable, *map(state_of, owners), *map(generators_of, saving)]
 
 
-def _distribute(learner: Learner, data: Data) -> Strategy:
+def _distribute(learner: Learner) -> Strategy:
     """Wrap the model for several processes, which all start from rank 0's weights."""
     job, model, processes = learner.job, learner.model, connect()
     require_trainable(job, model)
-    _initialize_lazy_layers(learner, data)
+    _initialize_lazy_layers(learner)
     processes.broadcast(model.parameters())
     if not job.sharded:
         return DDP(model, processes)
@@ -86,11 +86,11 @@ def _distribute(learner: Learner, data: Data) -> Strategy:
     return FSDP(model, processes, learner.placement.device)
 
 
-def _initialize_lazy_layers(learner: Learner, data: Data) -> None:
+def _initialize_lazy_layers(learner: Learner) -> None:
     """Call the model once, so that its lazy layers have weights for rank 0 to broadcast."""
     job, model, placement = learner.job, learner.model, learner.placement
     if any(map(is_lazy, model.parameters())):
-        batch = placement.batch(data.train.batch(data.train.rows[:1], "inspect"))
+        batch = placement.batch(first_example(learner.data))
         # Seeded as the first update of a single process is, so the weights are the same.
         reseed("dropout", job.seed, 1, 0, 0, device=placement.device)
         with evaluating(model), placement.autocast():
@@ -100,6 +100,11 @@ def _initialize_lazy_layers(learner: Learner, data: Data) -> None:
             f"{name} is lazy and unused in evaluation, so each process would draw its own.",
             "Give its layer its size.",
         )
+
+
+def first_example(data: Data) -> Any:
+    """A batch of one, to try a model on."""
+    return data.train.batch(data.train.rows[:1], "inspect")
 
 
 def build_task(job: Job, data: Data, placement: Placement) -> Task:
@@ -158,6 +163,14 @@ def _infer_from_data(key: str, job: Job, data: Data) -> Any:
     if job.task.built_in in (regression, multilabel) or target.is_floating_point():
         return math.prod(target.shape)
     # In a language model the ignored token can be an input, so it counts as a class.
-    inputs = data.example(0, key) if target.ndim == 1 and job.ignored_target >= 0 else None
-    tokens = inputs is not None and inputs.shape == target.shape and not inputs.is_floating_point()
-    return 1 + int(max(data.labels - (set() if tokens else {job.ignored_target}), default=0))
+    ignored = set() if job.ignored_target >= 0 and holds_tokens(data) else {job.ignored_target}
+    return 1 + int(max(data.labels - ignored, default=0))
+
+
+def holds_tokens(data: Data) -> bool:
+    """Whether an example is a language model's: a row of token ids, with a target for each."""
+    target = data.example(1, "num_classes")
+    if target.ndim != 1:
+        return False
+    inputs = data.example(0, "num_classes")
+    return inputs.shape == target.shape and not inputs.is_floating_point()

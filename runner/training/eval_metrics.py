@@ -62,9 +62,9 @@ class EvalMetrics:
             kept += own_kept
         values = dict.fromkeys(self._job.metrics, math.nan) | sums.means("")
         if "perplexity" in self._summed:
-            values["perplexity"] = (
-                torch.tensor(values["perplexity"], dtype=torch.float64).exp().item()
-            )
+            # torch's exp gives infinity where math's would raise.
+            loss = torch.tensor(values["perplexity"], dtype=torch.float64)
+            values["perplexity"] = loss.exp().item()
         predictions, targets = map(torch.cat, zip(*kept, strict=True)) if kept else [Tensor()] * 2
         if len(targets) > 1 and predictions.isfinite().all():
             split = _WholeSplit(predictions, targets, self._job)

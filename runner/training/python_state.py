@@ -38,6 +38,7 @@ _ENTRY_POINTS = {"forward", "backward", "train", "on_before_optimize", "on_after
 _ENTRY_POINTS |= {"on_after_epoch", "__getattr__"}
 _NEVER_CALLED = {"__repr__", "__getstate__", "__setstate__", "__init_subclass__"}
 _PLAIN = (int, float, complex, str, bytes, np.generic, type(None))
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SEEDED_BY_US = (torch.default_generator, np.random.mtrand._rand, random._inst)
 _MAX_VALUES, _MAX_BYTES = 20_000, 2**16
 _ABSENT = object()
@@ -53,7 +54,8 @@ class PythonState:
         self._libraries, self._names = libraries, set(_ENTRY_POINTS)
         # An attribute is followed if any of the code names it, so search until no name is new.
         known = 0
-        while known < (known := len(self._names)):
+        while known < len(self._names):
+            known = len(self._names)
             self._search(owners)
 
     def changed(self) -> bool:
@@ -92,9 +94,7 @@ class PythonState:
             return self._class(value)
         if isinstance(value, torch.Tensor | np.ndarray):
             return self._array(value)
-        if isinstance(value, torch.Generator | np.random.Generator | np.random.RandomState):
-            return self._generator(value)
-        if isinstance(value, random.Random):
+        if isinstance(value, _GENERATORS):
             return self._generator(value)
         if isinstance(value, MethodType):
             return [value.__self__, value.__func__]
@@ -117,7 +117,7 @@ class PythonState:
         for cell in function.__closure__ or ():
             # A cell is empty until its variable is first assigned.
             with suppress(ValueError):
-                found += self._watch_attribute(cell, "cell_contents")
+                found += self._watch_attribute(cell, "cell_contents", partial(getattr, cell))
         module = function.__globals__.get("__name__", "")
         if not self._is_followed(module):
             return [*found, *self._require_pure(module, function.__name__)]
@@ -165,7 +165,7 @@ class PythonState:
         if isinstance(value, tuple | frozenset):
             found += value
         elif isinstance(value, dict):
-            found += self._watch(partial(_items, value), partial(_refill, value))
+            found += self._watch(lambda: [*value, *value.values()], partial(_refill, value))
         elif isinstance(value, list | set | deque):
             found += self._watch(partial(list, value), partial(_refill, value))
         if isinstance(value, nn.Module):
@@ -202,19 +202,16 @@ class PythonState:
         shared = any(generator is each for each in _SEEDED_BY_US)
         if shared or isinstance(generator, random.SystemRandom):
             return self._give_up("random numbers from Python or NumPy")
-        get: Callable[[], Any]
-        put: Callable[[Any], object]
         if isinstance(generator, torch.Generator):
-            get = lambda: generator.get_state().numpy()  # noqa: E731
-            put = lambda state: generator.set_state(torch.from_numpy(state))  # noqa: E731
-        elif isinstance(generator, random.Random):
-            get, put = generator.getstate, generator.setstate
-        elif isinstance(generator, np.random.RandomState):
-            get, put = partial(generator.get_state, legacy=False), generator.set_state
-        else:
-            get = partial(getattr, generator.bit_generator, "state")
-            put = partial(setattr, generator.bit_generator, "state")
-        return self._watch(lambda: [pickle.dumps(get())], lambda old: put(pickle.loads(old[0])))
+            return self._watch(
+                lambda: [generator.get_state().numpy().tobytes()],
+                lambda old: generator.set_state(torch.tensor(list(old[0]), dtype=torch.uint8)),
+            )
+        owner = getattr(generator, "bit_generator", generator)
+        return self._watch(
+            lambda: [pickle.dumps(owner.__getstate__())],
+            lambda old: owner.__setstate__(pickle.loads(old[0])),
+        )
 
     def _watch(self, read: Read, write: Write) -> list[Any]:
         self._watched.append((read, write, values := read()))
@@ -231,8 +228,7 @@ class PythonState:
 
         return self._watch(lambda: [table.get(key, _ABSENT) for key in keys], write)
 
-    def _watch_attribute(self, owner: Any, name: str, get: Any = None) -> list[Any]:
-        get = get or partial(getattr, owner)
+    def _watch_attribute(self, owner: Any, name: str, get: Callable[[str], Any]) -> list[Any]:
         return self._watch(lambda: [get(name)], lambda old: setattr(owner, name, old[0]))
 
     def _is_followed(self, module: str) -> bool:
@@ -290,10 +286,6 @@ def _differ(new: list[Any], old: list[Any]) -> bool:
         a is not b and not (isinstance(a, _PLAIN) and type(a) is type(b) and a == b)
         for a, b in zip(new, old, strict=True)
     )
-
-
-def _items(table: dict[Any, Any]) -> list[Any]:
-    return [*table, *table.values()]
 
 
 def _refill(container: Any, old: list[Any]) -> None:

@@ -7,7 +7,7 @@ from runner.base.files import display_path, writing_to
 from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.store.history import copy_history
-from runner.store.run_folder import write_config
+from runner.store.run_folder import previous_run, write_config
 from runner.store.summary import Summary
 from runner.training.checkpoint import files
 from runner.training.checkpoint.branch import Parent, find_parent
@@ -20,8 +20,9 @@ def find_starts(
     jobs: Sequence[Job], earlier: Sequence[Summary | None], same_step: bool
 ) -> list[tuple[int, Parent | None]]:
     """Each job's starting step, and its parent if it branches. A stack needs the `same_step`."""
+    # Read again: now that the jobs know their data, this refuses a run of other data.
     usable = [
-        files.usable_steps(job.folder) if previous else iter(())
+        files.usable_steps(job.folder) if previous and previous_run(job) else iter(())
         for job, previous in zip(jobs, earlier, strict=True)
     ]
     if same_step:

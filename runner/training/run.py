@@ -113,8 +113,8 @@ class Run:
             )
 
     def add(self, values: Mapping[str, float]) -> None:
-        for name in values.keys() & self.row.keys():
-            raise name_clash(name)
+        if taken := values.keys() & self.row.keys():
+            raise name_clash(min(taken))
         self.row.update(values)
 
     def add_validation(self, totals: Totals) -> None:

@@ -20,7 +20,6 @@ from runner.tracking.progress import Progress
 from runner.tracking.recorder import Recorder
 from runner.training.build_parts import Learner
 from runner.training.checkpoint import files
-from runner.training.checkpoint.branch import Parent
 from runner.training.checks.job import check_job, data_warnings
 from runner.training.checks.model import check_batch_norm, model_warnings, sanity_check_evaluation
 from runner.training.devices import Placement, place
@@ -79,6 +78,10 @@ def train(
 
 
 class _Trainer:
+    # Set by `run`, where an error in making them is recorded.
+    _placement: Placement
+    _data: Data
+
     def __init__(
         self, jobs: Sequence[Job], earlier: list[Summary | None], services: Services, quiet: bool
     ) -> None:
@@ -101,115 +104,109 @@ class _Trainer:
     def run(self, stacker: Stacker | None) -> None:
         if not self._unfinished:
             return
-        services, processes = self._services, self._services.processes
-        placement = place(self._jobs[0].trainer, services.gpu)
-        services.data_cache.drop_stateful()
-        jobs = [check_job(self._jobs[index], services) for index in self._unfinished]
-        data, earlier = services.data(jobs[0]), [self._earlier[index] for index in self._unfinished]
+        self._placement = place(self._jobs[0].trainer, self._services.gpu)
+        self._services.data_cache.drop_stateful()
+        jobs = [check_job(self._jobs[index], self._services) for index in self._unfinished]
+        self._data = self._services.data(jobs[0])
+        self._make_runs(jobs, stacked=bool(stacker))
+        with self._placement.configured():
+            if stacker:
+                self._train_stack(stacker)
+            else:
+                self._train_sharing_prefixes()
+        for run in self._runs.values():
+            if run.recorder.is_open:
+                run.recorder.close("interrupted")
 
-        def find_checkpoints() -> list[tuple[int, Parent | None]]:
-            for job, previous in zip(jobs, earlier, strict=True):
-                if previous:
-                    run_folder.previous_run(job)
-            return find_starts(jobs, earlier, same_step=bool(stacker))
-
-        starts = processes.on_rank_zero(find_checkpoints)
+    def _make_runs(self, jobs: list[Job], stacked: bool) -> None:
+        """A run for each unfinished job, at the step that it goes on from."""
+        processes = self._services.processes
+        earlier = [self._earlier[index] for index in self._unfinished]
+        starts = processes.on_rank_zero(lambda: find_starts(jobs, earlier, same_step=stacked))
         for index, job, (step, parent) in zip(self._unfinished, jobs, starts, strict=True):
             recorder = Recorder(
                 job,
                 self._earlier[index],
                 writes=processes.rank == 0,
                 steps=step,
-                stack={"runs": len(self._jobs), "slot": index} if stacker else None,
-                device=placement.name,
+                stack={"runs": len(self._jobs), "slot": index} if stacked else None,
+                device=self._placement.name,
                 threads=torch.get_num_threads(),
                 planned_steps=job.updates,
                 examples_per_update=job.timeline.examples_per_update,
                 train_examples=job.examples,
                 tokens_per_example=job.tokens,
                 data_fingerprint=job.data_fingerprint,
-                code=services.user_code.fingerprint(job),
-                warnings=data_warnings(job, data),
+                code=self._services.user_code.fingerprint(job),
+                warnings=data_warnings(job, self._data),
                 planned_examples=job.timeline.examples_seen(job.updates),
                 processes=job.processes,
             )
             self._runs[index] = run = Run(job, job.schedules(), recorder, processes)
-            run.slot, run.parent = index if stacker else 0, parent
+            run.slot, run.parent = index if stacked else 0, parent
             run.step = run.first_step = step
             if not self._quiet:
-                _print_startup(run, data, placement)
+                _print_startup(run, self._data, self._placement)
 
-        runs = list(self._runs.values())
-        with placement.configured():
-            if stacker:
-                # Finished runs keep their slots, since the width of a stack affects its rounding.
-                checked = dict(zip(self._unfinished, jobs, strict=True))
-                members = [
-                    checked.get(i) or check_job(j, services) for i, j in enumerate(self._jobs)
-                ]
-                with services.stop.obeying():
-                    engine, loader = stacker(members, data, placement)
-                with self._checked(jobs[0], engine, data, loader, placement):
-                    for run in runs:
-                        restore(run, engine, loader, services, fill_slot=True)
-                    self._train_stack(runs, engine, loader, placement)
-            else:
-                loader = BatchLoader(
-                    jobs[0], placement.data(data), processes.rank, placement.device
-                )
-                self._train_sharing_prefixes(runs, data, loader, placement)
-        for run in runs:
-            if run.recorder.is_open:
-                run.recorder.close("interrupted")
+    def _train_stack(self, stacker: Stacker) -> None:
+        runs, services = list(self._runs.values()), self._services
+        # Finished runs keep their slots, since the width of a stack affects its rounding.
+        members = [
+            self._runs[index].job if index in self._runs else check_job(job, services)
+            for index, job in enumerate(self._jobs)
+        ]
+        with services.stop.obeying():
+            engine, loader = stacker(members, self._data, self._placement)
+        with self._checked(runs[0].job, engine, loader):
+            for run in runs:
+                restore(run, engine, loader, services, fill_slot=True)
+            while runs:
+                self._advance(runs, engine, loader, max(run.end for run in runs))
+                _close_ended(runs, engine, loader)
+                runs = [run for run in runs if run.continues and not services.stopping()]
 
-    def _train_stack(
-        self, runs: list[Run], engine: Engine, loader: BatchLoader, placement: Placement
-    ) -> None:
-        while runs:
-            self._advance(runs, engine, loader, placement, max(run.end for run in runs))
-            self._close_ended(runs, engine, loader)
-            runs = [run for run in runs if run.continues and not self._services.stopping()]
-
-    def _train_sharing_prefixes(
-        self, runs: list[Run], data: Data, loader: BatchLoader, placement: Placement
-    ) -> None:
+    def _train_sharing_prefixes(self) -> None:
         """Train each stretch that several runs share once. They then fork from its checkpoint.
 
         A lone run is the case of one run, and one stretch.
         """
-        pending, services = self._groups(runs, from_origin=True), self._services
+        runs, services, placement = list(self._runs.values()), self._services, self._placement
+        processes = services.processes
+        loader = BatchLoader(
+            runs[0].job, placement.data(self._data), processes.rank, placement.device
+        )
+        pending = _groups(runs, from_origin=True)
         while pending and not services.stopping():
             group = pending.pop(0)
-            learner = Learner(group[0].job, data, placement, services.processes)
-            engine = EagerEngine(learner)
-            longest = max(group, key=lambda run: run.end).job
-            with self._checked(longest, engine, data, loader, placement):
-                if group[0].recorder.is_open:
-                    path = files.path_of(group[0].job.folder, group[0].step)
-                    state = engine.strategy.read(path)
-                    engine.load(0, state.pop("engine"))
-                    loader.go_to(state)
-                else:
-                    for run in group:
-                        restore(run, engine, loader, services, run is group[0])
-                has_changed = learner.watch_unsaved_state() if len(group) > 1 else None
-                step = group[0].step
-                limit = step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
-                until = shared_until([run.schedules for run in group], step, limit)
-                self._advance(group, engine, loader, placement, until)
-                if has_changed and not services.stopping() and has_changed():
-                    # The new checkpoints lack that state, so the runs must not resume from them.
-                    for run in (run for run in group if run.recorder.writes):
-                        files.prune(run.job.folder, range(run.first_step + 1))
-                    raise RunnerError("a part keeps state that a checkpoint does not hold")
-                self._close_ended(group, engine, loader)
-            pending[:0] = self._groups([run for run in group if run.continues])
-            del learner, engine, has_changed
+            self._train_stretch(group, loader)
+            pending[:0] = _groups([run for run in group if run.continues])
+
+    def _train_stretch(self, group: list[Run], loader: BatchLoader) -> None:
+        """Train runs as one, for as long as their schedules agree."""
+        first, services = group[0], self._services
+        learner = Learner(first.job, self._data, self._placement, services.processes)
+        engine = EagerEngine(learner)
+        with self._checked(max(group, key=lambda run: run.end).job, engine, loader):
+            if first.recorder.is_open:
+                state = engine.strategy.read(files.path_of(first.job.folder, first.step))
+                engine.load(0, state.pop("engine"))
+                loader.go_to(state)
+            else:
+                for run in group:
+                    restore(run, engine, loader, services, fill_slot=run is first)
+            has_changed = learner.watch_unsaved_state() if len(group) > 1 else None
+            limit = first.step + _STEPS_COMPARED_AT_ONCE if len(group) > 1 else None
+            until = shared_until([run.schedules for run in group], first.step, limit)
+            self._advance(group, engine, loader, until)
+            if has_changed and not services.stopping() and has_changed():
+                # The new checkpoints lack that state, so the runs must not resume from them.
+                for run in (run for run in group if run.recorder.writes):
+                    files.prune(run.job.folder, range(run.first_step + 1))
+                raise RunnerError("a part keeps state that a checkpoint does not hold")
+            _close_ended(group, engine, loader)
 
     @contextmanager
-    def _checked(
-        self, job: Job, engine: Engine, data: Data, loader: BatchLoader, placement: Placement
-    ) -> Iterator[None]:
+    def _checked(self, job: Job, engine: Engine, loader: BatchLoader) -> Iterator[None]:
         """Check a new model, and let it train. Meanwhile a signal waits for the update to end."""
         for text in model_warnings(job, engine.model, engine.task):
             if text not in self._services.warned:
@@ -217,30 +214,12 @@ class _Trainer:
                 console.warn(text)
         # Each run of a sweep must find the user's globals as a run on its own would.
         with changes_undone(code_of(engine.model, engine.task) if self._quiet else []):
-            check_batch_norm(job, engine, data, placement)
+            check_batch_norm(job, engine, self._data, self._placement)
             sanity_check_evaluation(job, engine, loader)
             with self._services.stop.deferring():
                 yield
 
-    def _groups(self, runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
-        """Group the runs whose next update is the same (`from_origin`: and all earlier ones)."""
-        groups = []
-        for step in dict.fromkeys(run.step for run in runs):
-            here = [run for run in runs if run.step == step]
-            parent, record = here[0].parent, here[0].recorder.summary.parent
-            origin = parent.step if parent else record["step"] if record else 0
-            first = origin if from_origin else step
-            groups += group_by_prefix(here, lambda run: run.schedules, first, step + 1)
-        return groups
-
-    def _advance(
-        self,
-        runs: Sequence[Run],
-        engine: Engine,
-        loader: BatchLoader,
-        placement: Placement,
-        until: int,
-    ) -> None:
+    def _advance(self, runs: list[Run], engine: Engine, loader: BatchLoader, until: int) -> None:
         first, clock, services = runs[0].step, time.monotonic(), self._services
         # A callback may send a signal to end the run at its own step.
         stopping = services.stopping if runs[0].job.callbacks else services.throttled_stopping()
@@ -249,38 +228,10 @@ class _Trainer:
         seconds, seen = time.monotonic() - clock, loader.timeline.examples_seen
         for run in runs:
             run.recorder.note_pace(seen(run.step) - seen(first), seconds)
-            run.recorder.summary.peak_memory_bytes = placement.peak_memory()
+            run.recorder.summary.peak_memory_bytes = self._placement.peak_memory()
             run.recorder.note_warnings(loader.warnings)
             run.update_summary()
             run.save(engine, loader)
-
-    def _close_ended(self, runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
-        """Test and close the runs that have reached their end, and close the diverged ones."""
-        ended = [run for run in runs if run.step == run.end and not run.divergence]
-        # Runs that share a slot may each have their best evaluation at another step.
-        separately = runs[0].job.trainer.select == "best" and len({r.slot for r in ended}) < len(
-            ended
-        )
-        for group in [[run] for run in ended] if separately else [ended]:
-            self._complete(group, engine, loader)
-        for run in runs:
-            if run.divergence:
-                run.recorder.close("diverged", run.divergence)
-
-    def _complete(self, runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
-        for run in runs:
-            run.restore_best(engine)
-        if runs and loader.data.test:
-            totals = engine.evaluate(loader.held_out(loader.data.test))
-            for run in runs:
-                run.add_test(totals[run.slot])
-                run.update_summary()
-        for run in (run for run in runs if not run.divergence):
-            weights = engine.strategy.full_state_dict(engine.weights(run.slot))
-            if run.recorder.writes:
-                export_model(run.job.folder, engine.model, weights, loader.data)
-            run.prune()
-            run.recorder.close("completed")
 
     def record_failure(self, error: Exception) -> None:
         """Mark the open runs as failed. A new run with a bad config leaves no folder."""
@@ -301,6 +252,47 @@ class _Trainer:
                     recorder.settle()
             if bad_config and fresh and not (run and run.recorder.last_step):
                 run_folder.discard(job.folder, self._own_wandb)
+
+
+def _groups(runs: Sequence[Run], from_origin: bool = False) -> list[list[Run]]:
+    """Group the runs whose next update is the same (`from_origin`: and all earlier ones)."""
+    groups = []
+    for step in dict.fromkeys(run.step for run in runs):
+        here = [run for run in runs if run.step == step]
+        parent, record = here[0].parent, here[0].recorder.summary.parent
+        origin = parent.step if parent else record["step"] if record else 0
+        first = origin if from_origin else step
+        groups += group_by_prefix(here, lambda run: run.schedules, first, step + 1)
+    return groups
+
+
+def _close_ended(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
+    """Test and close the runs that have reached their end, and close the diverged ones."""
+    ended = [run for run in runs if run.step == run.end and not run.divergence]
+    # Runs that share a slot may each have their best evaluation at another step.
+    share_a_slot = len({run.slot for run in ended}) < len(ended)
+    separately = share_a_slot and runs[0].job.trainer.select == "best"
+    for group in [[run] for run in ended] if separately else [ended]:
+        _complete(group, engine, loader)
+    for run in runs:
+        if run.divergence:
+            run.recorder.close("diverged", run.divergence)
+
+
+def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
+    for run in runs:
+        run.restore_best(engine)
+    if runs and loader.data.test:
+        totals = engine.evaluate(loader.held_out(loader.data.test))
+        for run in runs:
+            run.add_test(totals[run.slot])
+            run.update_summary()
+    for run in (run for run in runs if not run.divergence):
+        weights = engine.strategy.full_state_dict(engine.weights(run.slot))
+        if run.recorder.writes:
+            export_model(run.job.folder, engine.model, weights, loader.data)
+        run.prune()
+        run.recorder.close("completed")
 
 
 def _print_startup(run: Run, data: Data, placement: Placement) -> None:

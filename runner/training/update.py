@@ -7,7 +7,7 @@ import torch
 
 from runner.base.metrics import Totals
 from runner.base.seeding import reseed
-from runner.training.batch_results import number, totals_of
+from runner.training.batch_results import number, one_if_zero, totals_of
 from runner.training.build_parts import Learner
 from runner.training.callbacks import Context
 from runner.training.distributed.strategy import Scored
@@ -85,7 +85,7 @@ def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any)
     That mean was over `before` items, and is now over `count`. The final count is not known until
     the last batch, and a summed loss would overflow fp16.
     """
-    count = count.where(count > 0, 1.0) if isinstance(count, torch.Tensor) else count or 1.0
+    count = one_if_zero(count)
     if earlier := learner.strategy.gradients(learner.optimizers.parameters):
         share = before / count
         for gradient in earlier:

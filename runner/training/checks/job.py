@@ -13,7 +13,7 @@ from runner.data.splits import Data
 from runner.schedules.group_schedules import Schedules
 from runner.schema import targets
 from runner.tasks import IGNORED_TARGET, classification, logged_by, text_labels
-from runner.training.build_parts import FROM_DATA
+from runner.training.build_parts import FROM_DATA, holds_tokens
 from runner.training.checks.data import check_data, tokens_in
 from runner.training.early_stopping import require_monitor_among
 from runner.training.shared_services import Services
@@ -26,14 +26,11 @@ def check_job(job: Job, services: Services) -> Job:
     job = replace(job, data_fingerprint=data.fingerprint)
     _check_void_label(job, data)
     check_data(job, data)
-    if (
-        job.trainer.drop_last
-        and not job.streams
-        and len(data.train) < job.timeline.examples_per_update
-    ):
+    needed = job.timeline.examples_per_update
+    if job.trainer.drop_last and not job.streams and len(data.train) < needed:
         raise ConfigError(
-            f"trainer.drop_last=true leaves no update: one takes "
-            f"{job.timeline.examples_per_update:,} examples, and there are {len(data.train):,}.",
+            f"trainer.drop_last=true leaves no update: one takes {needed:,} examples, "
+            f"and there are {len(data.train):,}.",
             "Lower trainer.batch_size, or leave that key out.",
         )
     schedules = job.schedules()
@@ -86,11 +83,8 @@ def _check_targets(job: Job) -> None:
 def _check_model_fits_data(job: Job, data: Data) -> None:
     """Check that a built-in model and task can take the data's shapes and types."""
     model = job.model
-    if (
-        not (model.built_in and job.task.built_in)
-        or data.train.collate
-        or model.name == "pretrained"
-    ):
+    built_in = model.built_in and job.task.built_in
+    if not built_in or data.train.collate or model.name == "pretrained":
         return
     if data.label_names:
         raise text_labels(job.task.name)
@@ -99,8 +93,7 @@ def _check_model_fits_data(job: Job, data: Data) -> None:
         f"the data has {str(inputs.dtype).removeprefix('torch.')} inputs of shape "
         f"{tuple(inputs.shape)} and targets of shape {tuple(target.shape)}"
     )
-    tokens = not inputs.is_floating_point() and inputs.ndim == 1 and inputs.shape == target.shape
-    if model.name == "gpt" and not tokens:
+    if model.name == "gpt" and not holds_tokens(data):
         raise ConfigError(
             f"{model} takes token ids of shape (length,) and targets of that shape, but {has}.",
             "Use data=text, or another model.",
@@ -121,17 +114,11 @@ def _check_void_label(job: Job, data: Data) -> None:
     """Where the model's classes are counted from the data's labels."""
     if job.task.built_in is not classification or job.task.keys["void_is_class"]:
         return
-    if (
-        "num_classes" not in (targets.parameters(job.model) or {})
-        or "num_classes" in job.model.keys
-    ):
-        return
-    target = data.example(1, "num_classes")
-    if target.is_floating_point():
+    named = targets.parameters(job.model) or {}
+    if "num_classes" not in named or "num_classes" in job.model.keys:
         return
     # A language model's targets are token ids, which may lie anywhere in its vocabulary.
-    inputs = data.example(0, "num_classes") if target.ndim == 1 else None
-    if inputs is None or inputs.is_floating_point() or inputs.shape != target.shape:
+    if not (data.example(1, "num_classes").is_floating_point() or holds_tokens(data)):
         refuse_void_label(data.labels - {job.ignored_target, IGNORED_TARGET})
 
 

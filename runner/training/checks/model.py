@@ -16,6 +16,7 @@ from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.tasks import Task
 from runner.training.batch_results import evaluating
+from runner.training.build_parts import first_example
 from runner.training.devices import Placement
 from runner.training.early_stopping import require_monitor_among
 from runner.training.engine import Engine
@@ -60,7 +61,7 @@ def check_batch_norm(job: Job, engine: Engine, data: Data, placement: Placement)
         if inputs and inputs[0].numel() == inputs[0].shape[1]:
             raise ConfigError(f"Batch norm needs two examples in a batch, and {cause}.", fix)
 
-    batch = placement.batch(data.train.batch(data.train.rows[:1], "inspect"))
+    batch = placement.batch(first_example(data))
     with ExitStack() as hooks, evaluating(model), placement.autocast():
         for norm in norms:
             hooks.enter_context(norm.register_forward_pre_hook(check))

@@ -14,6 +14,7 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from runner.base.metrics import Totals
+from runner.training.batch_results import one_if_zero
 from runner.training.distributed.strategy import (
     CallWrapper,
     Pass,
@@ -85,8 +86,7 @@ class DDP(Strategy):
 
     def _average(self, _: None, bucket: Any) -> Future[Tensor]:
         """DDP's communication hook: average a bucket, weighting each process by its count."""
-        count = self._all_totals().count
-        count = count.where(count > 0, 1.0) if isinstance(count, Tensor) else count or 1.0
+        count = one_if_zero(self._all_totals().count)
         weighed = bucket.buffer().mul_(self._own_totals.count / count)
         summing: Any = dist.all_reduce(weighed, group=self._group, async_op=True)
         return summing.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]

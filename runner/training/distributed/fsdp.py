@@ -199,9 +199,8 @@ class FSDP(Strategy):
     def _was_modified(self, number: int, whole: Tensor) -> Any:
         """Whether a weight has changed since it was gathered, also through `.data`."""
         own = self._parameters[number].to_local()  # type: ignore[attr-defined]
-        rows = whole[self.processes.rank * math.ceil(len(whole) / self.processes.size) :][
-            : len(own)
-        ]
+        start = self.processes.rank * math.ceil(len(whole) / self.processes.size)
+        rows = whole[start : start + len(own)]
         return ((rows != own) & ~own.isnan()).any() | (whole._version != self._versions[whole])
 
     def _on_gradient(self, number: int, gradient: Tensor | None) -> Tensor | None:

@@ -32,10 +32,6 @@ _SHORT = 512
 _GOES_ON = "The same command continues from the last checkpoint."
 
 
-class PeerFailed(RunnerError):
-    """Another process raised, and said so."""
-
-
 class PeerLost(Fatal):
     """Another process was killed, or left."""
 
@@ -63,12 +59,11 @@ class TorchrunProcesses(Processes):
         for rank, (kind, content) in enumerate(messages):
             if kind == "left":
                 self._known_error = PeerLost(f"Rank {rank} has left.")
-            elif kind != "value":
-                error = PeerLost if kind == "fatal" else PeerFailed
+                raise self._known_error
+            if kind != "value":
+                error = PeerLost if kind == "fatal" else RunnerError
                 self._known_error = error(f"Rank {rank} failed: {content}")
-            else:
-                continue
-            raise self._known_error
+                raise self._known_error
         return [content for _, content in messages]
 
     def load_on_rank_zero(self, work: Callable[[], T]) -> T:
