@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from runner.config.job import read_job
+from runner.sweep.capacity import Capacity
 from runner.sweep.driver import Sweep
 from runner.sweep.launch_context import LaunchContext
+from runner.training.shared_services import Services
 
 from support import TESTS, at
 
@@ -50,6 +52,22 @@ def test_workers_stay_from_round_to_round(tmp_path):
     assert len(processes) == 5
     assert len(set(processes)) == 2
     assert not any(Path("/proc", str(process)).exists() for process in processes)
+
+
+@pytest.mark.parametrize(
+    ("device", "keys", "on_gpu", "gigabytes"),
+    [
+        ("auto", {"mem_gb": 100}, False, 32),
+        ("auto", {"mem_gb": 100, "gres": "gpu:1"}, True, 4),
+        ("cpu", {"gpus_per_node": 1}, False, 4),
+        ("cuda", {}, True, 4),
+    ],
+)
+def test_a_sweep_on_slurm_is_planned_for_the_node_that_it_asks_for(device, keys, on_gpu, gigabytes):
+    slurm = dict.fromkeys(["gpus_per_node", "gpus_per_task", "gres", "mem_gb"]) | keys
+    capacity = Capacity(job(trainer={"device": device}), Services(), slurm)
+    assert (capacity.on_gpu, capacity.memory_per_worker) == (on_gpu, gigabytes * 2**30)
+    assert capacity.placement(capacity.job).device.type == "cpu"
 
 
 @pytest.mark.slow

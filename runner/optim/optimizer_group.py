@@ -42,8 +42,7 @@ class ScheduledOptimizer:
         direct: bool,
     ) -> None:
         """`direct` says that `torch_adamw` built it, so that no user's code has a hook on it."""
-        self.name = name
-        self.optimizer: Any = optimizer
+        self.name, self.optimizer = name, optimizer
         self._direct = DirectAdamW(optimizer) if direct else None
         self._layout = FusedLayout(optimizer)
         self._built = [dict(group) for group in optimizer.param_groups]
@@ -55,7 +54,7 @@ class ScheduledOptimizer:
         # Schedule-free optimizers step at one point and are evaluated at another.
         self.has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         if self.has_modes:
-            self.optimizer.train()
+            optimizer.train()  # type: ignore[attr-defined]
 
     def set_rates(self, rates: Rates) -> None:
         groups = zip(self.optimizer.param_groups, self._built, self._ratios, strict=True)
@@ -148,7 +147,7 @@ class OptimizerGroup:
         """What Adafactor used for the first parameter of each group that has been updated."""
         rates: dict[str, float] = {}
         for member in self._members:
-            optimizer = member.optimizer
+            optimizer: Any = member.optimizer
             for group in filter(lambda g: g.get("relative_step"), optimizer.param_groups):
                 if state := next(filter(None, map(optimizer.state.get, group["params"])), None):
                     name = column(group.get(TAG, member.name))
@@ -161,7 +160,7 @@ class OptimizerGroup:
 
         The training weights come back from a copy, since switching modes back would round them.
         """
-        switching = [member.optimizer for member in self._members if member.has_modes]
+        switching: list[Any] = [each.optimizer for each in self._members if each.has_modes]
         before = self.training_weights()
         self._restore(self._average)
         for optimizer in switching:

@@ -161,8 +161,7 @@ class BuiltInBackend(Backend):
             self.on_rank_zero(partial(previous_run, job))
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
-        with self._sweep.services.processes.sharing_errors():
-            return self._sweep.services.processes.on_rank_zero(work)
+        return self._sweep.on_rank_zero(work)
 
     def wandb_group(self) -> tuple[LoggerKeys, str]:
         return self._jobs[0].logger, wandb_group_of(self.space.folder)
