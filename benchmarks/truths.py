@@ -15,15 +15,20 @@ TABLES = Path(__file__).parent / "tables"
 class Truth(Protocol):
     """A problem whose mean scores are known. Lower is better."""
 
-    # Each entry's lowest mean at full length, at its best rate.
-    best: list[float]
-    # The standard deviation over seeds near the best rates.
-    noise: float
+    @property
+    def best(self) -> list[float]:
+        """Each entry's lowest mean at full length, at its best rate."""
+
+    @property
+    def noise(self) -> float:
+        """The standard deviation over seeds near the best rates."""
 
     def mean(self, entry: int, rate: float | None, length: float = 1.0) -> float: ...
 
-    def run(self, replay: int, entry: int, rate: float | None, seed: int, length: float) -> float:
-        """One run's score, or NaN if it diverged. Each replay has other luck."""
+    def run(
+        self, replay: int, entry: int, rate: float | None, seed: int, length: float
+    ) -> float | None:
+        """One run's score: NaN if it diverged, None if it crashed. Each replay has other luck."""
 
 
 class _Curve(NamedTuple):

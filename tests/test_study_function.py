@@ -109,7 +109,7 @@ def test_a_larger_budget_or_a_smaller_margin_goes_on_and_keeps_every_run():
     assert first["cost"] <= 2.5 < first["cost"] + first["cost_to_decide"]
     more = runner.run_study(*PAIR, "study.max_runs=200", *QUIET, train=train)
     assert more == second | {"max_runs": 200}
-    tighter = runner.run_study(*PAIR, f"study.margin={second['bound'] * 0.7}", *QUIET, train=train)
+    tighter = runner.run_study(*PAIR, f"study.margin={second['bound'] / 2}", *QUIET, train=train)
     assert (tighter["decided"], tighter["max_runs"]) == (True, 200)
     assert tighter["points"][: second["runs"]] == second["points"] != tighter["points"]
     assert len(set(train.calls)) == len(train.calls) == tighter["runs"]

@@ -128,8 +128,9 @@ def test_a_margin_that_is_out_of_reach_ends_undecided_and_says_what_it_would_cos
 
 
 def test_the_margin_is_twice_the_noise_or_as_given():
-    margins = [m.answer.margin for m in replays(TIES, 6, deviations=None)]
-    assert fmean(margins) == approx(2 * 0.02, rel=0.25)
+    for truth in (TIES, WINNER):
+        margins = [m.answer.margin for m in replays(truth, 8, deviations=None)]
+        assert fmean(margins) == approx(2 * 0.02, rel=0.25)
     share = run_study(TIES, ask(TIES, margin=0.1, relative=True))[0]
     assert share.margin == approx(0.1, rel=0.05)
 

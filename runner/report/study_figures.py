@@ -55,9 +55,7 @@ def draw_fitted_curves(
         for curve in ranking.study["curves"]:
             if (curve["label"], curve["length"]) == (entry.label, length):
                 mean = np.array(curve["mean"])
-                band = np.clip(
-                    [curve["low"], curve["high"]], *sorted([sign * -np.inf, sign * high])
-                )
+                band = sign * np.minimum(sign * np.array([curve["low"], curve["high"]]), high)
                 axes.plot(curve["lr"], np.where(sign * mean <= high, mean, np.nan), **look.line)
                 axes.fill_between(curve["lr"], *band, color=look.colour, alpha=0.12, linewidth=0)
         if length == 1 and entry.chosen and entry.mean is not None:

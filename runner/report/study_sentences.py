@@ -115,8 +115,16 @@ def _about_the_entries(ranking: Ranking, study: StudyResult) -> Iterator[str]:
         )
     if lost := [entry.label for entry in entries if entry.mean is None]:
         yield f"No full-length run of {listing(lost)} has a score."
-    if failed := sum(point["status"] == "failed" for point in study["points"]):
-        yield f"{count(failed, 'run')} failed. The same command in the same folder retries them."
+    if failed := [point for point in study["points"] if point["status"] == "failed"]:
+        text = (
+            f"{count(len(failed), 'run')} failed. The same command in the same folder retries them."
+        )
+        ranges = {entry["label"]: entry["lr_range"] for entry in study["entries"]}
+        if any(
+            p["lr"] and (r := ranges[p["label"]]) and not r[0] <= p["lr"] <= r[1] for p in failed
+        ):
+            text += " The answer does not cover rates beyond the last that ran to its end."
+        yield text
     repeated = [
         c for entry in entries for c in entry.candidates if c.mean is not None and c.runs[1:]
     ]

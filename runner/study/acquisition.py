@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from runner.analysis.study_model.coverage import CRASHES
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import Floats, Mask
 
@@ -11,8 +12,6 @@ from runner.analysis.study_model.scores import Floats, Mask
 _LEAST_RUNS = 2
 # How many of the settings that might beat the leader are looked at.
 _RIVALS = 30
-# So many crashes beyond the last rate that worked, and no more runs are tried there.
-_CRASHES = 3
 # A round has this share of the runs that a decision is likely to need: the next will know better.
 _ROUND_SHARE = 0.25
 # An untried rate gets its turn if it seems to beat the leader by this share of the margin.
@@ -37,11 +36,16 @@ def most_informative(fit: Fit, most: int) -> list[int]:
     # How often each setting is the best of a draw, and by how much it then beats the leader.
     winners = np.flatnonzero(runnable)[fit.draws[:, runnable].argmin(axis=1)]
     threats = np.bincount(winners, np.minimum(regrets, bound) ** 2, len(runnable))
+    # These are due before a decision, and help more the sooner they are run. A tight budget
+    # is better spent on the leader's rivals.
+    owed = _second_runs(fit, safe) if most >= 3 * len(fit.alive) else []
+    size = max(size, len(owed))
     favourite = int(np.where(safe, np.median(fit.draws, axis=0), np.inf).argmin())
     lead = np.median(fit.draws[:, fit.leader] - fit.draws[:, favourite])
     if lead > _WORTH_TRYING * fit.margin and not fit.good_runs[fit.contenders[favourite]]:
-        return _narrow_gaps(fit, favourite, threats, runnable, [favourite], size)
-    return _narrow_gaps(fit, fit.leader, threats, runnable, [], size)
+        first = list(dict.fromkeys([favourite, *owed]))
+        return _narrow_gaps(fit, favourite, threats, runnable, first, size)
+    return _narrow_gaps(fit, fit.leader, threats, runnable, owed, size)
 
 
 def _narrow_gaps(
@@ -74,14 +78,20 @@ def _narrow_gaps(
     return chosen
 
 
-def _checks(fit: Fit, safe: Mask) -> list[int]:
-    """What is run before the model's word is taken."""
-    points, at, full = fit.grid[fit.contenders], fit.recommended, fit.runs[fit.runs.length == 0]
-    chosen = []
+def _second_runs(fit: Fit, safe: Mask) -> list[int]:
+    """The most promising setting of each entry that has too few full-length runs."""
+    points, full, chosen = fit.grid[fit.contenders], fit.runs[fit.runs.length == 0], []
     for entry in fit.alive:
         own = safe & (points.entry == entry)
         if own.any() and (full.entry == entry).sum() < _LEAST_RUNS:
             chosen.append(int(np.where(own, fit.expected, np.inf).argmin()))
+    return chosen
+
+
+def _checks(fit: Fit, safe: Mask) -> list[int]:
+    """What is run before the model's word is taken."""
+    points, at = fit.grid[fit.contenders], fit.recommended
+    chosen = _second_runs(fit, safe)
     # A rate on each side of the recommendation.
     for side in (-1, 1):
         tried, steps = side * (fit.runs.rate[fit.nearby] - at.rate), side * (points.rate - at.rate)
@@ -109,6 +119,6 @@ def _crashing(fit: Fit) -> Mask:
             for side in (-1, 1):
                 last = (side * rates[~crashed]).max(initial=-np.inf)
                 beyond = np.sort(side * rates[crashed & (side * rates > last)])
-                if len(beyond) >= _CRASHES:
+                if len(beyond) >= CRASHES:
                     blocked |= (points.entry == entry) & (side * points.rate > beyond[0] - 0.02)
     return blocked

@@ -71,7 +71,7 @@ def _new_plan(backend: Backend) -> Plan:
     return Plan(
         question,
         budget,
-        keys.margin and [keys.margin.amount, keys.margin.of_peak],
+        [keys.margin.amount, keys.margin.of_peak] if keys.margin else None,
         backend.words,
         working_folder=str(Path.cwd()),
         folder=str(space.folder),

@@ -126,9 +126,10 @@ def _standing(fit: Fit, entry: int) -> Standing:
     limits = [*fit.coverage[entry].allowed, *np.log2(covered)] if covered else []
     at_edge = any(abs(octaves - limit) < GRID_SPACING for limit in limits)
     # A run that crashed is no cliff: its rate may be the better one.
+    low, high = np.exp2(fit.coverage[entry].allowed)
     crashed = [o.trial.rate for o in own if o.status == "failed" and o.trial.rate]
     crashed_outside = covered is not None and any(
-        not covered[0] <= r <= covered[1] for r in crashed
+        low <= rate <= high and not covered[0] <= rate <= covered[1] for rate in crashed
     )
     scores = sign * fit.draws[:, column]
     diffs = None if column == fit.leader else scores - sign * fit.draws[:, fit.leader]

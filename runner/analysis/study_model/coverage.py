@@ -14,6 +14,8 @@ from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Runs, room_
 _COVERED, _LIMITS = np.log2([1e-4, 10.0]), np.log2([1e-9, 1e4])
 # If every run diverges, lower rates than this will not help.
 _HOPELESS = math.log2(1e-7)
+# So many crashes beyond the last rate that worked, and no more runs are tried there.
+CRASHES = 3
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def coverage(
     lengths = [_lengths(question, e, own[e]) if short_runs else [1.0] for e in question.entries]
     tuned = [entry for entry in question.entries if question.starts[entry] is not None]
     scans = {entry: _scan(runs, entry, lengths[entry][0]) for entry in tuned}
-    allowed = {entry: _allowed(question, own[entry]) for entry in tuned}
+    allowed = {e: _short_of_crashes(_allowed(question, own[e]), own[e], runs, e) for e in tuned}
     starts = {entry: math.log2(question.starts[entry] or 1.0) for entry in tuned}
     if question.lr_range:
         low, high = np.log2(question.lr_range)
@@ -128,6 +130,22 @@ def _allowed(question: Question, own: list[Observation]) -> tuple[float, float]:
             elif rate > rates.max():
                 high = min(high, max(rate - 0.3, rates.max()))
     return low, high
+
+
+def _short_of_crashes(
+    allowed: tuple[float, float], own: list[Observation], runs: Runs, entry: int
+) -> tuple[float, float]:
+    """Without the rates where every run crashes, if the scores were already poor before them."""
+    ended, ends = runs.entry == entry, list(allowed)
+    if not (ended & runs.finite).any():
+        return allowed
+    crashed = np.log2([each.trial.rate or 1.0 for each in own if each.status == "failed"])
+    for index, side in enumerate((-1, 1)):
+        last = np.where(ended, side * runs.rate, -np.inf).argmax()
+        poor = runs.loss[last] > runs.own_best[last] + runs.sensitivity / 2
+        if poor and (side * (crashed - runs.rate[last]) > 0).sum() >= CRASHES:
+            ends[index] = runs.rate[last]
+    return ends[0], ends[1]
 
 
 def _settled(own: list[Observation], length: float) -> Floats:

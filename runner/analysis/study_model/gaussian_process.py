@@ -90,7 +90,7 @@ class Process:
 
     def scatter(self, points: Points, values: Floats) -> Floats:
         """The variance of one new run about its mean, if that is at these values."""
-        return self._seed_sd(points) ** 2 + self._misfit_sd(points, values) ** 2
+        return self._seed_sd(points, values) ** 2 + self._misfit_sd(points, values) ** 2
 
     def plausible(self, count: int, random: np.random.Generator) -> list[Self]:
         """Processes whose hyperparameters are drawn from the Laplace approximation."""
@@ -114,9 +114,11 @@ class Process:
         losses = np.sort(self.runs.loss[self.runs.length == length])
         return min(losses[len(losses) // 5], best + self.unit / 2) if len(losses) else best
 
-    def _seed_sd(self, points: Points) -> Floats:
+    def _seed_sd(self, points: Points, values: Floats) -> Floats:
         by_length = np.where(points.length < 0, self.hyper["short_noise"], 1.0)
-        return self.entry_noise[points.entry] * by_length / self.unit
+        # The warp shrinks the differences between seeds by its slope.
+        slope = 1 / np.cosh(np.maximum(values - _KNEE, 0))
+        return self.entry_noise[points.entry] * by_length * slope / self.unit
 
     def _above_best(self, points: Points) -> Mask:
         return points.rate > self.runs.best_rates[points.entry]
@@ -132,7 +134,7 @@ class Process:
     @cached_property
     def _seed_covariance(self) -> Floats:
         runs = self.fitted_runs
-        sd = self._seed_sd(runs)
+        sd = self._seed_sd(runs, self._values)
         correlation = np.where(runs.seed[:, None] == runs.seed, self.hyper["same_seed"], 0.0)
         np.fill_diagonal(correlation, 1.0)
         return np.outer(sd, sd) * correlation

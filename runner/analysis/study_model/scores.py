@@ -115,7 +115,7 @@ class Runs(Points):
         """The median difference of runs at about the same setting, near the entry's best."""
         near = self._peers & (np.abs(self.rate[:, None] - self.rate) < 0.35)
         near &= np.outer(self.finite, self.finite)
-        at_best = (near & (self.loss == self._own_best)).any(axis=1)
+        at_best = (near & (self.loss == self.own_best)).any(axis=1)
         first, second = np.nonzero(np.triu(near, 1) & at_best)
         differences = np.abs(self.loss[first] - self.loss[second])
         return float(np.quantile(differences, 0.5, method="lower")) if len(first) > 1 else 0.0
@@ -134,7 +134,7 @@ class Runs(Points):
         return same
 
     @cached_property
-    def _own_best(self) -> Floats:
+    def own_best(self) -> Floats:
         """For each run, the lowest loss of its entry and length."""
         lowest: Floats = np.where(self._peers, self.loss, np.inf).min(axis=1)
         return lowest
@@ -142,7 +142,7 @@ class Runs(Points):
     @cached_property
     def bad(self) -> Mask:
         """The runs that diverged, or ended far behind the best of their entry and length."""
-        return (self.loss > self._own_best + _BAD * self.sensitivity) | ~self.finite
+        return (self.loss > self.own_best + _BAD * self.sensitivity) | ~self.finite
 
     @cached_property
     def collapsed(self) -> Mask:
@@ -168,7 +168,7 @@ class Runs(Points):
             self._peers
             & (above < 0)
             & ~self.bad
-            & (self.loss > self._own_best + self.sensitivity / 2)
+            & (self.loss > self.own_best + self.sensitivity / 2)
         )
         last = np.where(self._peers & ~self.bad, self.rate, -np.inf).max(axis=1)
         gradual: Mask = (rising & (self.rate == last)).any(axis=1)
