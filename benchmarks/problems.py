@@ -52,7 +52,11 @@ def saturating(error: float, at: float) -> Curve:
     """Minus an accuracy that is flat near its top."""
 
     def curve(x: float, length: float) -> float:
-        return -1 + error / length**0.25 + (0.9 - error) * (1 - math.exp(-(((x - at) / 2) ** 6)))
+        return (
+            -1
+            + error / math.pow(length, 0.25)
+            + (0.9 - error) * (1 - math.exp(-(((x - at) / 2) ** 6)))
+        )
 
     return curve
 

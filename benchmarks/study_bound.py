@@ -26,7 +26,10 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "budget 20": {"budget": 20},
     "margin of 1 sd": {"deviations": 1},
 }
-_ON_TABLES = SETTINGS | {"margin auto": {"deviations": None}, "no short runs": {"shortest": 1}}
+_ON_TABLES: dict[str, dict[str, Any]] = SETTINGS | {
+    "margin auto": {"deviations": None},
+    "no short runs": {"shortest": 1},
+}
 
 
 def on_tables(studies: int = 400) -> None:

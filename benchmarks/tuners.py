@@ -37,8 +37,9 @@ class Log:
 
     def train(self, entry: int, rate: float, length: float) -> float:
         loss = self._truth.run(self._replay, entry, rate, len(self.runs), length)
-        self.runs.append(_Run(entry, rate, length, loss if math.isfinite(loss) else _DIVERGED))
-        return self.runs[-1].loss
+        loss = loss if loss is not None and math.isfinite(loss) else _DIVERGED
+        self.runs.append(_Run(entry, rate, length, loss))
+        return loss
 
     def winner(self, budget: float) -> Choice:
         """The run with the lowest loss, of any length, by the time that `budget` was spent."""

@@ -58,6 +58,19 @@ def test_the_bound_holds_over_the_made_up_problems():
     assert not any(m.unfair for m in marks)
 
 
+def test_runs_that_contradict_the_model_are_believed():
+    """No curve of the model's is as narrow as this valley, whose bottom is 0.15 below the rest."""
+    marks = replays(PROBLEMS["a narrow second valley"], 8, budget=20)
+    assert not any(m.past_bound for m in marks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [12, 20])
+def test_a_noisy_entry_is_not_ruled_out_by_a_few_unlucky_runs(budget):
+    marks = replays(PROBLEMS["one has five times the noise"], 60, budget=budget)
+    assert fmean(m.past_bound for m in marks) <= 0.05
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(PROBLEMS.keys() - {COLLAPSE}))
 def test_the_promises_hold_on_each_made_up_problem(name):
@@ -110,8 +123,8 @@ def test_a_collapse_counts_once_seen_and_is_owned_up_to_if_not():
     assert len(misled) <= 6
     for m in misled:
         found = m.answer.collapses
-        assert not m.past_bound or found.could_be > 0.1
-        assert found.seen or found.could_be == approx(1 - 0.05 ** (1 / found.runs))
+        assert not m.past_bound or found["could_be"] > 0.1
+        assert found["seen"] or found["could_be"] == approx(1 - 0.05 ** (1 / found["runs"]))
 
 
 @pytest.mark.parametrize("budget", [4, 4.5, 5, 7, 9, 13])

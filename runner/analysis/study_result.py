@@ -56,8 +56,11 @@ class FittedCurve(TypedDict):
 
 
 class Collapses(TypedDict):
+    """What the full-length runs within a factor of 2 of the recommended rate say of collapses."""
+
     runs: int
     seen: int
+    # The highest share of collapsing runs that fits them, with 95% confidence (Clopper-Pearson).
     could_be: float
 
 

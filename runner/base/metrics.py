@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from runner.base.errors import ConfigError
 
@@ -54,7 +54,7 @@ class Totals:
         return math.isfinite(self.sums.get("loss", 0.0))
 
 
-def direction(metric: str) -> str | None:
+def direction(metric: str) -> Literal["min", "max"] | None:
     """`min` or `max`, if the metric's name tells which is better."""
     words = _words(metric)
     if words & _TRANSFORMED or not words & (_LOWER | _HIGHER):

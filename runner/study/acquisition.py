@@ -28,14 +28,14 @@ def most_informative(fit: Fit, most: int) -> list[int]:
     regrets = fit.draws[:, fit.leader] - fit.draws[:, runnable].min(axis=1)
     bound = fit.bound_of(regrets)
     if bound <= fit.margin:
-        return _checks(fit, safe)[:most]
+        return _checks(fit, safe, fit.margin)[:most]
 
     needed = fit.useful_runs * ((bound / fit.margin) ** 2 - 1) if fit.margin else np.inf
     wanted = min(_ROUND_SHARE * needed, len(fit.observations) / 12, most / 2)
     size = min(most, max(2, round(wanted), fit.question.workers))
     # How often each setting is the best of a draw, and by how much it then beats the leader.
     winners = np.flatnonzero(runnable)[fit.draws[:, runnable].argmin(axis=1)]
-    threats = np.bincount(winners, np.minimum(regrets, bound) ** 2, len(runnable))
+    threats = np.bincount(winners, np.minimum(regrets, bound) ** 2, len(runnable)).astype(float)
     # These are due before a decision, and help more the sooner they are run. A tight budget
     # is better spent on the leader's rivals.
     owed = _second_runs(fit, safe) if most >= 3 * len(fit.alive) else []
@@ -88,7 +88,7 @@ def _second_runs(fit: Fit, safe: Mask) -> list[int]:
     return chosen
 
 
-def _checks(fit: Fit, safe: Mask) -> list[int]:
+def _checks(fit: Fit, safe: Mask, margin: float) -> list[int]:
     """What is run before the model's word is taken."""
     points, at = fit.grid[fit.contenders], fit.recommended
     chosen = _second_runs(fit, safe)
@@ -100,11 +100,12 @@ def _checks(fit: Fit, safe: Mask) -> list[int]:
             chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
     # Enough runs near it that they could show a difference of one margin without any model.
     nearby = fit.nearby.sum()
-    needed = nearby * (fit.resolution / fit.margin) ** 2 if fit.margin else np.inf
+    needed = nearby * (fit.resolutions[fit.leader] / margin) ** 2 if margin else np.inf
     repeats = int(np.ceil(min(needed - nearby - (points.entry[chosen] == at.entry).sum(), nearby)))
     if fit.question.seeded and fit.leader not in chosen:
         repeats = max(repeats, 2 - fit.good_runs[fit.contenders[fit.leader]])
-    return chosen + [fit.leader] * repeats
+    rivals = [c for c, size in fit.resolutions.items() if size > margin and c != fit.leader]
+    return chosen + [fit.leader] * repeats + [c for c in rivals if c not in chosen]
 
 
 def _crashing(fit: Fit) -> Mask:

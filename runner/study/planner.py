@@ -99,7 +99,7 @@ def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
     distance = np.abs(rates - math.log2(fit.question.starts[entry] or 1.0))
     nearest = np.sort(rates[np.argsort(distance, kind="stable")[: 4 * keep]])
     places = (np.arange(keep) + (entry + 0.5) / len(fit.coverage)) * len(nearest) / keep
-    return nearest[places.astype(int)]
+    return nearest.take(places.astype(int))
 
 
 def _refine(fit: Fit) -> list[_Setting]:

@@ -33,7 +33,7 @@ def study_result(
     points = [_point(space, run) for run in observations]
     entries = [_entry(space, standing, points) for standing in answer.standings]
     best, *others = entries
-    collapses, narrow = answer.collapses, WIDE_BOUND * abs(best["mean"] or 0)
+    narrow = WIDE_BOUND * abs(best["mean"] or 0)
     return {
         "format": migrate.current_format(STUDY),
         "status": status,
@@ -50,8 +50,7 @@ def study_result(
         "noise": answer.noise,
         "seeded": question.seeded,
         "short_runs_misled": answer.short_runs_misled,
-        "collapses": collapses
-        and {"runs": collapses.runs, "seen": collapses.seen, "could_be": collapses.could_be},
+        "collapses": answer.collapses,
         "cost_to_decide": answer.cost_to_reach(answer.margin or 0),
         "cost_to_narrow": answer.cost_to_reach(narrow),
         "contradicted_by": [

@@ -10,7 +10,7 @@ from runner.analysis.study_model.gaussian_process import Process
 from runner.analysis.study_model.kernel import Hyperparameters
 from runner.analysis.study_model.regret import CAUTION, GRID_SPACING, LEVEL, Fit
 from runner.analysis.study_model.scores import Floats, Points, Runs
-from runner.analysis.study_result import Call
+from runner.analysis.study_result import Call, Collapses
 
 Interval = tuple[float, float]
 
@@ -48,16 +48,6 @@ class Curve:
     mean: list[float]
     low: list[float]
     high: list[float]
-
-
-@dataclass(frozen=True)
-class Collapses:
-    """What the full-length runs within a factor of 2 of the recommended rate say of collapses."""
-
-    runs: int
-    seen: int
-    # The highest share of collapsing runs that fits them, with 95% confidence (Clopper-Pearson).
-    could_be: float
 
 
 @dataclass(frozen=True)
@@ -103,7 +93,9 @@ def conclude(fit: Fit) -> Answer:
         decided=fit.bound is not None and fit.margin is not None and fit.bound <= fit.margin,
         noise=0.0 if fit.repeats_agree else fit.process.noise,
         short_runs_misled=fit.misled,
-        collapses=Collapses(runs, seen, float(betaincinv(seen + 1, runs - seen, 0.95))),
+        collapses=Collapses(
+            runs=runs, seen=seen, could_be=float(betaincinv(seen + 1, runs - seen, 0.95))
+        ),
         scan_cost=sum(len(each.missing) * each.lengths[0] for each in fit.coverage),
         useful_runs=fit.useful_runs,
         bound_if_scanned=max(fit.model_bound, fit.resolution),

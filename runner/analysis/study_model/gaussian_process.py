@@ -23,9 +23,9 @@ from scipy.special import ndtri
 from runner.analysis.study_model.kernel import Hyperparameters, Kernel
 from runner.analysis.study_model.scores import Floats, Mask, Points, Runs
 
-# One unit of the warped loss is this many of the seeds' standard deviations, and at least this
-# share of the runs' `sensitivity`.
-_UNIT, _LEAST_UNIT = 5, 0.05
+# One unit of the warped loss is the largest of these: so many standard deviations over seeds of a
+# typical entry, so many of the noisiest entry, and this share of the runs' `sensitivity`.
+_UNIT, _UNIT_IF_NOISY, _LEAST_UNIT = 4, 3, 0.05
 # In those units: where the warp turns logarithmic, where it is cut off, and what is expected of a
 # setting far from any run.
 _KNEE, _CAP, _PRIOR_MEAN = 0.3, 4.5, 2.0
@@ -50,13 +50,18 @@ class Process:
     # The loss of one unit of the values, near the best runs.
     unit: float
     hyper: Hyperparameters
+    # For each fitted run, how far behind the best an earlier fit expects it to be. If a run's own
+    # loss set its variance, unlucky runs would count for more than lucky ones.
+    expected_gaps: Floats | None = None
 
     @classmethod
     def fit(cls, runs: Runs, prior: Hyperparameters) -> Self:
         """At the most probable hyperparameters. A first fit finds the noise, for the unit."""
         first = cls(runs, runs.sensitivity / 2, prior)._most_probable()
-        unit = max(_UNIT * first.noise, _LEAST_UNIT * runs.sensitivity)
-        return replace(first, unit=unit)._most_probable()
+        noisiest = float(first.entry_noise.max())
+        unit = max(_UNIT * first.noise, _UNIT_IF_NOISY * noisiest, _LEAST_UNIT * runs.sensitivity)
+        gaps = first.unit * _unwarp(first._project(first.fitted_runs)[0])
+        return replace(first, unit=unit, expected_gaps=gaps)._most_probable()
 
     @cached_property
     def fitted_runs(self) -> Runs:
@@ -134,7 +139,8 @@ class Process:
     @cached_property
     def _seed_covariance(self) -> Floats:
         runs = self.fitted_runs
-        sd = self._seed_sd(runs, self._values)
+        gaps = self.expected_gaps
+        sd = self._seed_sd(runs, self._values if gaps is None else _warp(gaps / self.unit))
         correlation = np.where(runs.seed[:, None] == runs.seed, self.hyper["same_seed"], 0.0)
         np.fill_diagonal(correlation, 1.0)
         return np.outer(sd, sd) * correlation

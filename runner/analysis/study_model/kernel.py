@@ -15,7 +15,7 @@ from runner.analysis.study_model.scores import Floats, Mask, Points
 _PRIORS = {
     # The seeds' standard deviation at full length over `sensitivity`, and short runs' over that.
     "noise": (-2.4, 1.3),
-    "short_noise": (0.4, 0.6),
+    "short_noise": (0.25, 0.6),
     # The scatter of bad runs about the curve, below the best rate and above it.
     "below": (-2.2, 0.5),
     "above": (-1.4, 0.5),

@@ -38,6 +38,8 @@ CAUTION = 1.5
 GRID_SPACING, _CLOSE = 1 / 3, 0.5
 # How many values of the hyperparameters are drawn, and how many curves for each.
 _PROCESSES, _DRAWS_EACH = 8, 200
+# In standard errors: how far from the model's mean a setting's runs must be to contradict it.
+_CONTRADICTION = 3
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,7 @@ class Fit:
     @cached_property
     def good_runs(self) -> Ints:
         """At each point of the grid, how many full-length runs went well."""
-        good, grid = self.runs[(self.runs.length == 0) & ~self.runs.bad], self.grid
-        here = (grid.entry[:, None] == good.entry) & (grid.rate[:, None] == good.rate)
-        counts: Ints = here.sum(axis=1)
+        counts: Ints = self.grid.at(self.runs[~self.runs.bad]).sum(axis=1)
         return counts
 
     @cached_property
@@ -152,6 +152,7 @@ class Fit:
             spread = normal[:, random.permutation(len(points))] @ factor
             values += [mean + spread, mean - spread]
         losses = self.process.losses(np.concatenate(values))
+        self._believe_the_runs(losses, random)
         for entry, found in self.breakdowns.items():
             if found.hazard.any():
                 own = points.entry == entry
@@ -164,6 +165,20 @@ class Fit:
                 picks = random.choice(len(hazard), len(losses), p=found.probability)
                 losses[:, own] += hazard[picks] * np.maximum(found.loss - losses[:, own], 0)
         return losses
+
+    def _believe_the_runs(self, losses: Floats, random: np.random.Generator) -> None:
+        """Where a setting's own runs contradict the model, half the draws are about their mean.
+
+        A valley may be narrower than any curve that the model can draw.
+        """
+        points, runs = self.grid[self.contenders], self.process.fitted_runs
+        for column in np.flatnonzero(self.good_runs[self.contenders]):
+            own = runs.loss[runs.at(points[np.array([column])])[:, 0] & runs.finite]
+            if len(own) and abs(own.mean() - losses[:, column].mean()) > (
+                _CONTRADICTION * self.process.noise / math.sqrt(len(own))
+            ):
+                error = self.process.entry_noise[points.entry[column]] / math.sqrt(len(own))
+                losses[::2, column] = random.normal(own.mean(), error, len(losses) // 2)
 
     @cached_property
     def expected(self) -> Floats:
@@ -208,22 +223,43 @@ class Fit:
 
     def bound_of(self, regrets: Floats) -> float:
         bound = float(np.quantile(regrets, LEVEL)) + self.between_grid_points
-        return bound * CAUTION if self.irregular else bound
+        return bound * CAUTION if self.irregular or self.noisy.any() else bound
+
+    @cached_property
+    def noisy(self) -> Mask:
+        """The entries that vary far more than the others. Their noise may be larger still."""
+        return self.process.entry_noise > 2 * self.process.noise
+
+    def runs_near(self, column: int) -> Mask:
+        """The full-length runs of a contender's entry within a factor of 2 of its rate."""
+        runs, at = self.runs, self.grid[self.contenders[[column]]]
+        near = (runs.entry == at.entry) & (np.abs(runs.rate - at.rate) <= 1.05)
+        full: Mask = near & (runs.length == 0)
+        return full
 
     @cached_property
     def nearby(self) -> Mask:
-        """The full-length runs of the recommended entry within a factor of 2 of its rate."""
-        runs, at = self.runs, self.recommended
-        near: Mask = (runs.entry == at.entry) & (np.abs(runs.rate - at.rate) <= 1.05)
-        return near & (runs.length == 0)
+        return self.runs_near(self.leader)
 
     @cached_property
-    def resolution(self) -> float:
-        """The least difference that the nearby runs could show if there were no model.
+    def resolutions(self) -> dict[int, float]:
+        """For each choice, what a comparison of plain means with the leader could not rule out.
 
-        That is half the width of a 95% interval for two means of so many runs each.
+        That is the end of a 95% interval for the difference of two means of the nearby runs. So the
+        model is never surer of a noisy entry than its few runs allow.
         """
-        return 2.1 * math.sqrt(2 / self.nearby.sum()) * self.process.noise
+        ours, found = self.process.noise**2 / self.nearby.sum(), {}
+        for entry, column in self.choices.items():
+            noise = self.process.entry_noise[entry] * (CAUTION if self.noisy[entry] else 1)
+            theirs = noise**2 / self.runs_near(column).sum()
+            behind = self.expected[column] - self.expected[self.leader]
+            variance = ours + (ours if column == self.leader else theirs)
+            found[column] = float(2.1 * math.sqrt(variance) - behind)
+        return found
+
+    @property
+    def resolution(self) -> float:
+        return max(self.resolutions.values())
 
     @cached_property
     def leads(self) -> Points:

@@ -37,6 +37,12 @@ class Points:
     def __getitem__(self, rows: Mask | Ints) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
 
+    def at(self, others: "Points") -> Mask:
+        """For each of these and each of the others, whether they are the same setting."""
+        same: Mask = (self.entry[:, None] == others.entry) & (self.rate[:, None] == others.rate)
+        same &= self.length[:, None] == others.length
+        return same
+
     @staticmethod
     def join(*parts: "Points") -> "Points":
         return Points(
@@ -154,8 +160,9 @@ class Runs(Points):
             & (self.loss + _COLLAPSE * self.sensitivity < self.loss[:, None])
         )
         close = better & (np.abs(above) <= 1.05 * SCAN_SPACING)
-        between: Mask = (close & (above >= 0)).any(axis=1) & (close & (above <= 0)).any(axis=1)
-        return self.bad & between
+        between = (close & (above >= 0)).any(axis=1) & (close & (above <= 0)).any(axis=1)
+        collapsed: Mask = self.bad & between
+        return collapsed
 
     @cached_property
     def broken(self) -> Mask:
@@ -163,7 +170,7 @@ class Runs(Points):
         above = self.rate - self.rate[:, None]
         # The highest rate that works moves a little with the length.
         higher = np.where(self._peers, above > 0, above > SCAN_SPACING)
-        passed: Mask = (higher & (self.entry[:, None] == self.entry) & ~self.bad).any(axis=1)
+        passed = (higher & (self.entry[:, None] == self.entry) & ~self.bad).any(axis=1)
         rising = (
             self._peers
             & (above < 0)
@@ -171,8 +178,9 @@ class Runs(Points):
             & (self.loss > self.own_best + self.sensitivity / 2)
         )
         last = np.where(self._peers & ~self.bad, self.rate, -np.inf).max(axis=1)
-        gradual: Mask = (rising & (self.rate == last)).any(axis=1)
-        return self.collapsed | (self.bad & ~passed & ~gradual)
+        gradual = (rising & (self.rate == last)).any(axis=1)
+        broken: Mask = self.collapsed | (self.bad & ~passed & ~gradual)
+        return broken
 
     @cached_property
     def best_rates(self) -> Floats:
