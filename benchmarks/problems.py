@@ -1,16 +1,23 @@
 """Made-up problems, each hard for a study in one way. A curve is a function of log10(rate)."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+from scipy.optimize import differential_evolution
+
+from runner.analysis.observations import Trial
+from runner.analysis.study_model.tuned_key import TunedKey
+
+from benchmarks.truths import places
 
 CHANCE = 2.3
 
-# From log10(rate) and the length, as a share of the full length, to the mean loss.
-Curve = Callable[[float, float], float]
+# From log10(rate), the length as a share of the full length, and the place of each tuned key in its
+# interval, to the mean loss.
+Curve = Callable[..., float]
 
 
 def _undertrained(length: float) -> float:
@@ -78,6 +85,12 @@ class MadeUp:
     collapses: dict[int, float] = field(default_factory=dict)
     # The share of all runs that crash.
     crashes: float = 0.0
+    # The tuned keys, which all the entries have.
+    box: tuple[TunedKey, ...] = ()
+
+    @property
+    def keys(self) -> list[tuple[TunedKey, ...]]:
+        return [self.box] * len(self.curves)
 
     @cached_property
     def noise(self) -> float:
@@ -86,21 +99,31 @@ class MadeUp:
 
     @cached_property
     def best(self) -> list[float]:
-        rates = 10 ** (np.arange(-1600, 601) / 200)
-        return [min(self.mean(entry, rate) for rate in rates) for entry in range(len(self.curves))]
+        return list(map(self._best_in_box if self.box else self._best, range(len(self.curves))))
 
-    def mean(self, entry: int, rate: float | None, length: float = 1.0) -> float:
-        usual = self.curves[entry](math.log10(rate or 0.01), length)
-        share = self.collapses.get(entry, 0.0)
+    def _best(self, entry: int) -> float:
+        return min(self._mean(entry, step / 200, 1.0) for step in range(-1600, 601))
+
+    def _best_in_box(self, entry: int) -> float:
+        def loss(at: Sequence[float]) -> float:
+            return min(CHANCE, self._mean(entry, at[0], 1.0, *at[1:]))
+
+        ends = [(-5.0, 1.0), *[(0.0, 1.0)] * len(self.box)]
+        return float(differential_evolution(loss, ends, tol=1e-5, polish=False, seed=0).fun)
+
+    def mean(self, trial: Trial) -> float:
+        x = math.log10(trial.rate or 0.01)
+        return self._mean(trial.entry, x, trial.length, *places(self.box, trial))
+
+    def _mean(self, entry: int, *at: float) -> float:
+        usual, share = self.curves[entry](*at), self.collapses.get(entry, 0.0)
         return math.inf if math.isnan(usual) else usual + share * (CHANCE - usual)
 
-    def run(
-        self, replay: int, entry: int, rate: float | None, seed: int, length: float
-    ) -> float | None:
-        x = math.log10(rate or 0.01)
-        random = np.random.default_rng(
-            [replay, entry, seed, int(1e6 * (20 + x)), int(1e3 * length)]
-        )
+    def run(self, replay: int, trial: Trial) -> float | None:
+        entry, seed, length, keys = trial.entry, trial.seed, trial.length, places(self.box, trial)
+        x = math.log10(trial.rate or 0.01)
+        setting = [int(1e6 * (20 + x)), int(1e3 * length), *(int(1e6 * key) for key in keys)]
+        random = np.random.default_rng([replay, entry, seed, *setting])
         if random.random() < self.crashes:
             return None
         luck = random.standard_t(self.tail) if self.tail else random.normal()
@@ -108,7 +131,7 @@ class MadeUp:
         if self.shared:
             luck += self.shared * np.random.default_rng([replay, seed]).normal()
         collapsed = random.random() < self.collapses.get(entry, 0.0)
-        return luck + (CHANCE if collapsed else self.curves[entry](x, length))
+        return luck + (CHANCE if collapsed else self.curves[entry](x, length, *keys))
 
 
 _TIES = [bowl(1, at) for at in (-2, -2.3, -1.6, -3)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from runner.analysis.observations import Observation, Trial
 from runner.analysis.study_model.answer import Answer, conclude
-from runner.analysis.study_model.question import DEFAULT_SHORTEST, Question
+from runner.analysis.study_model.question import DEFAULT_SHORTEST, Question, usual_budget
 from runner.analysis.study_model.regret import Fit
 from runner.study.planner import plan
 
@@ -17,7 +17,7 @@ from benchmarks.truths import Truth
 
 
 def observe(truth: Truth, replay: int, trial: Trial, sign: int = 1, stage: str = "") -> Observation:
-    loss = truth.run(replay, trial.entry, trial.rate, trial.seed, trial.length)
+    loss = truth.run(replay, trial)
     if loss is None:
         return Observation(trial, "failed", None, trial.length, stage)
     if not math.isfinite(loss):
@@ -41,14 +41,26 @@ def ask(
     budget: float | None = None,
     deviations: float | None = 2,
     shortest: float = DEFAULT_SHORTEST,
+    rate_only: bool = False,
     **more: Any,
 ) -> Question:
     """The margin is so many of the truth's standard deviations. None leaves it to the study."""
     entries = len(truth.best)
     settings = {"margin": deviations * truth.noise if deviations and truth.noise else None, **more}
+    keys = [() if rate_only else own for own in truth.keys]
     return Question(
-        [start] * entries, budget or 25 * entries, shortest=[shortest] * entries, **settings
+        [start] * entries,
+        budget or usual_budget(map(len, keys)),
+        shortest=[shortest] * entries,
+        keys=tuple(dict.fromkeys(key for own in keys for key in own)),
+        entry_keys=[tuple(key.name for key in own) for own in keys],
+        **settings,
     )
+
+
+def recommended(answer: Answer) -> Trial:
+    first = answer.standings[0]
+    return Trial(first.entry, first.rate, 0, 1.0, first.tuned)
 
 
 @dataclass(frozen=True)
@@ -75,7 +87,7 @@ def mark(truth: Truth, answer: Answer, observations: Sequence[Observation], sign
     cost, first = sum(each.cost for each in observations), answer.standings[0]
     if first.interval is None or answer.margin is None:
         return Marks(answer, cost, math.nan, unfair=False, caught=(), held=True)
-    mean, lowest = truth.mean(first.entry, first.rate), min(truth.best)
+    mean, lowest = truth.mean(recommended(answer)), min(truth.best)
     worse = [each.entry for each in answer.standings if each.verdict == "worse"]
     far = [e for e, best in enumerate(truth.best) if 2 * answer.margin < best - lowest < math.inf]
     return Marks(

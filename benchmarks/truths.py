@@ -3,13 +3,23 @@
 import csv
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.interpolate import RegularGridInterpolator
+
+from runner.analysis.observations import Trial
+from runner.analysis.study_model.tuned_key import TunedKey
 
 TABLES = Path(__file__).parent / "tables"
+
+WEIGHT_DECAY = TunedKey("weight_decay", 0.0001, 1, log=True)
+WARMUP, DECAY = TunedKey("warmup", 0, 0.2), TunedKey("decay", 0.05, 0.8)
+_KEYS = (WEIGHT_DECAY, WARMUP, DECAY)
 
 
 class Truth(Protocol):
@@ -17,71 +27,96 @@ class Truth(Protocol):
 
     @property
     def best(self) -> list[float]:
-        """Each entry's lowest mean at full length, at its best rate."""
+        """Each entry's lowest mean at full length, at its best setting."""
 
     @property
     def noise(self) -> float:
-        """The standard deviation over seeds near the best rates."""
+        """The standard deviation over seeds near the best settings."""
 
-    def mean(self, entry: int, rate: float | None, length: float = 1.0) -> float: ...
+    @property
+    def keys(self) -> Sequence[Sequence[TunedKey]]:
+        """What each entry has beside the rate. One that a trial leaves out is in its middle."""
 
-    def run(
-        self, replay: int, entry: int, rate: float | None, seed: int, length: float
-    ) -> float | None:
+    def mean(self, trial: Trial) -> float:
+        """Over all seeds."""
+
+    def run(self, replay: int, trial: Trial) -> float | None:
         """One run's score: NaN if it diverged, None if it crashed. Each replay has other luck."""
 
 
-class _Curve(NamedTuple):
-    log_rates: NDArray[np.float64]
-    means: NDArray[np.float64]
-    # At each rate, how far each seed was from the mean: NaN if it diverged.
-    deviations: list[NDArray[np.float64]]
+def places(keys: Sequence[TunedKey], trial: Trial) -> list[float]:
+    values = dict(trial.tuned)
+    return [key.place(values[key.name]) if key.name in values else 0.5 for key in keys]
+
+
+# The logarithm of the rate, and the place of each key.
+_Setting = tuple[float, ...]
+
+
+class _Grid(NamedTuple):
+    """One entry at one length."""
+
+    means: RegularGridInterpolator
+    # At each setting, how far each seed was from the mean: NaN if it diverged.
+    deviations: dict[_Setting, NDArray[np.float64]]
 
 
 class Table:
-    """Its means are the truth: joined by lines in log rate and log length, rising past its ends."""
+    """Its means are the truth: joined by lines along each axis, and rising past its end rates."""
 
     def __init__(self, path: Path) -> None:
         with path.open(newline="") as file:
             rows = sorted(csv.DictReader(file), key=lambda row: int(row["seed"]))
-        self.names = sorted({row["scheduler"] for row in rows})
+        column = next(iter(rows[0]))
+        one_each = {row[column]: row for row in rows}
+        self.names = sorted(one_each)
+        self.keys = [[key for key in _KEYS if one_each[n].get(key.name)] for n in self.names]
         full = max(float(row["length"]) for row in rows)
-        losses: dict[tuple[int, float], dict[float, list[float]]] = defaultdict(dict)
+        losses: dict[tuple[int, float], dict[_Setting, list[float]]] = defaultdict(dict)
         for row in rows:
-            by_rate = losses[self.names.index(row["scheduler"]), float(row["length"]) / full]
-            by_rate.setdefault(float(row["lr"]), []).append(float(row["val/loss"] or "nan"))
+            entry = self.names.index(row[column])
+            keys = [key.place(float(row[key.name])) for key in self.keys[entry]]
+            own = losses[entry, float(row["length"]) / full]
+            own.setdefault((math.log(float(row["lr"])), *keys), []).append(
+                float(row["val/loss"] or "nan")
+            )
         self._lengths = sorted({length for _, length in losses})
         # A loss well above that of a barely trained model is a divergence, and counts as this.
-        ceiling = 1.3 * max(max(by_rate[min(by_rate)]) for by_rate in losses.values())
-        self._curves = {key: _curve(by_rate, ceiling) for key, by_rate in losses.items()}
-        at_full = [self._curves[entry, 1.0] for entry in range(len(self.names))]
-        self.best = [float(curve.means.min()) for curve in at_full]
-        variances = [np.nanmean(curve.deviations[curve.means.argmin()] ** 2) for curve in at_full]
-        self.noise = math.sqrt(np.mean(variances))
+        ceiling = 1.3 * max(max(own[min(own)]) for own in losses.values())
+        self._grids = {key: _grid(own, ceiling) for key, own in losses.items()}
+        at_full = [self._grids[entry, 1.0] for entry in range(len(self.names))]
+        self.best = [float(grid.means.values.min()) for grid in at_full]
+        at_best = [list(grid.deviations.values())[grid.means.values.argmin()] for grid in at_full]
+        self.noise = math.sqrt(np.mean([np.nanmean(each**2) for each in at_best]))
 
-    def mean(self, entry: int, rate: float | None, length: float = 1.0) -> float:
-        at, means = math.log(rate or 1.0), []
+    def mean(self, trial: Trial) -> float:
+        at, means = self._setting(trial), []
         for known in self._lengths:
-            curve = self._curves[entry, known]
-            beyond = max(0.0, curve.log_rates[0] - at, at - curve.log_rates[-1])
-            means.append(np.interp(at, curve.log_rates, curve.means) + beyond / 2)
-        return float(np.interp(math.log(length), np.log(self._lengths), means))
+            grid = self._grids[trial.entry, known].means
+            inside = [np.clip(x, axis[0], axis[-1]) for x, axis in zip(at, grid.grid, strict=True)]
+            means.append(grid(inside).item() + abs(at[0] - inside[0]) / 2)
+        return float(np.interp(math.log(trial.length), np.log(self._lengths), means))
 
-    def run(self, replay: int, entry: int, rate: float | None, seed: int, length: float) -> float:
+    def run(self, replay: int, trial: Trial) -> float:
         """The truth, plus the deviation of the nearest real run that the seed picks."""
-        nearest = min(self._lengths, key=lambda known: abs(math.log(known / length)))
-        curve = self._curves[entry, nearest]
-        deviations = curve.deviations[np.abs(curve.log_rates - math.log(rate or 1.0)).argmin()]
-        pick = np.random.default_rng([replay, seed]).integers(len(deviations))
-        return self.mean(entry, rate, length) + float(deviations[pick])
+        length = min(self._lengths, key=lambda known: abs(math.log(known / trial.length)))
+        grid = self._grids[trial.entry, length]
+        axes = zip(self._setting(trial), grid.means.grid, strict=True)
+        deviations = grid.deviations[tuple(axis[np.abs(axis - x).argmin()] for x, axis in axes)]
+        pick = np.random.default_rng([replay, trial.seed]).integers(len(deviations))
+        return self.mean(trial) + float(deviations[pick])
+
+    def _setting(self, trial: Trial) -> _Setting:
+        return math.log(trial.rate or 1.0), *places(self.keys[trial.entry], trial)
 
 
-def _curve(losses: dict[float, list[float]], ceiling: float) -> _Curve:
-    rates, means, deviations = sorted(losses), [], []
-    for rate in rates:
-        seeds = np.array(losses[rate])
+def _grid(losses: dict[_Setting, list[float]], ceiling: float) -> _Grid:
+    axes, means, deviations = [np.unique(axis) for axis in zip(*losses, strict=True)], [], {}
+    for setting in product(*axes):
+        seeds = np.array(losses[setting])
         seeds[~(seeds < ceiling)] = np.nan
         means.append(np.nan_to_num(seeds, nan=ceiling).mean())
         # Deviations from a sample's own mean are too small by this factor.
-        deviations.append((seeds - means[-1]) * math.sqrt(len(seeds) / (len(seeds) - 1)))
-    return _Curve(np.log(rates), np.array(means), deviations)
+        deviations[setting] = (seeds - means[-1]) * math.sqrt(len(seeds) / (len(seeds) - 1))
+    shape = [len(axis) for axis in axes]
+    return _Grid(RegularGridInterpolator(axes, np.reshape(means, shape)), deviations)

@@ -17,6 +17,8 @@ class Trial(NamedTuple):
     seed: int
     # As a share of the full length.
     length: float = 1.0
+    # The name and the value of each other key that a study tunes for this entry.
+    tuned: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Which full-length runs would most narrow the bound."""
+"""Which runs would teach the most: short ones to find good keys, full ones to narrow the bound."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from runner.analysis.study_model.coverage import CRASHES
 from runner.analysis.study_model.regret import Fit
-from runner.analysis.study_model.scores import Floats, Mask
+from runner.analysis.study_model.scores import KEYS_NEAR, Floats, Mask, Points
 
 # Every entry gets this many full-length runs, however poor it looks.
 _LEAST_RUNS = 2
@@ -16,6 +16,29 @@ _RIVALS = 30
 _ROUND_SHARE = 0.25
 # An untried rate gets its turn if it seems to beat the leader by this share of the margin.
 _WORTH_TRYING = 0.15
+# A short run goes where the model's mean less so many standard deviations is lowest.
+_OPTIMISM = 2.5
+
+
+def most_promising(fit: Fit, entry: int, length: float, count: int) -> Points:
+    """The entry's settings with the lowest confidence bounds at this length, in octaves.
+
+    Each choice allows for what those before it will teach (Desautels, Krause and Burdick,
+    "Parallelizing Exploration-Exploitation Tradeoffs in Gaussian Process Bandit Optimization",
+    2014).
+    """
+    own = fit.grid.entry == entry
+    points = fit.grid[own & (fit.survival >= min(0.45, fit.survival[own].max()))].at_length(length)
+    mean, sd = fit.process.marginals(points)
+    points = points[np.argsort(mean - _OPTIMISM * sd, kind="stable")[:200]]
+    mean, covariance = fit.process.predict(points)
+    scatter, chosen = fit.process.scatter(points, mean) + 1e-7, list[int]()
+    for _ in range(count):
+        variance = np.maximum(covariance.diagonal(), 0)
+        chosen.append(best := int((mean - _OPTIMISM * np.sqrt(variance)).argmin()))
+        told = covariance[best]
+        covariance = covariance - np.outer(told, told) / (variance[best] + scatter[best])
+    return points[chosen]
 
 
 def most_informative(fit: Fit, most: int) -> list[int]:
@@ -63,6 +86,7 @@ def _narrow_gaps(
     rivals, chosen = np.argsort(-threats, kind="stable")[:_RIVALS], list(first)
     # A run that may or may not break down also settles whether the rates above it are rivals.
     above = (points.entry[:, None] == points.entry) & (points.rate[:, None] <= points.rate)
+    above &= points.keys_apart(points) <= KEYS_NEAR / 2
     settles = survival * (1 - survival) * (above @ threats)
     for step in range(size):
         doubt = covariance.diagonal() + scatter
@@ -96,6 +120,7 @@ def _checks(fit: Fit, safe: Mask, margin: float) -> list[int]:
     for side in (-1, 1):
         tried, steps = side * (fit.runs.rate[fit.nearby] - at.rate), side * (points.rate - at.rate)
         options = safe & (points.entry == at.entry) & (steps > 0.2) & (steps < 1)
+        options &= points.keys_apart(at)[:, 0] <= KEYS_NEAR / 2
         if options.any() and not (tried > 0.1).any():
             chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
     # Enough runs near it that they could show a difference of one margin without any model.

@@ -11,7 +11,8 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from runner.analysis.observations import Observation, Trial
-from runner.analysis.study_model.answer import conclude, curves
+from runner.analysis.study_model.answer import conclude
+from runner.analysis.study_model.curves import curves
 from runner.analysis.study_model.question import Question
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_result import StudyResult, StudyStatus

@@ -4,7 +4,7 @@ It keeps nothing between rounds, so it can go on from any log, under any budget 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, repeat
 from typing import NamedTuple
@@ -14,10 +14,12 @@ import numpy as np
 from runner.analysis.observations import Trial
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Points
-from runner.study.acquisition import most_informative
+from runner.study.acquisition import most_informative, most_promising
 
 # A scan at full length may spend the budget up to this share.
 _SCAN_SHARE = 0.65
+# And short runs that search the tuned keys up to this one.
+_SEARCH_SHARE = 0.5
 # In octaves from an entry's best rate so far, the most useful first.
 _AROUND = (0.0, -1.2, 0.8)
 # After so many crashes, an entry that has no full-length score is left without one.
@@ -38,6 +40,13 @@ class _Setting(NamedTuple):
     # In octaves.
     rate: float
     length: float = 1.0
+    # The places of the tuned keys. None is the middle of each.
+    keys: Iterable[float] | None = None
+
+
+def _settings(points: Points, length: float = 1.0) -> list[_Setting]:
+    rows = zip(points.entry.tolist(), points.rate.tolist(), points.keys, strict=True)
+    return [_Setting(entry, rate, length, keys) for entry, rate, keys in rows]
 
 
 def plan(fit: Fit) -> Round | None:
@@ -51,11 +60,15 @@ def plan(fit: Fit) -> Round | None:
 def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
     """In order. The first that has a run to offer is the next round."""
     yield "scan", _scan(fit, _SCAN_SHARE)
+    yield "scan", _fill(fit, _SCAN_SHARE)
+    yield "refine", _search_keys(fit)
     yield "refine", _refine(fit)
     yield "confirm", _first_full_runs(fit)
-    yield "confirm", _follow_leads(fit)
+    yield "confirm", _settings(fit.leads) if fit.choices else []
+    yield "confirm", _probe(fit)
     yield "confirm", _narrow(fit)
     yield "scan", _scan(fit, 1.0)
+    yield "scan", _fill(fit, 1.0)
 
 
 def _left(fit: Fit) -> float:
@@ -77,19 +90,33 @@ def _scan(fit: Fit, share: float) -> list[_Setting]:
     wanted = [each.missing for each in fit.coverage]
     if not any(map(len, wanted)):
         wanted = [each.beside_dips for each in fit.coverage]
-    lengths = [each.lengths[0] for each in fit.coverage]
-    costs = [len(rates) * length for rates, length in zip(wanted, lengths, strict=True)]
-    if not any(costs):
-        return []
-    allowed = _left(fit) - len(_without_full_run(fit))
-    if any(cost and length == 1 for cost, length in zip(costs, lengths, strict=True)):
-        allowed = min(allowed, _left(fit) - (1 - share) * fit.question.budget)
-    part = float(np.clip(allowed / sum(costs), 0, 1))
     return [
-        _Setting(entry, rate, lengths[entry])
-        for entry in fit.question.entries
-        for rate in _thinned(fit, entry, wanted[entry], int(part * len(wanted[entry])))
+        _Setting(entry, rate, fit.coverage[entry].lengths[0])
+        for entry, keep in enumerate(_affordable(fit, list(map(len, wanted)), share))
+        for rate in _thinned(fit, entry, wanted[entry], keep)
     ]
+
+
+def _fill(fit: Fit, share: float) -> list[_Setting]:
+    """Runs of the scan's length, spread over the tuned keys' intervals."""
+    counts = _affordable(fit, [len(each.unfilled) for each in fit.coverage], share)
+    return [
+        setting
+        for each, keep in zip(fit.coverage, counts, strict=True)
+        for setting in _settings(each.unfilled, each.lengths[0])[:keep]
+    ]
+
+
+def _affordable(fit: Fit, counts: list[int], share: float) -> list[int]:
+    """How many of each entry's runs of the scan's length leave enough for the later stages."""
+    lengths = np.array([each.lengths[0] for each in fit.coverage])
+    if not any(counts):
+        return counts
+    allowed = _left(fit) - len(_without_full_run(fit))
+    if (counts * (lengths == 1)).any():
+        allowed = min(allowed, _left(fit) - (1 - share) * fit.question.budget)
+    part = float(np.clip(allowed / (counts @ lengths), 0, 1))
+    return [int(part * count) for count in counts]
 
 
 def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
@@ -102,6 +129,26 @@ def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
     return nearest.take(places.astype(int))
 
 
+def _search_keys(fit: Fit) -> list[_Setting]:
+    """For entries with tuned keys: two rounds at each short length, where the model is hopeful."""
+    waiting = _without_full_run(fit)
+    room = min(_left(fit) - len(waiting), _left(fit) - (1 - _SEARCH_SHARE) * fit.question.budget)
+    entries = [entry for entry in fit.keyed if entry in waiting]
+    for length in sorted({length for e in entries for length in fit.coverage[e].lengths[:-1]}):
+        settings = []
+        for entry in (entry for entry in entries if length in fit.coverage[entry].lengths):
+            own = [
+                o for o in fit.observations if (o.trial.entry, o.trial.length) == (entry, length)
+            ]
+            batch = sum(fit.question.has(entry)) + (2 if length < 0.25 else 1)
+            left = 2 * batch - sum(each.stage == "refine" for each in own)
+            if (count := min(batch, left, int(room / length / len(entries)))) > 0:
+                settings += _settings(most_promising(fit, entry, math.log2(length), count), length)
+        if settings:
+            return settings
+    return []
+
+
 def _refine(fit: Fit) -> list[_Setting]:
     """Runs of the middle length about each entry's best rate in the scan."""
     tried = {(each.trial.entry, each.trial.length) for each in fit.observations}
@@ -110,39 +157,41 @@ def _refine(fit: Fit) -> list[_Setting]:
         entry: length
         for entry in waiting
         for length in fit.coverage[entry].lengths[1:-1]
-        if entry in fit.alive and (entry, length) not in tried
+        if entry in fit.alive and entry not in fit.keyed and (entry, length) not in tried
     }
     if not middles:
         return []
     each = max(0, int((_left(fit) - len(waiting)) / sum(middles.values())))
-    best = {entry: _best_rate(fit, entry) for entry in middles}
+    best = {entry: _best(fit, entry).rate for entry in middles}
     return [_Setting(e, best[e] + step, middles[e]) for step in _AROUND[:each] for e in middles]
 
 
 def _first_full_runs(fit: Fit) -> list[_Setting]:
-    best = {entry: _best_rate(fit, entry) for entry in _without_full_run(fit)}
+    best = [_best(fit, entry) for entry in _without_full_run(fit)]
     if not best:
         return []
     each = max(1, int(min(fit.question.workers, _left(fit) / 2) / len(best)))
-    return [_Setting(entry, best[entry] + step / 2) for step in _AROUND[:each] for entry in best]
+    return [one._replace(rate=one.rate + step / 2) for step in _AROUND[:each] for one in best]
 
 
-def _best_rate(fit: Fit, entry: int) -> float:
+def _best(fit: Fit, entry: int) -> _Setting:
     """The model's best rate at the entry's longest length so far, within 2× of its best run."""
-    if entry not in fit.alive or not fit.tuned[entry]:
-        return math.log2(fit.question.starts[entry] or 1.0)
+    if entry not in fit.alive or not (fit.tuned[entry] or entry in fit.keyed):
+        return _Setting(entry, math.log2(fit.question.starts[entry] or 1.0))
     good = fit.runs[(fit.runs.entry == entry) & ~fit.runs.bad]
     longest = good[good.length == good.length.max()]
-    rates = longest.rate[longest.loss.argmin()] + np.linspace(-1, 1, 11)
-    rates = np.minimum(rates, good.rate.max())
-    mean, _ = fit.process.marginals(Points.along(entry, rates, longest.length[0]))
-    return float(rates[mean.argmin()])
+    best = longest[[int(longest.loss.argmin())]]
+    rates = np.minimum(best.rate + np.linspace(-1, 1, 11), good.rate.max())
+    mean, _ = fit.process.marginals(Points.along(entry, rates, best.keys, best.length[0]))
+    return _Setting(entry, float(rates[mean.argmin()]), keys=best.keys[0])
 
 
-def _follow_leads(fit: Fit) -> list[_Setting]:
+def _probe(fit: Fit) -> list[_Setting]:
+    """At most two an entry in a round: each moves the best setting, about which the next lie."""
     if not fit.choices:
         return []
-    return list(map(_Setting, fit.leads.entry.tolist(), fit.leads.rate.tolist()))
+    probes, most = _settings(fit.probes), max(2, fit.question.workers // len(fit.alive))
+    return [p for e in fit.keyed for p in [each for each in probes if each.entry == e][:most]]
 
 
 def _narrow(fit: Fit) -> list[_Setting]:
@@ -151,7 +200,15 @@ def _narrow(fit: Fit) -> list[_Setting]:
     if not fit.choices:
         return _retreat(fit)
     chosen = fit.grid[fit.contenders[most_informative(fit, int(_left(fit)))]]
-    return list(map(_Setting, chosen.entry.tolist(), chosen.rate.tolist()))
+    # A part of the box that no run has been near is most likely poor, as a shorter run can show.
+    tried = Points.of_trials([each.trial for each in fit.observations], fit.question)
+    near = ((chosen.entry[:, None] == tried.entry) & (chosen.distance(tried) <= 1)).any(axis=1)
+    return [
+        one._replace(length=fit.coverage[one.entry].lengths[-2:][0])
+        if one.entry in fit.keyed and not known
+        else one
+        for one, known in zip(_settings(chosen), near, strict=True)
+    ]
 
 
 def _retreat(fit: Fit) -> list[_Setting]:
@@ -174,14 +231,17 @@ def _trials(fit: Fit, settings: list[_Setting]) -> list[Trial]:
     elif not seen:
         # A third of the first runs share a seed, which shows up a script that ignores its rate.
         seeds = chain.from_iterable(zip(repeat(question.seed), seeds, seeds, strict=False))
-    taken = set() if question.seeded else {(t.entry, t.rate, t.length) for t in seen}
-    for entry, octaves, length in settings:
-        free = [rate for rate in _rates(fit, entry, octaves) if (entry, rate, length) not in taken]
+    taken = set() if question.seeded else set(seen)
+    for entry, octaves, length, keys in settings:
+        tuned = question.values(entry, question.middle if keys is None else keys)
+        rates = _rates(fit, entry, octaves)
+        options = [Trial(entry, rate, question.seed, length, tuned) for rate in rates]
+        free = [trial for trial in options if trial not in taken]
         if free and length <= left:
-            trials.append(Trial(entry, free[0], next(seeds), length))
+            trials.append(free[0]._replace(seed=next(seeds)))
             left -= length
             if not question.seeded:
-                taken.add((entry, free[0], length))
+                taken.add(free[0])
     return trials
 
 

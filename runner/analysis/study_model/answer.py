@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betaincinv
 
-from runner.analysis.study_model.gaussian_process import Process
-from runner.analysis.study_model.kernel import Hyperparameters
-from runner.analysis.study_model.regret import CAUTION, GRID_SPACING, LEVEL, Fit
-from runner.analysis.study_model.scores import Floats, Points, Runs
+from runner.analysis.study_model.grid import GRID_SPACING
+from runner.analysis.study_model.regret import CAUTION, LEVEL, Fit
+from runner.analysis.study_model.scores import Floats, Points
 from runner.analysis.study_result import Call, Collapses
 
 Interval = tuple[float, float]
@@ -28,26 +27,18 @@ class Standing:
     # The rest is None or False if no full-length run went well. The rate is that of one that did.
     rate: float | None = None
     at_edge: bool = False
+    # That run's values of the tuned keys.
+    tuned: tuple[tuple[str, float], ...] = ()
     # The model's mean score at that rate and full length, collapses included, and a 95% interval.
     mean: float | None = None
     interval: Interval | None = None
     # By how much the entry's true best rate might beat that one.
     allowance: float | None = None
+    # By how much any entry, at its best, might beat that one.
+    bound: float | None = None
     # Its mean minus the best entry's. None for the best itself.
     diff: float | None = None
     diff_interval: Interval | None = None
-
-
-@dataclass(frozen=True)
-class Curve:
-    """An entry's fitted score at one length, with a 95% band, up to where its runs break."""
-
-    entry: int
-    length: float
-    rates: list[float]
-    mean: list[float]
-    low: list[float]
-    high: list[float]
 
 
 @dataclass(frozen=True)
@@ -96,7 +87,7 @@ def conclude(fit: Fit) -> Answer:
         collapses=Collapses(
             runs=runs, seen=seen, could_be=float(betaincinv(seen + 1, runs - seen, 0.95))
         ),
-        scan_cost=sum(len(each.missing) * each.lengths[0] for each in fit.coverage),
+        scan_cost=sum(each.runs_left * each.lengths[0] for each in fit.coverage),
         useful_runs=fit.useful_runs,
         bound_if_scanned=max(fit.model_bound, fit.resolution),
     )
@@ -107,14 +98,14 @@ def _standing(fit: Fit, entry: int) -> Standing:
     ended = [each.trial for each in own if each.status in ("completed", "diverged")]
     rates = sorted({trial.rate for trial in ended if trial.rate})
     covered = (rates[0], rates[-1]) if rates else None
-    coarse = len(fit.coverage[entry].missing) > 0
+    coarse = fit.coverage[entry].runs_left > 0
     full_runs = sum(trial.length == 1 for trial in ended)
     if entry not in fit.choices:
         return Standing(entry, "inconclusive", covered, coarse, full_runs)
 
     column, sign = fit.choices[entry], fit.question.sign
-    octaves = fit.grid.rate[fit.contenders[column]]
-    rate = min(rates, key=lambda rate: abs(math.log2(rate) - octaves), default=None)
+    at = fit.grid[fit.contenders[[column]]]
+    octaves, chosen = at.rate[0], ended[Points.of_trials(ended, fit.question).at(at).argmax()]
     limits = [*fit.coverage[entry].allowed, *np.log2(covered)] if covered else []
     at_edge = any(abs(octaves - limit) < GRID_SPACING for limit in limits)
     # A run that crashed is no cliff: its rate may be the better one.
@@ -133,14 +124,22 @@ def _standing(fit: Fit, entry: int) -> Standing:
         covered,
         coarse,
         full_runs,
-        rate,
+        chosen.rate,
         at_edge,
+        chosen.tuned,
         float(scores.mean()),
         _interval(scores),
         max(fit.bound_of(fit.draws[:, column] - _at_best_rate(fit, entry)), fit.unexplored),
+        _bound(fit, column),
         None if diffs is None else float(diffs.mean()),
         None if diffs is None else _interval(diffs),
     )
+
+
+def _bound(fit: Fit, column: int) -> float | None:
+    if fit.bound is None or column == fit.leader:
+        return fit.bound
+    return max(fit.bound, fit.bound_of(fit.draws[:, column] - fit.draws.min(axis=1)))
 
 
 def _at_best_rate(fit: Fit, entry: int) -> Floats:
@@ -172,31 +171,3 @@ def _interval(draws: Floats) -> Interval:
     mean = draws.mean()
     low, high = mean + CAUTION * (np.quantile(draws, [0.025, 0.975]) - mean)
     return float(low), float(high)
-
-
-def curves(fit: Fit) -> list[Curve]:
-    """For each entry with a rate to tune: at full length, and at each length that it was run at."""
-    if not fit.alive:
-        return []
-    short, found = fit.process, []
-    if fit.misled:
-        # The verdict leaves them out, but a reader wants to see how they differ.
-        short = Process.fit(fit.all_runs[fit.all_runs.length < 0], Hyperparameters.prior(fit.tuned))
-    for entry in (entry for entry in fit.alive if fit.tuned[entry]):
-        lengths = {o.trial.length for o in fit.observations if o.trial.entry == entry}
-        for length in sorted(lengths | {1.0}):
-            process = fit.process if length == 1 else short
-            own = process.fitted_runs[process.fitted_runs.entry == entry]
-            if len(own) and (length == 1 or np.log2(length) in own.length):
-                found.append(_curve(process, own, length, fit.question.sign))
-    return found
-
-
-def _curve(process: Process, own: Runs, length: float, sign: int) -> Curve:
-    entry, low = own.entry[0], own.rate.min()
-    high = own.rate[own.finite].max(initial=low)
-    rates = np.linspace(low, high, 1 + math.ceil(2 * (high - low) / GRID_SPACING))
-    mean, sd = process.marginals(Points.along(entry, rates, np.log2(length)))
-    middle, *ends = (sign * process.losses(mean + z * sd, np.log2(length)) for z in (0, -2, 2))
-    lower, upper = np.sort(ends, axis=0).tolist()
-    return Curve(int(entry), length, (2**rates).tolist(), middle.tolist(), lower, upper)

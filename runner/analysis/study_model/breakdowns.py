@@ -1,7 +1,8 @@
 """Where an entry's training breaks down, which no smooth curve can describe.
 
 A change-point model: every run above some rate breaks (a cliff), and below it a share of the runs
-may collapse, at all rates or only near the cliff. The posterior is found by enumeration.
+may collapse, at all rates or only near the cliff. The posterior is found by enumeration. With tuned
+keys, a cliff lies somewhere between each run that broke and the nearest that did not.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from itertools import product
 import numpy as np
 from scipy.special import expit
 
-from runner.analysis.study_model.scores import Floats, Runs
+from runner.analysis.study_model.scores import Floats, Points, Runs
 
 _SHARES = (0.02, 0.05, 0.1, 0.2, 0.4)
 # For how many octaves below the cliff runs collapse, and the prior chance of that.
@@ -30,7 +31,7 @@ _FLUKE = 1e-4
 
 @dataclass(frozen=True)
 class Breakdowns:
-    """The hypotheses about one entry, a row each, at each of some rates."""
+    """The hypotheses about one entry, a row each, at each of some settings."""
 
     probability: Floats
     # The chance that a full-length run breaks.
@@ -42,7 +43,7 @@ class Breakdowns:
 
     @property
     def survival(self) -> Floats:
-        """The chance that a new run at each rate does not break."""
+        """The chance that a new run at each setting does not break."""
         return 1 - self.probability @ self.hazard
 
 
@@ -77,3 +78,24 @@ def breakdowns(runs: Runs, entry: int, rates: Floats) -> Breakdowns:
         np.where(rates > edges[cliff + 1, None], 1.0, collapsing),
         float(np.minimum(runs.loss[counted], runs.worst).mean()) if counted.any() else runs.worst,
     )
+
+
+def breakdowns_in_box(runs: Runs, entry: int, points: Points) -> Breakdowns:
+    """For an entry with tuned keys."""
+    own = runs.entry == entry
+    past_cliff = runs[own & runs.broken & ~runs.collapsed]
+    # A short run's cliff may be elsewhere, so it counts as further away.
+    to_good, to_broken = (
+        (points.distance(some) + 0.2 * (some.length < 0)).min(axis=1, initial=far)
+        for some, far in ((runs[own & ~runs.bad], 1.0), (past_cliff, np.inf))
+    )
+    # Each hypothesis puts the cliff this share of the way from the good run to the broken one.
+    shares = np.linspace(0.25, 0.95, 8)
+    hazard = (to_good > shares[:, None] * (to_good + to_broken)).astype(float)
+    full = own & (runs.length == 0)
+    collapsed = full & runs.collapsed
+    if not collapsed.any():
+        return Breakdowns(np.full(8, 1 / 8), hazard, hazard, runs.worst)
+    hazard = np.maximum(hazard, collapsed.sum() / (full.sum() + 1))
+    loss = float(np.minimum(runs.loss[collapsed], runs.worst).mean())
+    return Breakdowns(np.full(8, 1 / 8), hazard, hazard, loss)

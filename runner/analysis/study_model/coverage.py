@@ -1,4 +1,4 @@
-"""Which rates an entry must have been tried at before a model of its curve is believed."""
+"""Which settings an entry must have been tried at before a model of its scores is believed."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from runner.analysis.observations import Observation
+from runner.analysis.study_model.grid import spread
 from runner.analysis.study_model.question import Question
-from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Runs, room_to_improve
+from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Points, Runs, room_to_improve
 
 # Every scan covers this. While the best may be past an end it goes further, up to the limits.
 _COVERED, _LIMITS = np.log2([1e-4, 10.0]), np.log2([1e-9, 1e4])
@@ -34,6 +35,12 @@ class Coverage:
     beside_dips: Floats
     # Whether its best rate may lie beyond all that were tried.
     open_ended: bool
+    # The settings that spread over its tuned keys' intervals, and have not been run.
+    unfilled: Points
+
+    @property
+    def runs_left(self) -> int:
+        return len(self.missing) + len(self.unfilled)
 
 
 def coverage(
@@ -42,7 +49,8 @@ def coverage(
     own = [[o for o in observations if o.trial.entry == entry] for entry in question.entries]
     lengths = [_lengths(question, e, own[e]) if short_runs else [1.0] for e in question.entries]
     tuned = [entry for entry in question.entries if question.starts[entry] is not None]
-    scans = {entry: _scan(runs, entry, lengths[entry][0]) for entry in tuned}
+    in_middle = runs[(runs.keys == question.middle).all(axis=1)]
+    scans = {entry: _scan(in_middle, entry, lengths[entry][0]) for entry in tuned}
     allowed = {e: _short_of_crashes(_allowed(question, own[e]), own[e], runs, e) for e in tuned}
     starts = {entry: math.log2(question.starts[entry] or 1.0) for entry in tuned}
     if question.lr_range:
@@ -53,7 +61,20 @@ def coverage(
     promising = _promising(runs[np.isin(runs.entry, tuned)], runs)
     flat = _flat(list(scans.values()))
 
-    found = [Coverage([1.0], (0, 0), (0, 0), np.empty(0), np.empty(0), False)] * len(own)
+    none = np.empty(0)
+    found = {
+        entry: Coverage(
+            [1.0],
+            (0, 0),
+            (0, 0),
+            none,
+            none,
+            False,
+            _unfilled(question, entry, own[entry], 1, (0, 0)),
+        )
+        for entry in question.entries
+        if entry not in tuned
+    }
     for place, entry in enumerate(tuned):
         scan, (least, most) = scans[entry], allowed[entry]
         good = np.concatenate([promising, _promising(runs[runs.entry == entry], runs)])
@@ -66,14 +87,36 @@ def coverage(
         first, last = np.clip([min(ends), max(ends)], least, most)
         # Staggered, so that together the entries scan more finely than each does.
         origin = starts[entry] + spacing * place / len(tuned)
-        settled = _settled(own[entry], lengths[entry][0])
+        scanned = [o for o in own[entry] if question.places(o.trial) == question.middle]
+        settled = _settled(scanned, lengths[entry][0])
         missing = _missing(origin, spacing, first, last, settled)
         open_ended = _open_ended(runs, entry, own[entry], missing, flat)
         dips = _beside_dips(runs, scan, spacing, settled)
+        window = (first, last)
+        if scan.finite.any():
+            reach = 2 + max([0, *(key.octaves / 5 for key in question.keys)])
+            best = scan.rate[scan.loss.argmin()]
+            window = (max(least, best - reach), min(most, best + reach))
+        unfilled = _unfilled(question, entry, own[entry], lengths[entry][0], window)
         found[entry] = Coverage(
-            lengths[entry], (least, most), (first, last), missing, dips, open_ended
+            lengths[entry], (least, most), (first, last), missing, dips, open_ended, unfilled
         )
-    return found
+    return [found[entry] for entry in question.entries]
+
+
+def _unfilled(
+    question: Question,
+    entry: int,
+    own: list[Observation],
+    length: float,
+    rates: tuple[float, float],
+) -> Points:
+    """What is left of an even spread of runs over these rates and the entry's keys."""
+    keys = sum(question.has(entry))
+    wanted = keys and (6 + 6 * keys if length < 0.25 else 2 + 3 * keys)
+    long_enough = [o.trial for o in own if o.trial.length >= length]
+    done = sum(question.places(trial) != question.middle for trial in long_enough)
+    return spread(question, entry, wanted, rates)[list(range(done, wanted))]
 
 
 def _open_ended(

@@ -7,6 +7,9 @@ logarithm of the length. How large the parts are, and how long they keep their s
 the study's own runs. The equations are those of Rasmussen and Williams, "Gaussian Processes for
 Machine Learning" (2006), chapters 2 and 5.
 
+Tuned keys add a shared and an own surface over the rate and the keys, and for each key an effect
+that only full-length runs show. They may also move the best rate.
+
 The process is fitted to a warped loss, linear near the best runs and logarithmic far from them, so
 that bad runs say where not to look and little more.
 """
@@ -20,7 +23,7 @@ import numpy as np
 from scipy.linalg import cho_solve, cholesky, solve_triangular
 from scipy.special import ndtri
 
-from runner.analysis.study_model.kernel import Hyperparameters, Kernel
+from runner.analysis.study_model.kernel import Hyperparameters, Kernel, Name
 from runner.analysis.study_model.scores import Floats, Mask, Points, Runs
 
 # One unit of the warped loss is the largest of these: so many standard deviations over seeds of a
@@ -86,11 +89,10 @@ class Process:
         return mean, Kernel(self.hyper, points, points).matrix - explained.T @ explained
 
     def marginals(self, points: Points) -> tuple[Floats, Floats]:
-        """The mean and the standard deviation."""
+        """The mean and the standard deviation, of points of one length."""
         mean, explained = self._project(points)
-        entries = len(self.hyper.tuned)
-        one_each = Points(np.arange(entries), np.zeros(entries), np.zeros(entries))
-        prior = Kernel(self.hyper, one_each, one_each).matrix.diagonal()[points.entry]
+        _, first, entry = np.unique(points.entry, return_index=True, return_inverse=True)
+        prior = Kernel(self.hyper, points[first], points[first]).matrix.diagonal()[entry]
         return mean, np.sqrt(np.maximum(prior - (explained**2).sum(axis=0), 0))
 
     def scatter(self, points: Points, values: Floats) -> Floats:
@@ -157,20 +159,21 @@ class Process:
         explained = self._whiten(Kernel(self.hyper, self.fitted_runs, points).matrix)
         return _PRIOR_MEAN + explained.T @ self._whiten(self._values - _PRIOR_MEAN), explained
 
-    def _derivatives(self) -> Iterator[tuple[int, Floats]]:
+    def _derivatives(self) -> Iterator[tuple[Name, Floats]]:
         """Of the runs' covariance, by each hyperparameter."""
         yield from self._kernel.derivatives()
-        runs, place, seeds = self.fitted_runs, self.hyper.place, self._seed_covariance
+        runs, seeds = self.fitted_runs, self._seed_covariance
         misfit, above = self._misfit_sd(runs, self._values) ** 2, self._above_best(runs)
-        yield place("below"), np.diag(2 * misfit * ~above)
-        yield place("above"), np.diag(2 * misfit * above)
-        yield place("noise"), 2 * seeds
+        yield "below", np.diag(2 * misfit * ~above)
+        yield "above", np.diag(2 * misfit * above)
+        yield "noise", 2 * seeds
         between_runs = seeds - np.diag(seeds.diagonal())
-        yield place("same_seed"), between_runs * (1 - self.hyper["same_seed"])
-        groups = {place("noise", e): runs.entry == e for e in range(len(self.hyper.tuned))}
-        for index, members in {place("short_noise"): runs.length < 0, **groups}.items():
+        yield "same_seed", between_runs * (1 - self.hyper["same_seed"])
+        groups: dict[Name, Mask] = {"short_noise": runs.length < 0}
+        groups.update({("noise", e): runs.entry == e for e in range(len(self.hyper.tuned))})
+        for name, members in groups.items():
             scaled = seeds * members[:, None]
-            yield index, scaled + scaled.T
+            yield name, scaled + scaled.T
 
     @cached_property
     def _slope_and_curvature(self) -> tuple[Floats, Floats]:
@@ -182,7 +185,8 @@ class Process:
         weights = inverse @ (self._values - _PRIOR_MEAN)
         mean, sd = self.hyper.prior_mean, self.hyper.prior_sd
         slope, pulls = (mean - self.hyper.vector) / sd**2, np.zeros((len(mean), len(weights)))
-        for index, derivative in self._derivatives():
+        for name, derivative in self._derivatives():
+            index = self.hyper.places[name]
             pulls[index] = derivative @ weights
             slope[index] += (pulls[index] @ weights - np.vdot(inverse, derivative)) / 2
         return slope, pulls @ inverse @ pulls.T / 2 + np.diag(sd**-2.0)

@@ -1,8 +1,17 @@
 """What a study is asked."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from runner.analysis.observations import Trial
+from runner.analysis.study_model.tuned_key import TunedKey
+
 DEFAULT_SHORTEST = 0.0625
+
+
+def usual_budget(keys: Iterable[int]) -> int:
+    """In full-length runs, given how many tuned keys each entry has."""
+    return sum(25 + 15 * count for count in keys)
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,9 @@ class Question:
     seeded: bool = True
     # A round holds at least this many runs, if the budget allows.
     workers: int = 1
+    # What is tuned beside the rate, and for each entry the names of those keys that it has.
+    keys: tuple[TunedKey, ...] = ()
+    entry_keys: list[tuple[str, ...]] | None = None
 
     @property
     def entries(self) -> range:
@@ -36,3 +48,22 @@ class Question:
         if shortest >= 1 or self.starts[entry] is None:
             return [1.0]
         return [shortest, 0.25, 1.0] if shortest <= 0.125 else [shortest, 1.0]
+
+    def has(self, entry: int) -> list[bool]:
+        """For each of the keys, whether the entry has it."""
+        return [self.entry_keys is None or key.name in self.entry_keys[entry] for key in self.keys]
+
+    @property
+    def middle(self) -> list[float]:
+        """The places of the keys while the rate is scanned."""
+        return [key.place(key.value(0.5)) for key in self.keys]
+
+    def places(self, trial: Trial) -> list[float]:
+        """A key that the entry does not have counts as in the middle."""
+        values = dict(trial.tuned)
+        return [key.place(values.get(key.name, key.value(0.5))) for key in self.keys]
+
+    def values(self, entry: int, places: Iterable[float]) -> tuple[tuple[str, float], ...]:
+        """As a trial holds them."""
+        each = zip(self.keys, places, self.has(entry), strict=True)
+        return tuple((key.name, key.value(place)) for key, place, has in each if has)

@@ -12,14 +12,18 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg import cholesky
+from scipy.special import log_ndtr
 
 from runner.analysis.observations import Observation
-from runner.analysis.study_model.breakdowns import Breakdowns, breakdowns
+from runner.analysis.study_model.breakdowns import Breakdowns, breakdowns, breakdowns_in_box
 from runner.analysis.study_model.coverage import Coverage, coverage
 from runner.analysis.study_model.gaussian_process import Process
+from runner.analysis.study_model.grid import GRID_SPACING, box_grid, rate_grid
 from runner.analysis.study_model.kernel import Hyperparameters
+from runner.analysis.study_model.probes import probes
 from runner.analysis.study_model.question import Question
 from runner.analysis.study_model.scores import (
+    KEYS_NEAR,
     SCAN_SPACING,
     Floats,
     Ints,
@@ -34,8 +38,10 @@ LEVEL = 0.975
 # The model's bound is multiplied by this where the runs have shown that their curves are
 # irregular. So is a bound that ends a study, since a study ends when its bound happens to be low.
 CAUTION = 1.5
-# In octaves: between the rates that are compared, and from a short run to a full one that tests it.
-GRID_SPACING, _CLOSE = 1 / 3, 0.5
+# In octaves: from a short run to a full one that tests it.
+_CLOSE = 0.5
+# About how many settings of the entries' boxes are drawn at, for each dimension of a box.
+_CONTENDERS = 80
 # How many values of the hyperparameters are drawn, and how many curves for each.
 _PROCESSES, _DRAWS_EACH = 8, 200
 # In standard errors: how far from the model's mean a setting's runs must be to contradict it.
@@ -51,7 +57,7 @@ class Fit:
 
     @cached_property
     def all_runs(self) -> Runs:
-        runs = Runs.of(self.observations, self.question.sign, self.question.seeded)
+        runs = Runs.of(self.observations, self.question)
         if not self.question.lr_range:
             return runs
         low, high = np.log2(self.question.lr_range)
@@ -84,7 +90,7 @@ class Fit:
     @cached_property
     def process(self) -> Process:
         """Needs a run that completed."""
-        return Process.fit(self.runs, Hyperparameters.prior(self.tuned, self.irregular))
+        return Process.fit(self.runs, Hyperparameters.prior(self.question, self.irregular))
 
     @cached_property
     def alive(self) -> list[int]:
@@ -92,23 +98,26 @@ class Fit:
         return sorted(set(self.runs.entry[self.runs.finite].tolist()))
 
     @cached_property
+    def keyed(self) -> list[int]:
+        """Those of them that have a tuned key."""
+        return [entry for entry in self.alive if any(self.question.has(entry))]
+
+    @cached_property
     def grid(self) -> Points:
         """The full-length settings that are compared, by entry and then by rate."""
-        return Points.join(*(Points.along(entry, self._rates(entry)) for entry in self.alive))
+        question, spans = self.question, [each.span for each in self.coverage]
+        return Points.join(
+            *(
+                box_grid(question, self.observations, self.process, entry, spans[entry])
+                if entry in self.keyed
+                else rate_grid(question, self.runs, entry, spans[entry])
+                for entry in self.alive
+            )
+        )
 
-    def _rates(self, entry: int) -> Floats:
-        """An even grid, the rates that were run in full, and those that bisect a cliff."""
-        low, high = self.coverage[entry].span
-        full = (self.runs.entry == entry) & (self.runs.length == 0)
-        tried = np.unique(self.runs.rate[full])
-        broke = np.isin(tried, self.runs.rate[full & self.runs.broken])
-        cliffs = ~broke[:-1] & broke[1:] & (np.diff(tried) > 0.05) & (np.diff(tried) < 1)
-        known = np.concatenate([tried, (tried[:-1] + tried[1:])[cliffs] / 2])
-        steps = np.arange(math.ceil(low / GRID_SPACING), math.floor(high / GRID_SPACING) + 1)
-        even = steps * GRID_SPACING
-        even = even[~(np.abs(even[:, None] - [*known, low, high]) < GRID_SPACING / 3).any(axis=1)]
-        ends = [end for end in (low, high) if not (np.abs(known - end) < 0.02).any()]
-        return np.unique(np.concatenate([known, even, ends]))
+    @cached_property
+    def marginals(self) -> tuple[Floats, Floats]:
+        return self.process.marginals(self.grid)
 
     @cached_property
     def good_runs(self) -> Ints:
@@ -118,8 +127,13 @@ class Fit:
 
     @cached_property
     def breakdowns(self) -> dict[int, Breakdowns]:
-        grid = self.grid
-        return {e: breakdowns(self.runs, e, grid.rate[grid.entry == e]) for e in self.alive}
+        points = {entry: self.grid[self.grid.entry == entry] for entry in self.alive}
+        return {
+            entry: breakdowns_in_box(self.runs, entry, own)
+            if entry in self.keyed
+            else breakdowns(self.runs, entry, own.rate)
+            for entry, own in points.items()
+        }
 
     @cached_property
     def survival(self) -> Floats:
@@ -128,16 +142,29 @@ class Fit:
     @cached_property
     def contenders(self) -> Ints:
         """The points of the grid that were run, or that could be the best of their entry."""
-        mean, sd = self.process.marginals(self.grid)
+        mean, sd = self.marginals
         hope = np.concatenate([b.least_hazard.min(axis=0) for b in self.breakdowns.values()]) < 1
         keep = self.good_runs > 0
         for entry in self.alive:
             own = self.grid.entry == entry
             safe = own & (self.survival >= min(0.5, self.survival[own].max()))
             best = np.where(safe, mean + sd, np.inf).argmin()
-            keep |= own & hope & (mean - 3.5 * sd < mean[best] + sd[best])
+            hopeful = np.flatnonzero(own & hope & (mean - 3.5 * sd < mean[best] + sd[best]))
+            keep[self._sample(hopeful, mean[best]) if entry in self.keyed else hopeful] = True
             keep[best] = True
         return np.flatnonzero(keep)
+
+    def _sample(self, points: Ints, to_beat: float) -> Ints:
+        """A box has too many to draw at. Keep the best, and others by their chance to beat this.
+
+        The chances are capped, since the likeliest all lie together and say the same.
+        """
+        mean, sd = (each[points] for each in self.marginals)
+        chance = np.minimum(log_ndtr((to_beat - mean) / np.maximum(sd, 1e-9)), math.log(0.1))
+        order = chance + np.random.default_rng(0).gumbel(size=len(points))
+        order[np.argsort(mean)[:15]] = np.inf
+        count = max(50, _CONTENDERS * (1 + len(self.question.keys)) // len(self.alive))
+        return points[np.argsort(-order)[:count]]
 
     @cached_property
     def draws(self) -> Floats:
@@ -173,7 +200,7 @@ class Fit:
         """
         points, runs = self.grid[self.contenders], self.process.fitted_runs
         for column in np.flatnonzero(self.good_runs[self.contenders]):
-            own = runs.loss[runs.at(points[np.array([column])])[:, 0] & runs.finite]
+            own = runs.loss[runs.at(points[[column]])[:, 0] & runs.finite]
             if len(own) and abs(own.mean() - losses[:, column].mean()) > (
                 _CONTRADICTION * self.process.noise / math.sqrt(len(own))
             ):
@@ -214,7 +241,7 @@ class Fit:
         """What a parabola through the recommendation can gain within half a step of the grid."""
         at = self.recommended
         steps = GRID_SPACING * np.array([-1.0, 0.0, 1.0])
-        mean, _ = self.process.marginals(Points.along(at.entry[0], at.rate + steps))
+        mean, _ = self.process.marginals(Points.along(at.entry[0], at.rate + steps, at.keys))
         return max(0.0, float(np.diff(self.process.losses(mean), 2)[0]) / 8)
 
     @cached_property
@@ -231,10 +258,10 @@ class Fit:
         return self.process.entry_noise > 2 * self.process.noise
 
     def runs_near(self, column: int) -> Mask:
-        """The full-length runs of a contender's entry within a factor of 2 of its rate."""
+        """Its entry's full-length runs within a factor of 2 of its rate, and near its keys."""
         runs, at = self.runs, self.grid[self.contenders[[column]]]
         near = (runs.entry == at.entry) & (np.abs(runs.rate - at.rate) <= 1.05)
-        full: Mask = near & (runs.length == 0)
+        full: Mask = near & (runs.keys_apart(at)[:, 0] <= KEYS_NEAR) & (runs.length == 0)
         return full
 
     @cached_property
@@ -251,8 +278,12 @@ class Fit:
         ours, found = self.process.noise**2 / self.nearby.sum(), {}
         for entry, column in self.choices.items():
             noise = self.process.entry_noise[entry] * (CAUTION if self.noisy[entry] else 1)
-            theirs = noise**2 / self.runs_near(column).sum()
-            behind = self.expected[column] - self.expected[self.leader]
+            near, mean = self.runs_near(column), self.expected[column]
+            theirs = noise**2 / near.sum()
+            # A box has few runs for its size, so the model can explain away too much as luck.
+            if entry in self.keyed and column != self.leader:
+                mean = min(mean, self.runs.loss[near].mean())
+            behind = mean - self.expected[self.leader]
             variance = ours + (ours if column == self.leader else theirs)
             found[column] = float(2.1 * math.sqrt(variance) - behind)
         return found
@@ -278,6 +309,17 @@ class Fit:
         return leads[np.unique(leads.entry, return_index=True)[1]]
 
     @cached_property
+    def probes(self) -> Points:
+        """The full-length runs that the tuned keys are still owed."""
+        # One that crashed counts too, or it would be asked for again and again.
+        spent = [o.trial for o in self.observations if o.trial.length == 1 and o.cost]
+        done, chosen = Points.of_trials(spent, self.question), []
+        for entry in self.keyed:
+            mean = np.where(self.survival >= 0.45, self.marginals[0], np.inf)
+            chosen += probes(self.process, entry, self.grid, mean, done[done.entry == entry])
+        return self.grid[chosen]
+
+    @cached_property
     def unexplored(self) -> float:
         """What rates that a cut or unfinished scan left out could gain. 0 once it is complete."""
         runs, entries = self.runs, len(self.tuned)
@@ -285,7 +327,7 @@ class Fit:
         if untried or any(each.open_ended for each in self.coverage):
             loss = float(self.expected[self.leader])
             return max(room_to_improve(loss), runs.worst - loss)
-        gaps = len(self.leads) or any(len(each.missing) for each in self.coverage)
+        gaps = len(self.leads) or len(self.probes) or any(c.runs_left for c in self.coverage)
         return runs.sensitivity if gaps else 0.0
 
     @cached_property
@@ -300,9 +342,9 @@ class Fit:
     def repeats_agree(self) -> bool:
         """Whether settings were repeated on other seeds, and always with the same score."""
         runs = self.runs[self.runs.finite & ~self.runs.broken]
-        settings = set(zip(runs.entry, runs.rate, runs.length, strict=True))
-        outcomes = set(zip(runs.entry, runs.rate, runs.length, runs.loss, strict=True))
-        return len(runs) > len(settings) == len(outcomes)
+        settings = np.c_[runs.entry, runs.rate, runs.length, runs.keys]
+        outcomes = np.c_[settings, runs.loss]
+        return len(runs) > len(np.unique(settings, axis=0)) == len(np.unique(outcomes, axis=0))
 
     @cached_property
     def margin(self) -> float | None:

@@ -6,9 +6,11 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from scipy.spatial.distance import cdist
 
-from runner.analysis.observations import Observation
+from runner.analysis.observations import Observation, Trial
+from runner.analysis.study_model.question import Question
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -16,6 +18,8 @@ Mask = NDArray[np.bool_]
 
 # A scan's rates are this many octaves apart: a factor of √10.
 SCAN_SPACING = 5 / 3
+# Two settings are near each other if no tuned key differs by more than this share of its interval.
+KEYS_NEAR = 0.25
 # In units of `sensitivity`: how far behind the best of its entry and length a bad run is, and how
 # far a collapse is behind the runs around it.
 _BAD, _COLLAPSE = 1.5, 2.5
@@ -30,51 +34,82 @@ class Points:
     entry: Ints
     rate: Floats
     length: Floats
+    # A column for each tuned key: its place in its interval, from 0 to 1.
+    keys: Floats
 
     def __len__(self) -> int:
         return len(self.entry)
 
-    def __getitem__(self, rows: Mask | Ints) -> Self:
+    def __getitem__(self, rows: Mask | Ints | list[int]) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def keys_apart(self, others: "Points") -> Floats:
+        """For each of these and each of the others, the most that a tuned key differs."""
+        apart = np.zeros((len(self), len(others)))
+        for ours, theirs in zip(self.keys.T, others.keys.T, strict=True):
+            apart = np.maximum(apart, np.abs(ours[:, None] - theirs))
+        return apart
+
+    def distance(self, others: "Points") -> Floats:
+        """The same for the rate and the keys together. 1 is about one step of a scan."""
+        ours, theirs = (np.c_[each.rate / 2, each.keys / 0.35] for each in (self, others))
+        return cdist(ours, theirs)
 
     def at(self, others: "Points") -> Mask:
         """For each of these and each of the others, whether they are the same setting."""
         same: Mask = (self.entry[:, None] == others.entry) & (self.rate[:, None] == others.rate)
-        same &= self.length[:, None] == others.length
+        same &= (self.length[:, None] == others.length) & (self.keys_apart(others) == 0)
         return same
+
+    def at_length(self, length: float) -> "Points":
+        return Points(self.entry, self.rate, np.full(len(self), length), self.keys)
 
     @staticmethod
     def join(*parts: "Points") -> "Points":
-        return Points(
-            np.concatenate([part.entry for part in parts]),
-            np.concatenate([part.rate for part in parts]),
-            np.concatenate([part.length for part in parts]),
-        )
+        names = [field.name for field in fields(Points)]
+        return Points(*(np.concatenate([getattr(part, name) for part in parts]) for name in names))
 
     @staticmethod
-    def along(entry: int, rates: Floats, length: float = 0.0) -> "Points":
-        return Points(np.full(len(rates), entry), rates, np.full(len(rates), length))
+    def along(entry: int, rates: Floats, keys: ArrayLike, length: float = 0.0) -> "Points":
+        """`keys` are one row for all the rates, or one for each."""
+        count = len(rates)
+        places = np.broadcast_to(np.array(keys, float), (count, np.shape(keys)[-1]))
+        return Points(np.full(count, entry), rates, np.full(count, length), places)
+
+    @staticmethod
+    def of_trials(trials: Sequence[Trial], question: Question) -> "Points":
+        """An entry with no rate to tune is at rate 0."""
+        places = [question.places(trial) for trial in trials]
+        return Points(
+            np.array([trial.entry for trial in trials], dtype=np.int64),
+            np.log2([trial.rate or 1.0 for trial in trials]),
+            np.log2([trial.length for trial in trials]),
+            np.reshape(places, (len(trials), len(question.keys))),
+        )
 
 
 @dataclass(frozen=True)
 class Runs(Points):
-    """The runs that completed or diverged. An entry with no rate to tune is at rate 0."""
+    """The runs that completed or diverged."""
 
     # The score, signed so that lower is better. Infinite if the run diverged.
     loss: Floats
     seed: Ints
+    # Whether its entry has a tuned key.
+    keyed: Mask
 
     @classmethod
-    def of(cls, observations: Sequence[Observation], sign: int, seeded: bool) -> Self:
+    def of(cls, observations: Sequence[Observation], question: Question) -> Self:
         ended = [each for each in observations if each.status in ("completed", "diverged")]
-        loss = sign * np.array([each.score for each in ended], dtype=float)
+        trials = [each.trial for each in ended]
+        loss = question.sign * np.array([each.score for each in ended], dtype=float)
+        # With no seed to fix, the luck of each run is its own.
+        seeds = [trial.seed for trial in trials] if question.seeded else range(len(trials))
         return cls(
-            np.array([each.trial.entry for each in ended], dtype=np.int64),
-            np.log2([each.trial.rate or 1.0 for each in ended]),
-            np.log2([each.trial.length for each in ended]),
-            np.where(np.abs(loss) < _HUGE, loss, np.inf),
-            # With no seed to fix, the luck of each run is its own.
-            np.array([each.trial.seed for each in ended] if seeded else range(len(ended)), int),
+            **vars(Points.of_trials(trials, question)),
+            loss=np.where(np.abs(loss) < _HUGE, loss, np.inf),
+            seed=np.array(seeds, int),
+            keyed=np.array([bool(trial.tuned) for trial in trials], bool),
         )
 
     @cached_property
@@ -119,7 +154,7 @@ class Runs(Points):
     @cached_property
     def _repeat_scatter(self) -> float:
         """The median difference of runs at about the same setting, near the entry's best."""
-        near = self._peers & (np.abs(self.rate[:, None] - self.rate) < 0.35)
+        near = self._on_one_curve & (np.abs(self.rate[:, None] - self.rate) < 0.35)
         near &= np.outer(self.finite, self.finite)
         at_best = (near & (self.loss == self.own_best)).any(axis=1)
         first, second = np.nonzero(np.triu(near, 1) & at_best)
@@ -140,6 +175,11 @@ class Runs(Points):
         return same
 
     @cached_property
+    def _on_one_curve(self) -> Mask:
+        """The same, if they differ in little but the rate."""
+        return self._peers & (self.keys_apart(self) <= 0.05)
+
+    @cached_property
     def own_best(self) -> Floats:
         """For each run, the lowest loss of its entry and length."""
         lowest: Floats = np.where(self._peers, self.loss, np.inf).min(axis=1)
@@ -155,7 +195,7 @@ class Runs(Points):
         """Bad runs with far better ones close by, at a rate as high and at a rate as low."""
         above = self.rate - self.rate[:, None]
         better = (
-            self._peers
+            self._on_one_curve
             & ~self.bad
             & (self.loss + _COLLAPSE * self.sensitivity < self.loss[:, None])
         )
@@ -166,7 +206,22 @@ class Runs(Points):
 
     @cached_property
     def broken(self) -> Mask:
-        """Collapses, and bad runs with no good one at a higher rate. No smooth curve fits them."""
+        """Collapses, and runs past a cliff. No smooth curve fits them."""
+        past_cliff = self._past_the_last_good_rate()
+        if self.keyed.any():
+            past_cliff = np.where(self.keyed, self._beside_a_good_run(), past_cliff)
+        return self.collapsed | past_cliff
+
+    def _beside_a_good_run(self) -> Mask:
+        """Very bad runs close to very good ones. With tuned keys, a cliff may face any way."""
+        good = self.loss <= self.own_best + self.sensitivity / 2
+        close = (self.entry[:, None] == self.entry) & (self.distance(self) <= 1)
+        very_bad = (self.loss > self.own_best + _COLLAPSE * self.sensitivity) | ~self.finite
+        beside: Mask = very_bad & (close & good & self.finite).any(axis=1)
+        return beside
+
+    def _past_the_last_good_rate(self) -> Mask:
+        """Bad runs with no good one at a higher rate, unless the loss was rising before them."""
         above = self.rate - self.rate[:, None]
         # The highest rate that works moves a little with the length.
         higher = np.where(self._peers, above > 0, above > SCAN_SPACING)
@@ -179,8 +234,8 @@ class Runs(Points):
         )
         last = np.where(self._peers & ~self.bad, self.rate, -np.inf).max(axis=1)
         gradual = (rising & (self.rate == last)).any(axis=1)
-        broken: Mask = self.collapsed | (self.bad & ~passed & ~gradual)
-        return broken
+        past: Mask = self.bad & ~passed & ~gradual
+        return past
 
     @cached_property
     def best_rates(self) -> Floats:
@@ -193,11 +248,11 @@ class Runs(Points):
 
     def two_valleys(self) -> bool:
         """Whether an entry has good runs on both sides of a stretch of bad ones."""
-        good = self._peers & ~self.bad
+        good = self._on_one_curve & ~self.bad
         above = self.rate - self.rate[:, None]
         between = (good & (above > 0)).any(axis=1) & (good & (above < 0)).any(axis=1)
         ridge = self.bad & ~self.collapsed & between
-        return bool((self._peers[ridge][:, ridge].sum(axis=1) >= 2).any())
+        return bool((self._on_one_curve[ridge][:, ridge].sum(axis=1) >= 2).any())
 
     def short_runs_mislead(self) -> bool:
         """Whether longer runs end no better than shorter ones, where those did best.
@@ -210,6 +265,7 @@ class Runs(Points):
             best = short[np.argsort(self.loss[short])[:4]]
             near = full & (np.abs(self.rate - np.median(self.rate[best])) <= 1.5)
             near &= np.isin(self.entry, self.entry[short])
+            near &= (self.keys_apart(self[best]) <= KEYS_NEAR).any(axis=1)
             # A run only a few times longer may have nothing left to gain.
             slack = self.sensitivity / 4 if length > -3 else 0.0
             if near.sum() >= 2 and np.median(self.loss[near]) > self.loss[best].mean() + slack:
