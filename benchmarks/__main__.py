@@ -6,12 +6,21 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import external_overhead, fsdp_memory, scaling, speed, study_bound, study_regret
+from benchmarks import (
+    external_overhead,
+    fsdp_memory,
+    scaling,
+    speed,
+    study_bound,
+    study_keys,
+    study_regret,
+)
 from benchmarks.measure import measure
 
 # These train nothing.
 _REPLAYS: dict[str, Callable[[], None]] = {
     **study_bound.CASES,
+    **study_keys.CASES,
     "study-regret": study_regret.compare,
 }
 

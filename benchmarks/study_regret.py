@@ -3,37 +3,34 @@
 import json
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import optuna
 from matplotlib.figure import Figure
-from numpy.typing import NDArray
+
+from runner.analysis.observations import Trial
 
 from benchmarks import tuners
 from benchmarks.measure import table
-from benchmarks.replay import ask, run_study
+from benchmarks.replay import ask, recommended, run_study
 from benchmarks.truths import TABLES, Table, Truth
 
 FIGURE = Path(__file__).parents[1] / "docs" / "images" / "regret.png"
 _BUDGETS = (8, 12, 16, 20)
 
-Tuner = Callable[[Truth, int, Sequence[int]], list[tuners.Choice]]
 
-
-def _study(truth: Truth, replay: int, budgets: Sequence[int]) -> list[tuners.Choice]:
+def _study(truth: Truth, replay: int, budgets: Sequence[float]) -> list[Trial]:
     """It may stop below its budget, once it is decided."""
     start = tuners.starting_rate(replay)
-    answers = [run_study(truth, ask(truth, start, budget), replay)[0] for budget in budgets]
-    return [(each.standings[0].entry, each.standings[0].rate or start) for each in answers]
+    return [recommended(run_study(truth, ask(truth, start, b), replay)[0]) for b in budgets]
 
 
 def compare(replays: int = 100) -> None:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    methods: dict[str, Tuner] = {
+    methods: dict[str, tuners.Tuner] = {
         "study": _study,
-        "Optuna's GPSampler": tuners.gaussian_process,
+        "Optuna's GPSampler": tuners.sampler(optuna.samplers.GPSampler),
         "Optuna's TPE with Hyperband": tuners.hyperband,
         "tune at a quarter of the length": tuners.quarter_length,
     }
@@ -46,9 +43,11 @@ def compare(replays: int = 100) -> None:
         }
         if python := os.environ.get("NEPS_PYTHON"):
             command = [python, "-m", "benchmarks.with_neps", name, *map(str, (replays, *_BUDGETS))]
-            found["NePS's PriorBand"] = json.loads(subprocess.check_output(command))
+            printed = json.loads(subprocess.check_output(command))
+            found["NePS's PriorBand"] = [[Trial(*each) for each in row] for row in printed]
         for label, choices in found.items():
-            mean, error = _regret(truth, choices)
+            at_each = (tuners.regret(truth, each) for each in zip(*choices, strict=True))
+            mean, error = zip(*at_each, strict=True)
             axes.errorbar(_BUDGETS, mean, error, marker="o", capsize=3, label=label)
             rows.append([label, *(f"{m:.4f} ± {e:.4f}" for m, e in zip(mean, error, strict=True))])
         table([name, *(f"{budget} full runs" for budget in _BUDGETS)], rows)
@@ -56,11 +55,3 @@ def compare(replays: int = 100) -> None:
         axes.set(xlabel="budget, in full-length runs", ylabel="mean regret, in val/loss")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
     figure.savefig(FIGURE, dpi=110)
-
-
-def _regret(
-    truth: Truth, choices: Sequence[Sequence[tuners.Choice]]
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """At each budget, the mean and its standard error."""
-    regrets = np.array([[truth.mean(*each) for each in row] for row in choices]) - min(truth.best)
-    return regrets.mean(axis=0), regrets.std(axis=0, ddof=1) / np.sqrt(len(choices))

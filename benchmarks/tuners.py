@@ -1,11 +1,12 @@
-"""Other ways to pick an entry and a rate. Each returns its choice at each of several budgets."""
+"""Other ways to pick an entry and its setting. Each returns its choice at each of some budgets."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import optuna
+
+from runner.analysis.observations import Trial
 
 from benchmarks.truths import Truth
 
@@ -14,14 +15,7 @@ LOW, HIGH = 1e-4, 10.0
 # A sampler needs a number for a run that diverged. This is above every loss in the tables.
 _DIVERGED = 6.0
 
-Choice = tuple[int, float]
-
-
-class _Run(NamedTuple):
-    entry: int
-    rate: float
-    length: float
-    loss: float
+Tuner = Callable[[Truth, int, Sequence[float]], list[Trial]]
 
 
 class Log:
@@ -29,23 +23,23 @@ class Log:
 
     def __init__(self, truth: Truth, replay: int) -> None:
         self._truth, self._replay = truth, replay
-        self.runs: list[_Run] = []
+        self._losses: dict[Trial, float] = {}
 
     @property
     def cost(self) -> float:
-        return sum(run.length for run in self.runs)
+        return sum(trial.length for trial in self._losses)
 
-    def train(self, entry: int, rate: float, length: float) -> float:
-        loss = self._truth.run(self._replay, entry, rate, len(self.runs), length)
-        loss = loss if loss is not None and math.isfinite(loss) else _DIVERGED
-        self.runs.append(_Run(entry, rate, length, loss))
-        return loss
+    def train(self, trial: Trial) -> float:
+        trial = trial._replace(seed=len(self._losses))
+        loss = self._truth.run(self._replay, trial)
+        self._losses[trial] = loss if loss is not None and math.isfinite(loss) else _DIVERGED
+        return self._losses[trial]
 
-    def winner(self, budget: float) -> Choice:
-        """The run with the lowest loss, of any length, by the time that `budget` was spent."""
-        afforded = int((np.cumsum([run.length for run in self.runs]) <= budget).sum())
-        best = min(self.runs[:afforded], key=lambda run: run.loss)
-        return best.entry, best.rate
+    def winner(self, budget: float) -> Trial:
+        """The setting with the lowest loss, at any length, by the time that `budget` was spent."""
+        trials = list(self._losses)
+        afforded = int((np.cumsum([trial.length for trial in trials]) <= budget).sum())
+        return min(trials[:afforded], key=self._losses.__getitem__)._replace(length=1.0)
 
 
 def starting_rate(replay: int) -> float:
@@ -53,30 +47,39 @@ def starting_rate(replay: int) -> float:
     return 0.0003 * math.pow(1000, np.random.default_rng(replay).random())
 
 
-def _suggest(trial: optuna.Trial, truth: Truth) -> Choice:
-    entry = trial.suggest_categorical("entry", range(len(truth.best)))
-    return entry, trial.suggest_float("rate", LOW, HIGH, log=True)
+def _suggest(asked: optuna.Trial, truth: Truth) -> Trial:
+    entry = asked.suggest_categorical("entry", range(len(truth.best)))
+    rate = asked.suggest_float("rate", LOW, HIGH, log=True)
+    # Every key for every entry, since GPSampler models only those that all its trials have.
+    keys = dict.fromkeys(key for own in truth.keys for key in own)
+    tuned = [
+        (key.name, asked.suggest_float(key.name, key.low, key.high, log=key.log)) for key in keys
+    ]
+    return Trial(entry, rate, 0, 1.0, tuple(tuned))
 
 
-def gaussian_process(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
-    """Optuna's GPSampler with its defaults, on full-length runs."""
-    log = Log(truth, replay)
-    search = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=replay))
-    search.optimize(lambda trial: log.train(*_suggest(trial, truth), 1.0), n_trials=max(budgets))
-    return [log.winner(budget) for budget in budgets]
+def sampler(kind: Callable[..., optuna.samplers.BaseSampler]) -> Tuner:
+    """One of Optuna's with its defaults, on full-length runs."""
+
+    def tune(truth: Truth, replay: int, budgets: Sequence[float]) -> list[Trial]:
+        log, search = Log(truth, replay), optuna.create_study(sampler=kind(seed=replay))
+        search.optimize(lambda asked: log.train(_suggest(asked, truth)), math.ceil(max(budgets)))
+        return [log.winner(budget) for budget in budgets]
+
+    return tune
 
 
-def hyperband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
+def hyperband(truth: Truth, replay: int, budgets: Sequence[float]) -> list[Trial]:
     """Optuna's TPE with its Hyperband pruner, on complete runs of 1/16, 1/4 and full length."""
     log = Log(truth, replay)
 
-    def objective(trial: optuna.Trial) -> float:
-        choice = _suggest(trial, truth)
+    def objective(asked: optuna.Trial) -> float:
+        trial = _suggest(asked, truth)
         for sixteenths in (1, 4):
-            trial.report(log.train(*choice, sixteenths / 16), sixteenths)
-            if trial.should_prune():
+            asked.report(log.train(trial._replace(length=sixteenths / 16)), sixteenths)
+            if asked.should_prune():
                 raise optuna.TrialPruned
-        return log.train(*choice, 1.0)
+        return log.train(trial)
 
     search = optuna.create_study(
         # The name seeds the assignment of trials to brackets.
@@ -89,15 +92,21 @@ def hyperband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]
     return [log.winner(budget) for budget in budgets]
 
 
-def quarter_length(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
+def quarter_length(truth: Truth, replay: int, budgets: Sequence[float]) -> list[Trial]:
     """Spend everything on an even grid of rates at a quarter of the length, and keep the winner."""
     entries, choices = len(truth.best), []
     # A fixed grid would be judged by whether it happens to hit the table's best rate.
     phase = np.random.default_rng(replay).random()
     for budget in budgets:
-        log, rates = Log(truth, replay), 4 * budget // entries
+        log, rates = Log(truth, replay), int(4 * budget / entries)
         for entry in range(entries):
             for step in range(rates):
-                log.train(entry, LOW * (HIGH / LOW) ** ((step + phase) / rates), 0.25)
+                log.train(Trial(entry, LOW * (HIGH / LOW) ** ((step + phase) / rates), 0, 0.25))
         choices.append(log.winner(budget))
     return choices
+
+
+def regret(truth: Truth, choices: Sequence[Trial]) -> tuple[float, float]:
+    """The mean, and its standard error."""
+    regrets = np.array([truth.mean(each) for each in choices]) - min(truth.best)
+    return float(regrets.mean()), float(regrets.std(ddof=1) / math.sqrt(len(choices)))

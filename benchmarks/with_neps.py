@@ -11,11 +11,13 @@ import neps
 import numpy as np
 import torch
 
+from runner.analysis.observations import Trial
+
 from benchmarks.truths import TABLES, Table, Truth
-from benchmarks.tuners import HIGH, LOW, Choice, Log, starting_rate
+from benchmarks.tuners import HIGH, LOW, Log, starting_rate
 
 
-def priorband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]:
+def priorband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Trial]:
     """Its prior is the rate that the study starts from, with low confidence."""
     torch.manual_seed(replay)
     np.random.seed(replay)
@@ -31,7 +33,7 @@ def priorband(truth: Truth, replay: int, budgets: Sequence[int]) -> list[Choice]
     while log.cost < max(budgets):
         trial = search.ask()
         entry, rate, sixteenths = (trial.config[key] for key in ("entry", "rate", "sixteenths"))
-        search.tell(trial, log.train(int(entry), float(rate), sixteenths / 16))
+        search.tell(trial, log.train(Trial(int(entry), float(rate), 0, sixteenths / 16)))
     return [log.winner(budget) for budget in budgets]
 
 

@@ -158,7 +158,7 @@ def test_a_folder_holds_one_study(word, named):
         "compare.metric=test/loss",
         "compare.metric=reward",
         "compare.tune=[lr,decay]",
-        "compare.by=[scheduler]",
+        "compare.by=[model]",
     ],
 )
 def test_a_mistake_is_refused_before_any_call(word):

@@ -11,7 +11,8 @@ from scipy import stats
 from threadpoolctl import threadpool_limits
 
 from runner.analysis.observations import Observation, Trial
-from runner.analysis.study_model.answer import conclude, curves
+from runner.analysis.study_model.answer import conclude
+from runner.analysis.study_model.curves import curves
 from runner.analysis.study_model.gaussian_process import Process
 from runner.analysis.study_model.question import Question
 from runner.analysis.study_model.regret import Fit
@@ -19,6 +20,7 @@ from runner.study.planner import plan
 
 from benchmarks.problems import PROBLEMS, MadeUp, bowl
 from benchmarks.replay import ask, mark, observe, replays, run_study
+from benchmarks.surfaces import SURFACES
 from benchmarks.truths import TABLES, Table
 
 WINNER, TIES = PROBLEMS["one clear winner"], PROBLEMS["exact ties"]
@@ -62,6 +64,10 @@ def test_runs_that_contradict_the_model_are_believed():
     """No curve of the model's is as narrow as this valley, whose bottom is 0.15 below the rest."""
     marks = replays(PROBLEMS["a narrow second valley"], 8, budget=20)
     assert not any(m.past_bound for m in marks)
+
+
+def test_one_full_run_an_entry_does_not_rule_out_a_hump():
+    assert not any(m.past_bound for m in replays(PROBLEMS["a low hump"], 15, budget=8))
 
 
 @pytest.mark.slow
@@ -173,10 +179,8 @@ def test_an_entry_whose_best_rate_is_at_an_end_is_flagged_and_never_worse():
 
 def test_an_entry_whose_better_rates_crash_is_not_called_worse():
     class Crashes(MadeUp):
-        def run(self, replay, entry, rate, seed, length):
-            return (
-                None if entry and rate > 0.005 else super().run(replay, entry, rate, seed, length)
-            )
+        def run(self, replay, trial):
+            return None if trial.entry and trial.rate > 0.005 else super().run(replay, trial)
 
     truth = Crashes([bowl(1), bowl(0.9, -1)])
     answer, _ = run_study(truth, ask(truth))
@@ -217,10 +221,11 @@ def test_scores_that_say_nothing_end_the_study_within_its_budget(score, starts):
     assert all(np.isfinite(curve.mean).all() for curve in curves(fit))
 
 
-def test_the_slope_of_the_posterior_is_its_numerical_one():
+@pytest.mark.parametrize("truth", [WINNER, SURFACES["four keys"]])
+def test_the_slope_of_the_posterior_is_its_numerical_one(truth):
     """Against scipy's normal density, so a mistake in any of the kernel's derivatives shows."""
-    question = ask(WINNER, budget=10)
-    log = run_study(WINNER, question)[1]
+    question = ask(truth, budget=10)
+    log = run_study(truth, question)[1]
     log = [replace(each, trial=each.trial._replace(seed=each.trial.seed % 7)) for each in log]
     process = Fit(question, log).process._moved(0.2)
 

@@ -1,10 +1,12 @@
 """What study.json holds, and `runner.run_study` returns. docs/outputs.md describes each field."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
 from runner.analysis.observations import Status
+from runner.base.errors import show
 
 # A bound above this share of the score is pointed out as wide.
 WIDE_BOUND = 0.1
@@ -18,6 +20,7 @@ class StudyPoint(TypedDict):
 
     label: str
     lr: float | None
+    tuned: dict[str, Any]
     seed: int
     length: float
     stage: str
@@ -33,7 +36,11 @@ class StudyEntry(TypedDict):
     lr: float | None
     lr_range: list[float] | None
     lr_at_edge: bool
+    tuned: dict[str, Any]
+    tuned_at_edge: list[str]
+    sensitivity: dict[str, list[Any]]
     coarse: bool
+    cost: float
     n: int
     full_runs: int
     mean: float | None
@@ -42,6 +49,7 @@ class StudyEntry(TypedDict):
     diff_ci95: list[float] | None
     verdict: Call
     allowance: float | None
+    bound: float | None
     test_mean: float | None
     command: list[str] | None
 
@@ -53,6 +61,23 @@ class FittedCurve(TypedDict):
     mean: list[float]
     low: list[float]
     high: list[float]
+
+
+class KeyCurve(TypedDict):
+    label: str
+    key: str
+    values: list[float]
+    mean: list[float]
+    low: list[float]
+    high: list[float]
+
+
+class KeyInterval(TypedDict):
+    name: str
+    low: float
+    high: float
+    log: bool
+    whole: bool
 
 
 class Collapses(TypedDict):
@@ -89,6 +114,15 @@ class StudyResult(TypedDict):
     entries: list[StudyEntry]
     points: list[StudyPoint]
     curves: list[FittedCurve]
+    tuned_keys: list[KeyInterval]
+    key_curves: list[KeyCurve]
+    # With several tasks: what sets this one apart, or, for the study as a whole, each one's result.
+    task: dict[str, Any]
+    tasks: list["StudyResult"]
+
+
+def task_label(setting: Mapping[str, Any]) -> str:
+    return " ".join(f"{key}={show(value)}" for key, value in setting.items())
 
 
 def metric_on_test(metric: str) -> str:

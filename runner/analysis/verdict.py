@@ -119,6 +119,8 @@ class Verdict:
     labels: list[str]
     # The commands that made the runs, as the words after `python -m runner`.
     commands: list[list[str]]
+    # The studies of several tasks, each as a whole. Each of their tasks is a ranking.
+    across_tasks: list[StudyResult] = field(default_factory=list)
 
     def beside(self, other: "Verdict") -> "Verdict":
         """Both in one report. No entry of one is compared with an entry of the other."""
@@ -128,4 +130,5 @@ class Verdict:
             self.excluded + other.excluded,
             list(dict.fromkeys(self.labels + other.labels)),
             self.commands + other.commands,
+            self.across_tasks + other.across_tasks,
         )

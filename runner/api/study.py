@@ -58,8 +58,9 @@ def _run_and_report(backend: Backend) -> StudyResult:
     except (Stopped, KeyboardInterrupt):
         if not ranks.rank() and (folder / STUDY).exists():
             # Whoever called says how to go on.
-            (so_far,) = (verdict := read_verdict(folder)).rankings
-            print_verdict(replace(verdict, rankings=[replace(so_far, follow_up=None)]))
+            verdict = read_verdict(folder)
+            so_far = [replace(ranking, follow_up=None) for ranking in verdict.rankings]
+            print_verdict(replace(verdict, rankings=so_far))
         raise
     if not ranks.rank():
         verdict = read_verdict(folder)

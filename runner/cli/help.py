@@ -23,12 +23,21 @@ HELP = {
         "[key=value ...] [-- COMMAND ...]",
         "Find the best schedule, and whether the difference is real. Each value of a swept key is "
         "an entry. The study tunes each entry's learning rate, recommends an entry, and says how "
-        "much better any other could be. With a COMMAND it runs your own script, and fills in "
-        "{lr}, {seed}, {dir}, {length} and each {key} that you give. Without one it trains with "
-        f"our loop. {_KEYS_OF_A_RUN}",
-        ("study.", "compare.metric", "compare.mode", "sweep.workers", "sweep.fail_fast"),
+        "much better any other could be. A key with an interval is tuned too, and each model or "
+        "data set is a task with its own verdict. With a COMMAND it runs your own script, and "
+        "fills in {lr}, {seed}, {dir}, {length} and each {key} that you give. Without one it "
+        f"trains with our loop. {_KEYS_OF_A_RUN}",
+        (
+            "study.",
+            "compare.metric",
+            "compare.mode",
+            "compare.by",
+            "sweep.workers",
+            "sweep.fail_fast",
+        ),
         (
             "scheduler=cosine,wsd,linear model=mlp study.max_runs=15",
+            "optimizer=sgd,muon 'optimizer.weight_decay=tag(log,interval(0.0001,1))' model=mlp,cnn",
             "scheduler=a,b -- python train.py --lr {lr} --seed {seed} --schedule {scheduler}",
         ),
     ),

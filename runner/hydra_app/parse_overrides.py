@@ -10,7 +10,7 @@ from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, RangeSweep, ValueType
+from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep, ValueType
 from hydra.errors import HydraException
 from hydra.types import RunMode
 
@@ -120,7 +120,10 @@ def expand(
         if not override.is_sweep_override():
             values = [word]
         elif not override.is_discrete_sweep():
-            raise ConfigError(f"{word} has no end of values.", "List them: key=a,b,c.")
+            raise ConfigError(
+                f"{word} has no end of values.",
+                "List them (key=a,b,c), or have `python -m runner study` tune the key.",
+            )
         elif key.startswith(("compare.", "sweep.", "study.", "limits.")):
             raise ConfigError(f"{word} sweeps a key of the sweep itself.", "Give it one value.")
         elif isinstance(span := override.value(), RangeSweep) and _length(span) > most:
@@ -161,6 +164,14 @@ def single_value(word: str) -> tuple[str, Any] | None:
     if override.is_sweep_override() or override.is_delete():
         return None
     return override.key_or_group, override.value()
+
+
+def interval_of(word: str) -> tuple[float, float, set[str]] | None:
+    """The ends and the tags, if the word is an override with one. `int(...)` gives ints."""
+    if not re.match(r"[^-=][^=]*=\s*(\w+\s*\(.*)?\binterval\s*\(", word):
+        return None
+    span = parse(word).value()
+    return (span.start, span.end, span.tags) if isinstance(span, IntervalSweep) else None
 
 
 def swept_keys(jobs: Sequence[Sequence[str]]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from typing import Any
+from typing import Any, cast
 
 from runner.analysis.verdict import Entry, Ranking, Verdict
 from runner.base.errors import show
@@ -36,18 +36,22 @@ def as_json(verdict: Verdict) -> Comparison:
     }
     if len(rankings) == 1 and (answer := record["rankings"][0]["study"]):
         record.update(answer)  # type: ignore[typeddict-item]
+    elif [len(study["tasks"]) for study in verdict.across_tasks] == [len(rankings)]:
+        record.update(_answer(verdict.across_tasks[0]))  # type: ignore[typeddict-item]
     return record
 
 
+def _answer(study: Any) -> StudyAnswer:
+    return cast(StudyAnswer, {name: study[name] for name in StudyAnswer.__annotations__})
+
+
 def _ranking(ranking: Ranking, verdict: Verdict) -> ComparisonRanking:
-    study: Any = ranking.study
-    answer: Any = study and {name: study[name] for name in StudyAnswer.__annotations__}
     return {
         "setting": ranking.setting,
         "metric": ranking.metric,
         "tuned_on": ranking.tuned_on,
         "notes": caveats(ranking, verdict),
-        "study": answer,
+        "study": _answer(ranking.study) if ranking.study else None,
         "entries": [_entry(entry) for entry in ranking.entries],
     }
 

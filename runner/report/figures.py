@@ -10,6 +10,7 @@ from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from runner.analysis.study_result import KeyInterval
 from runner.analysis.verdict import Entry, Ranking, Verdict
 from runner.base.metrics import is_accuracy
 from runner.config.compare_checks import BUDGET
@@ -38,6 +39,8 @@ class Figures:
         yield "results", self.results(ranking)
         if ranking.study:
             yield "rates", self.rates(ranking)
+        if ranking.study and ranking.study["key_curves"]:
+            yield "keys", self.keys(ranking, ranking.study["tuned_keys"])
         if histories := self.histories(ranking):
             yield "histories", histories
         elif ranking.study and (curves := study_figures.named_schedules(ranking.study)):
@@ -54,6 +57,16 @@ class Figures:
         for axes, length in zip(panels, lengths, strict=True):
             study_figures.draw_fitted_curves(axes, ranking, _drawn(ranking), self.looks, length)
         self._legend(figure, [ranking], marks_divergence=True)
+        return figure
+
+    def keys(self, ranking: Ranking, keys: Sequence[KeyInterval]) -> Figure:
+        """A study's score against each tuned key."""
+        figure = _new_figure(3.6, [ranking])
+        panels = figure.subplots(1, len(keys), squeeze=False, sharey=True)[0]
+        for axes, key in zip(panels, keys, strict=True):
+            study_figures.draw_key_curves(axes, ranking, _drawn(ranking), self.looks, key)
+            axes.label_outer()
+        self._legend(figure, [ranking])
         return figure
 
     def results(self, ranking: Ranking) -> Figure:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
+from runner.analysis.study_result import task_label
 from runner.analysis.verdict import Ranking
 from runner.base import console
 from runner.base.metrics import format_value, is_accuracy
@@ -14,7 +15,7 @@ Quote = Callable[[str], str]
 
 def title(ranking: Ranking, with_budget: bool = True) -> str:
     if ranking.study:
-        return about(ranking)
+        return ": ".join(filter(None, [task_label(ranking.study["task"]), about(ranking)]))
     setting, words = dict(ranking.setting), []
     if "model" in setting and "data" in setting:
         words.append(f"{setting.pop('model')} on {setting.pop('data')}")

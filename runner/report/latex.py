@@ -5,7 +5,8 @@ import unicodedata
 from collections.abc import Sequence
 
 from runner.analysis.verdict import Verdict
-from runner.report.formatting import about
+from runner.report import task_summary
+from runner.report.formatting import about, title
 from runner.report.sentences import headline
 from runner.report.table import table
 
@@ -29,18 +30,25 @@ _OPENING = r"""% Compile this on its own, or \input it into a document that uses
 
 def latex(verdict: Verdict) -> str:
     lines = [_OPENING]
+    for study in verdict.across_tasks:
+        caption = f"{task_summary.caption(study)} {task_summary.headline(study)}"
+        lines += _table(caption, *task_summary.table(study))
     for ranking in verdict.rankings:
-        caption, (headings, rows) = f"{about(ranking)}. {headline(ranking)}", table(ranking)
-        lines += [
-            r"\begin{table}[!ht]\centering\small",
-            rf"\caption{{{_escaped(caption)}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(headings) - 2)}l}}",
-            *(r"\toprule", _row(headings), r"\midrule", *map(_row, rows), r"\bottomrule"),
-            "\\end{tabular}\n\\end{table}\n",
-        ]
+        subject = title(ranking) if ranking.study else about(ranking)
+        lines += _table(f"{subject}. {headline(ranking)}", *table(ranking))
     if not verdict.rankings:
         lines.append("No run has finished.")
     return "\n".join([*lines, "\\runnerend\n"])
+
+
+def _table(caption: str, headings: list[str], rows: list[list[str]]) -> list[str]:
+    return [
+        r"\begin{table}[!ht]\centering\small",
+        rf"\caption{{{_escaped(caption)}}}",
+        rf"\begin{{tabular}}{{l{'r' * (len(headings) - 2)}l}}",
+        *(r"\toprule", _row(headings), r"\midrule", *map(_row, rows), r"\bottomrule"),
+        "\\end{tabular}\n\\end{table}\n",
+    ]
 
 
 def _row(cells: Sequence[str]) -> str:

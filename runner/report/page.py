@@ -9,7 +9,7 @@ import jinja2
 from runner.analysis.verdict import Verdict
 from runner.base.files import display_path
 from runner.config.overrides import command
-from runner.report import sentences, style
+from runner.report import sentences, style, task_summary
 from runner.report.background_plot import in_background
 from runner.report.figures import MOST_ENTRIES, Figures
 from runner.report.formatting import title
@@ -49,4 +49,5 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     functions = {"say": sentences, "title": title, "table": table, "display_path": display_path}
+    functions["task_summary"] = task_summary
     return environment.get_template("report.html.jinja", globals=functions)

@@ -11,7 +11,7 @@ from runner.analysis.verdict import Verdict
 from runner.base import console
 from runner.base.files import display_path, json_text
 from runner.config.sections import LoggerKeys
-from runner.report import comparison_files, sentences
+from runner.report import comparison_files, sentences, task_summary
 from runner.report.formatting import code, title
 from runner.report.latex import latex
 from runner.report.table import table
@@ -47,11 +47,10 @@ def publish(verdict: Verdict, out: Path, with_page: bool = True) -> dict[str, by
 
 def print_verdict(verdict: Verdict) -> None:
     _print_excluded(verdict)
+    for study in verdict.across_tasks:
+        _print_table(task_summary.headline(study), *task_summary.table(study))
     for ranking in verdict.rankings:
-        headings, rows = table(ranking)
-        cells = [[console.printable(" ".join(cell.split())) for cell in row] for row in rows]
-        lines = tabulate(cells, headings, "plain", disable_numparse=True).splitlines()
-        console.say("\n  ".join([f"\n{title(ranking)}", *lines]))
+        _print_table(title(ranking), *table(ranking))
         console.say(f"\n{sentences.headline(ranking)}")
         if ranking.train_command:
             console.say(f"  {ranking.train_command}")
@@ -59,6 +58,12 @@ def print_verdict(verdict: Verdict) -> None:
             console.say(f"Note: {caveat}")
         if step := sentences.next_step(ranking, verdict):
             console.say("\n" + "\n  ".join(filter(None, step)))
+
+
+def _print_table(heading: str, headings: list[str], rows: list[list[str]]) -> None:
+    cells = [[console.printable(" ".join(cell.split())) for cell in row] for row in rows]
+    lines = tabulate(cells, headings, "plain", disable_numparse=True).splitlines()
+    console.say("\n  ".join([f"\n{heading}", *lines]))
 
 
 def _print_excluded(verdict: Verdict) -> None:

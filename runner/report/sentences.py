@@ -36,6 +36,8 @@ def methods(ranking: Ranking, quote: Quote = str) -> str:
 
 def legend(ranking: Ranking) -> str:
     """What the words in the table's last column mean."""
+    if ranking.study and ranking.study["tuned_keys"]:
+        return f"{study_sentences.LEGEND} {study_sentences.KEYS_LEGEND}"
     return study_sentences.LEGEND if ranking.study else grid_sentences.LEGEND
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from runner.analysis.study_result import StudyResult
+from runner.analysis.study_result import KeyInterval, StudyResult
 from runner.analysis.verdict import Entry, Ranking
 from runner.base.metrics import is_accuracy
 from runner.report import style
@@ -90,6 +90,37 @@ def _range_of_losses(
     return best - 0.2 * reach, best + reach
 
 
+def draw_key_curves(
+    axes: Axes, ranking: Ranking, entries: Sequence[Entry], looks: Looks, key: KeyInterval
+) -> None:
+    assert ranking.study
+    name, drawn = key["name"], {entry.label for entry in entries}
+    chosen = {entry["label"]: entry for entry in ranking.study["entries"]}
+    for curve in ranking.study["key_curves"]:
+        if curve["key"] == name and curve["label"] in drawn and curve["values"]:
+            look, entry = looks[curve["label"]], chosen[curve["label"]]
+            values, mean = np.array(curve["values"]), np.array(curve["mean"])
+            axes.plot(values, mean, **{**look.line, "linewidth": 1})
+            axes.fill_between(
+                values, curve["low"], curve["high"], color=look.colour, alpha=0.1, lw=0
+            )
+            low, high = entry["sensitivity"][name]
+            inside = (values >= low) & (values <= high)
+            axes.plot(values[inside], mean[inside], color=look.colour, linewidth=3.5)
+            at = entry["tuned"][name]
+            axes.plot(at, np.interp(at, values, mean), "o", ms=13, mfc="none", color=look.colour)
+    # The best scores set the scale, since some values may ruin a run.
+    losses = [ranking.sign * entry.mean for entry in entries if entry.mean is not None]
+    margin = ranking.study["margin"] or abs(losses[0]) / 20 or 1.0
+    ends = min(losses) - 2 * margin, min(max(losses), min(losses) + 12 * margin) + 4 * margin
+    axes.set_ylim(*sorted(ranking.sign * end for end in ends))
+    if key["log"]:
+        style.logarithmic(axes, "x")
+    if is_accuracy(ranking.unit):
+        style.as_percent(axes.yaxis)
+    axes.set(xlabel=style.wrapped(name), ylabel=f"final {style.wrapped(ranking.metric)}")
+
+
 def draw_gaps(axes: Axes, ranking: Ranking, entries: Sequence[Entry], looks: Looks) -> None:
     assert ranking.study
     axes.axvline(0, color="#555555", linewidth=1)
@@ -121,7 +152,12 @@ def named_schedules(study: StudyResult) -> dict[str, list[float]]:
     for entry in study["entries"]:
         with suppress(ValueError):
             name, peak = str(entry["params"].get("scheduler")), entry["lr"] or 0
-            curves[entry["label"]] = list(map(build(name, total_steps=200, peak=peak), range(201)))
+            # A tuned share of the run shapes the curve.
+            tuned = {key.rpartition(".")[2]: value for key, value in entry["tuned"].items()}
+            shares = ("warmup", "decay") if name == "wsd" else ("warmup",)
+            shape = {k: f"{tuned[k]:%}" for k in shares if isinstance(tuned.get(k), float)}
+            schedule = build(name, total_steps=200, peak=peak, **shape)
+            curves[entry["label"]] = list(map(schedule, range(201)))
     return {label: rates for label, rates in curves.items() if any(rates)}
 
 

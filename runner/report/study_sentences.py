@@ -2,16 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 
-from runner.analysis.study_result import WIDE_BOUND, StudyResult
+from runner.analysis.study_model.tuned_key import TunedKey
+from runner.analysis.study_result import WIDE_BOUND, StudyResult, task_label
 from runner.analysis.verdict import Ranking
 from runner.base.console import count
 from runner.report.formatting import Quote, about, amount, listing
 
 LEGEND = (
-    "“Worse”: shown to be behind the recommended entry, even at its own best rate. “No better”: "
+    "“Worse”: shown to be behind the recommended entry, even when best tuned. “No better”: "
     "shown not to beat it by more than the margin. “Inconclusive”: neither has been shown."
+)
+KEYS_LEGEND = (
+    "Beside a tuned key's value are those that score within the margin of it, with the rate tuned "
+    "again for each."
 )
 
 
@@ -23,12 +29,15 @@ def headline(ranking: Ranking, study: StudyResult) -> str:
             return "Nothing can be recommended: no full-length run has a score."
         return f"There is no answer yet, after the cost of {spent}."
     choice = best["label"] + (f" at a rate of {best['lr']:.4g}" if best["lr"] else "")
+    if best["tuned"]:
+        choice += f" with {listing([f'{key}={value}' for key, value in best['tuned'].items()])}"
+    anywhere = "any setting in the ranges" if study["tuned_keys"] else "any rate in the range"
     state = "Undecided" if ended else "Not finished"
     if margin is None or bound is None:
         return f"{state}: {choice} leads, but there is no bound while an entry has no score."
     lead = f"Use {choice}:" if study["decided"] else f"{state}: {choice} leads, and"
     return (
-        f"{lead} with 95% confidence, no entry at any rate in the range beats it by more than "
+        f"{lead} with 95% confidence, no entry at {anywhere} beats it by more than "
         f"{_with_share(ranking, bound, f' in {ranking.metric}')}. "
         f"The margin is {_with_share(ranking, margin)}, and the cost was {spent}."
     )
@@ -62,7 +71,11 @@ def follow_up(study: StudyResult) -> str:
 def caveats(ranking: Ranking, study: StudyResult) -> list[str]:
     if study["status"] != "completed":
         return []
-    return [*_about_the_bound(ranking, study), *_about_the_entries(ranking, study)]
+    return [
+        *_about_the_bound(ranking, study),
+        *_about_the_entries(ranking, study),
+        *_about_the_keys(study),
+    ]
 
 
 def _about_the_bound(ranking: Ranking, study: StudyResult) -> Iterator[str]:
@@ -132,15 +145,34 @@ def _about_the_entries(ranking: Ranking, study: StudyResult) -> Iterator[str]:
         yield "The seed changed no score. If training is random, check that it uses the seed."
 
 
+def _about_the_keys(study: StudyResult) -> Iterator[str]:
+    for key in study["tuned_keys"]:
+        name, ends = key["name"], [key["low"], key["high"]]
+        if idle := [e["label"] for e in study["entries"] if e["sensitivity"].get(name) == ends]:
+            yield (
+                f"{name} makes no difference to {listing(idle)}: by the fitted curves, every value "
+                "in its interval is within the margin of the best."
+            )
+        if edges := [e["label"] for e in study["entries"] if name in e["tuned_at_edge"]]:
+            yield (
+                f"The best {name} of {listing(edges)} is at an end of its interval, so a value "
+                "outside it may be better."
+            )
+    unusable = {point["status"] for point in study["points"]} & {"refused", "failed"}
+    if study["tuned_keys"] and unusable:
+        yield "The answer does not cover any part of the intervals where no run can be trained."
+
+
 def methods(ranking: Ranking, study: StudyResult, quote: Quote) -> str:
     entries = study["entries"]
     lengths = Counter(p["length"] for p in study["points"] if p["status"] != "refused")
     runs = [
         f"{number:,} at {length_in_words(length)}" for length, number in sorted(lengths.items())
     ]
+    task = f" ({quote(task_label(study['task']))})" if study["task"] else ""
     text = [
         f"We compared {listing([quote(entry['label']) for entry in entries], most=None)} for "
-        f"{about(ranking, quote)}, by the final {quote(ranking.metric)} "
+        f"{about(ranking, quote)}{task}, by the final {quote(ranking.metric)} "
         f"({'lower' if ranking.sign > 0 else 'higher'} is better), "
         f"in {count(lengths.total(), 'run')} ({listing(runs or ['none'], most=None)})."
     ]
@@ -153,15 +185,22 @@ def methods(ranking: Ranking, study: StudyResult, quote: Quote) -> str:
             f"Each entry's peak learning rate was tuned on its own, from {min(ends):.3g} to "
             f"{max(ends):.3g}."
         )
+    for key in (TunedKey(**interval) for interval in study["tuned_keys"]):
+        own = {point["label"]: None for point in study["points"] if key.name in point["tuned"]}
+        tuned_for = listing(list(map(quote, own)) or ["no entry"], most=None)
+        text.append(f"We also tuned {replace(key, name=quote(key.name))}, for {tuned_for}.")
+    costs = [f"{quote(entry['label'])} {entry['cost']:,.1f}" for entry in entries]
+    text.append(f"Counted in full-length runs, the entries got: {listing(costs, most=None)}.")
     seeds = (
         "Runs after the scan each had a new seed." if study["seeded"] else "All runs had one seed."
     )
+    varied = "entry, rate, tuned keys" if study["tuned_keys"] else "entry, rate"
     text.append(
         study["earlier_method"]
-        or f"{seeds} One Gaussian process was fitted to the scores over entry, rate and length. We "
-        "report its posterior mean at full length and each entry's chosen rate, with a 95% "
+        or f"{seeds} One Gaussian process was fitted to the scores over {varied} and length. We "
+        "report its posterior mean at full length and each entry's chosen setting, with a 95% "
         "interval. The bound is an upper quantile of the posterior of the recommendation's regret: "
-        "how far its score is behind that of the best entry at its best rate."
+        "how far its score is behind that of the best entry at its best setting."
     )
     if (margin := study["margin"]) is not None:
         text.append(f"The margin was {amount(ranking.unit, margin)}.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from runner.analysis.study_result import StudyResult
 from runner.analysis.verdict import Entry, Ranking
 from runner.base.errors import show
 from runner.report.formatting import difference, score
@@ -12,13 +13,14 @@ def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
     unit, second, rows = ranking.unit, ranking.second_metric, []
     # An accuracy above 1 is a percentage already.
     second_unit = "" if any((entry.second_mean or 0) > 1 for entry in ranking.entries) else second
-    for entry in ranking.entries:
+    for number, entry in enumerate(ranking.entries):
         gap, other = entry.gap, entry.second_mean
         gap_ends = gap.interval if gap.p_value is None else None
         rows.append(
             {
                 "entry": entry.label,
                 "peak lr": _tuned_values(entry, ranking),
+                **(_tuned_keys(ranking.study, number) if ranking.study else {}),
                 "seeds": "" if ranking.study else str(len(entry.scores)),
                 "full runs": "" if entry.full_runs is None else str(entry.full_runs),
                 ranking.metric: "" if entry.mean is None else score(unit, entry.mean),
@@ -32,6 +34,22 @@ def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
         )
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     return headings, [[row[heading] for heading in headings] for row in rows]
+
+
+def _tuned_keys(study: StudyResult, number: int) -> dict[str, str]:
+    """A column for each: the chosen value, and in brackets those within the margin of it."""
+    entry, cells = study["entries"][number], {}
+    for key in study["tuned_keys"]:
+        name, words = key["name"], []
+        if name in entry["tuned"]:
+            words.append(show(entry["tuned"][name]))
+        if ends := entry["sensitivity"].get(name):
+            anywhere = ends == [key["low"], key["high"]]
+            words.append("(any)" if anywhere else "({:g} to {:g})".format(*ends))
+        if name in entry["tuned_at_edge"]:
+            words.append("(edge)")
+        cells[name] = " ".join(words)
+    return cells
 
 
 def why_unscored(entries: Sequence[Entry]) -> str:
@@ -52,7 +70,7 @@ def _tuned_values(entry: Entry, ranking: Ranking) -> str:
         words.append("its own")
     if entry.at_edge:
         words.append("(edge)")
-    for key, value in chosen.tuned.items():
+    for key, value in () if ranking.study else chosen.tuned.items():
         varies = any(candidate.tuned.get(key) != value for candidate in entry.candidates)
         if varies and key not in ("optimizer.lr", "lr_scale"):
             words.append(f"{key.rpartition('.')[2]}={show(value)}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from runner.analysis.study_model.coverage import CRASHES
-from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.regret import LIKELY_TO_SURVIVE, Fit
 from runner.analysis.study_model.scores import KEYS_NEAR, Floats, Mask, Points
 
 # Every entry gets this many full-length runs, however poor it looks.
@@ -28,7 +28,9 @@ def most_promising(fit: Fit, entry: int, length: float, count: int) -> Points:
     2014).
     """
     own = fit.grid.entry == entry
-    points = fit.grid[own & (fit.survival >= min(0.45, fit.survival[own].max()))].at_length(length)
+    points = fit.grid[
+        own & (fit.survival >= min(LIKELY_TO_SURVIVE, fit.survival[own].max()))
+    ].at_length(length)
     mean, sd = fit.process.marginals(points)
     points = points[np.argsort(mean - _OPTIMISM * sd, kind="stable")[:200]]
     mean, covariance = fit.process.predict(points)
@@ -46,7 +48,7 @@ def most_informative(fit: Fit, most: int) -> list[int]:
     if fit.margin is None:
         return []
     runnable = ~_crashing(fit)
-    safe = runnable & (fit.survival[fit.contenders] >= 0.45)
+    safe = runnable & (fit.survival[fit.contenders] >= LIKELY_TO_SURVIVE)
     runnable[fit.leader] = safe[fit.leader] = True
     regrets = fit.draws[:, fit.leader] - fit.draws[:, runnable].min(axis=1)
     bound = fit.bound_of(regrets)
@@ -115,14 +117,7 @@ def _second_runs(fit: Fit, safe: Mask) -> list[int]:
 def _checks(fit: Fit, safe: Mask, margin: float) -> list[int]:
     """What is run before the model's word is taken."""
     points, at = fit.grid[fit.contenders], fit.recommended
-    chosen = _second_runs(fit, safe)
-    # A rate on each side of the recommendation.
-    for side in (-1, 1):
-        tried, steps = side * (fit.runs.rate[fit.nearby] - at.rate), side * (points.rate - at.rate)
-        options = safe & (points.entry == at.entry) & (steps > 0.2) & (steps < 1)
-        options &= points.keys_apart(at)[:, 0] <= KEYS_NEAR / 2
-        if options.any() and not (tried > 0.1).any():
-            chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
+    chosen = _second_runs(fit, safe) + [column for column in fit.flanks if safe[column]]
     # Enough runs near it that they could show a difference of one margin without any model.
     nearby = fit.nearby.sum()
     needed = nearby * (fit.resolutions[fit.leader] / margin) ** 2 if margin else np.inf

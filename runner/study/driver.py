@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
-from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -11,32 +10,26 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from runner.analysis.observations import Observation, Trial
-from runner.analysis.study_model.answer import conclude
-from runner.analysis.study_model.curves import curves
-from runner.analysis.study_model.question import Question
-from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_result import StudyResult, StudyStatus
 from runner.base import console, ranks
 from runner.base.errors import FailFast, RunnerError
 from runner.base.files import write_json
-from runner.config.compare_checks import sign_of
 from runner.store.records import write_record
 from runner.store.run_folder import STUDY, STUDY_PLAN, removed_if_empty
 from runner.store.secrets_file import save_secrets
-from runner.study import planner
 from runner.study.backends.base import Backend
 from runner.study.code_changes import check_code
-from runner.study.pace import Pace
 from runner.study.plan import earlier_verdict, plan_and_log
 from runner.study.planner import Round
 from runner.study.progress import StudyProgress
-from runner.study.result import study_result
+from runner.study.result import result_of_tasks, study_result
 from runner.study.store import (
     LoggedRun,
     Plan,
     TrialLog,
     read_log,
 )
+from runner.study.tasks import Task, next_round
 
 
 def run_study(backend: Backend) -> StudyResult:
@@ -67,25 +60,13 @@ def run_study(backend: Backend) -> StudyResult:
 class _Study:
     def __init__(self, backend: Backend, plan: Plan, log: TrialLog) -> None:
         self._backend, self._space, self._plan, self._log = backend, backend.space, plan, log
-        keys = self._space.keys
-        self._question = Question(
-            starts=[entry.start for entry in self._space.entries],
-            budget=plan.budget,
-            sign=sign_of(self._space.compare),
-            margin=keys.margin.amount if keys.margin else None,
-            relative=bool(keys.margin and keys.margin.of_peak),
-            lr_range=keys.lr_range,
-            seed=self._space.first_seed,
-            shortest=[entry.shortest for entry in self._space.entries],
-            seeded=self._space.seeded,
-            workers=backend.workers,
-        )
-        self._pace = Pace(keys.max_time, backend.workers)
+        numbers = range(len(self._space.tasks))
+        self._tasks = [Task(self._space, n, plan.budget, backend.workers) for n in numbers]
 
     def run(self) -> None:
         rounds = [list(runs) for _, runs in groupby(self._log, lambda run: run.round)]
         unfinished = [runs for runs in rounds if not all(run.finished for run in runs)]
-        with closing(StudyProgress(self._space, self._question, self._pace)) as progress:
+        with closing(StudyProgress(self._space, self._plan.budget, self._tasks)) as progress:
             while True:
                 result, asked = self._backend.on_rank_zero(partial(self._decide, bool(unfinished)))
                 if unfinished:
@@ -99,36 +80,26 @@ class _Study:
                 self._train(runs, progress)
 
     def save(self, status: StudyStatus) -> StudyResult:
+        observations, results = self._observations(), []
         with _one_thread():
-            return self._write(Fit(self._question, self._observations()), status)
-
-    def _decide(self, has_work: bool) -> tuple[StudyResult, Round | None]:
-        """The answer so far and, unless there is work left from before, the next round."""
-        with _one_thread():
-            fit = Fit(self._question, self._observations())
-            result = self._write(fit, "running")
-            if has_work:
-                return result, None
-            budget = self._pace.budget(result["cost"], len(self._space.entries))
-            if budget < self._question.budget:
-                fit = Fit(replace(self._question, budget=budget), fit.observations)
-            asked = planner.plan(fit)
-        if asked:
-            in_time = asked.trials[: self._pace.next_batch([t.length for t in asked.trials])]
-            asked = Round(asked.stage, in_time) if in_time else None
-        decided = result["bound"] is not None and result["bound"] <= (result["margin"] or 0)
-        if not (asked or decided):
-            self._pace.say_if_out_of_time()
-        return result, asked
-
-    def _write(self, fit: Fit, status: StudyStatus) -> StudyResult:
-        fitted = [] if status == "running" else curves(fit)
-        result = study_result(
-            self._space, fit.question, fit.observations, conclude(fit), fitted, status
-        )
+            for task in self._tasks:
+                task.observe(observations)
+                results.append(study_result(task.space, task.fit, status))
+        result = result_of_tasks(results, self._plan.budget)
         if not ranks.rank():
             write_json(self._space.folder / STUDY, result)
         return result
+
+    def _decide(self, has_work: bool) -> tuple[StudyResult, Round | None]:
+        """The answer so far and, unless there is work left from before, the next round."""
+        result = self.save("running")
+        if has_work:
+            return result, None
+        with _one_thread():
+            asked = next_round(self._tasks, self._plan.budget)
+        if not asked and any(t.pace.out_of_time and not t.fit.decided for t in self._tasks):
+            console.say("The study ends here: another run would not end within study.max_time.")
+        return result, asked
 
     def _observations(self) -> list[Observation]:
         runs = [*self._plan.reused, *self._log]
@@ -138,7 +109,13 @@ class _Study:
 
     def _params(self, trial: Trial) -> dict[str, Any]:
         own = self._space.entries[trial.entry].params
-        return {**self._space.fixed, **own, "lr": trial.rate, "seed": trial.seed}
+        return {
+            **self._space.fixed,
+            **own,
+            **dict(trial.tuned),
+            "lr": trial.rate,
+            "seed": trial.seed,
+        }
 
     def _train(self, runs: list[LoggedRun], progress: StudyProgress) -> None:
         # Two for each entry, since one rate or one entry may fail alone.
@@ -147,11 +124,12 @@ class _Study:
         # Our own sweep stops by itself, once the runs that it has begun have ended.
         fail_fast = self._space.sweep.fail_fast and not self._backend.built_in
         new, ended, began = {run.trial for run in runs if not run.finished}, [], time.monotonic()
+        pace = self._tasks[self._space.entries[runs[0].entry].task].pace
         with closing(self._backend.train(runs)) as observations:
             for observation in (each for each in observations if each.trial in new):
                 self._log.record(observation)
                 ended.append(observation)
-                self._pace.record(began, ended)
+                pace.record(began, ended)
                 # Our own runs end a stack at a time, so only a whole round tells their pace.
                 timed = len(ended) == len(new) or (
                     len(ended) >= enough and not self._backend.built_in

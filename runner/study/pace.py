@@ -1,11 +1,10 @@
-"""How long a study's runs take, and so how many fit in the time that is left."""
+"""How long a task's runs take, and so how many fit in the time that is left."""
 
 import math
 import time
 from collections.abc import Sequence
 
 from runner.analysis.observations import Observation
-from runner.base import console
 
 
 class Pace:
@@ -37,12 +36,12 @@ class Pace:
         longest = [each for each in self._rounds.values() if each[0] == self._longest]
         return cost * sum(each[1] for each in longest) / sum(each[2] for each in longest)
 
-    def budget(self, spent: float, entries: int) -> float:
-        """The cost that the study will have reached when its time is up."""
+    def budget(self, spent: float, entries: int, share: float) -> float:
+        """The cost that a task will have reached when its share of the time left is up."""
         # The shortest runs may be mostly start-up. Time a longer one before giving up on an answer.
         if self._longest < 0.25 and self._room < 2 * entries:
             return math.inf
-        return spent + self._room
+        return spent + share * self._room
 
     def next_batch(self, lengths: Sequence[float]) -> int:
         """How many of these runs to start now. 0 if they are not expected to end in time."""
@@ -55,9 +54,9 @@ class Pace:
         # Half of what seems to fit, since these runs will time the next.
         return max(self._workers, int(self._room / 2 / max(lengths)))
 
-    def say_if_out_of_time(self) -> None:
-        if self._room < self._workers or time.monotonic() > self._deadline:
-            console.say("The study ends here: another run would not end within study.max_time.")
+    @property
+    def out_of_time(self) -> bool:
+        return self._room < self._workers or time.monotonic() > self._deadline
 
     @property
     def _longest(self) -> float:

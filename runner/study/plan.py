@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from runner.analysis.study_result import StudyResult
+from runner.analysis.study_model.question import typical_cost, usual_budget
+from runner.analysis.study_result import StudyResult, task_label
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute
 from runner.config.compare_checks import sign_of
 from runner.store.run_folder import STUDY
 from runner.study.backends.base import Backend
-from runner.study.progress import TYPICAL_COST
 from runner.study.store import (
     LoggedRun,
     Plan,
@@ -22,8 +22,6 @@ from runner.study.store import (
     read_result,
     require_room,
 )
-
-_RUNS_AN_ENTRY = 25
 
 
 def plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
@@ -50,14 +48,17 @@ def plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
 def _new_plan(backend: Backend) -> Plan:
     space = backend.space
     keys, entries = space.keys, space.entries
-    budget = keys.max_runs or _RUNS_AN_ENTRY * len(entries)
+    tuned = [len(entry.keys) for entry in entries]
+    budget = keys.max_runs or usual_budget(tuned)
     if budget < len(entries):
         raise ConfigError(
             f"study.max_runs={budget:g} is under one full run for each of {len(entries)} entries.",
-            f"Raise it. An answer usually takes about {TYPICAL_COST * len(entries)}.",
+            f"Raise it. An answer usually takes about {typical_cost(tuned)}.",
         )
     question = {
         "entries": [entry.label for entry in entries],
+        "tasks": [task_label(task.setting) for task in space.tasks if task.setting] or None,
+        "tuned keys": [str(key) for key in space.tuned] or None,
         "their settings": dict(space.fixed),
         "starting rates": [entry.start for entry in entries],
         "seed": space.first_seed,
@@ -90,16 +91,17 @@ def _reused_runs(backend: Backend) -> list[LoggedRun]:
     low, high = keys.lr_range or (0, math.inf)
     found = {}
     for run in backend.finished_in(list(map(absolute, keys.reuse))):
-        entry, rate, seed, length = run.trial
+        entry, rate, seed, length, tuned = run.trial
         if (metric in run.metrics or run.status == "diverged") and low <= (rate or low) <= high:
             score = run.metrics[metric] if run.status == "completed" else None
             found[run.trial] = LoggedRun(
                 entry,
-                {"lr": rate, "seed": seed},
+                {"lr": rate, "seed": seed, **dict(tuned)},
                 length,
                 stage="reused",
                 status="diverged" if score is None else "completed",
                 metrics={metric: score},
+                tuned=list(dict(tuned)),
             )
     if found:
         console.say(f"Reusing {console.count(len(found), 'earlier run')}.")

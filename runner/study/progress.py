@@ -1,37 +1,38 @@
 """What a study prints before it spends, and as it goes."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
-from runner.analysis.study_model.question import Question
-from runner.analysis.study_result import StudyResult
+from runner.analysis.study_model.question import typical_cost
+from runner.analysis.study_result import StudyResult, task_label
 from runner.base import console
 from runner.base.files import display_path
 from runner.report.formatting import listing
 from runner.report.study_sentences import full_runs, length_in_words
-from runner.study.pace import Pace
-from runner.study.space import Space
+from runner.study.space import EntrySpec, Space
 from runner.study.store import LoggedRun
+from runner.study.tasks import Task
 from runner.tracking.progress import bar
-
-# In full runs an entry: what a decision has cost on our tables, where short runs could be trusted.
-TYPICAL_COST = 6
 
 
 class StudyProgress:
     """A bar with the cost, the leader and the bound. Outside a terminal, a line for each round."""
 
-    def __init__(self, space: Space, question: Question, pace: Pace) -> None:
-        self._question, self._pace = question, pace
+    def __init__(self, space: Space, budget: float, tasks: Sequence[Task]) -> None:
+        self._space, self._budget, self._tasks = space, budget, tasks
         self._spent, self._said_the_time = 0.0, False
-        _introduce(space, question)
-        self._bar = bar("study", int(question.budget), timed=False)
+        _introduce(space, budget)
+        self._bar = bar("study", int(budget), timed=False)
 
     def begin_round(self, runs: Sequence[LoggedRun], so_far: StudyResult) -> None:
         self._spent, standing = so_far["cost"], "no leader yet"
-        if so_far["recommended"]:
-            standing = f"{so_far['recommended']} leads"
-        if so_far["bound"] is not None:
-            standing += f", bound {so_far['bound']:.3g}, margin {so_far['margin']:.3g}"
+        task = (so_far["tasks"] or [so_far])[self._space.entries[runs[0].entry].task]
+        if task["recommended"]:
+            standing = f"{task['recommended']} leads"
+        if task["task"]:
+            standing += f" on {task_label(task['task'])}"
+        if task["bound"] is not None:
+            standing += f", bound {task['bound']:.3g}, margin {task['margin']:.3g}"
         if self._bar.disable:
             lengths = [length_in_words(length) for length in sorted({run.length for run in runs})]
             work = f"{console.count(len(runs), 'run')} at {listing(lengths, 'or')}"
@@ -45,9 +46,10 @@ class StudyProgress:
         self._spent += cost
         self._bar.n = round(self._spent, 1)
         self._bar.refresh()
-        if timed and not self._said_the_time and (each := self._pace.seconds(1)):
-            budget, self._said_the_time = self._question.budget, True
-            typical = min(budget, TYPICAL_COST * len(self._question.starts))
+        paces = [task.pace.seconds(1) or 0 for task in self._tasks]
+        if timed and not self._said_the_time and all(paces):
+            budget, each, self._said_the_time = self._budget, fmean(paces), True
+            typical = min(budget, typical_cost(len(entry.keys) for entry in self._space.entries))
             most, usual = (_in_words(each * (cost - self._spent)) for cost in (budget, typical))
             text = f"At this pace, the rest of the budget takes {most}."
             if self._spent < typical < budget:
@@ -58,21 +60,31 @@ class StudyProgress:
         self._bar.close()
 
 
-def _introduce(space: Space, question: Question) -> None:
-    labels = [entry.label for entry in space.entries]
+def _introduce(space: Space, budget: float) -> None:
+    labels = _labels(space.entries)
     console.say(f"Study of {listing(labels)}, in {display_path(space.folder)}")
     rates = "the peak rate of each, from 0.0001 to 10, and further if the best is at an end"
-    if question.lr_range:
-        rates = "the peak rate of each, from {:g} to {:g}".format(*question.lr_range)
-    console.say(f"  It varies {rates if any(question.starts) else 'only the seed'}.")
-    budget = f"  It spends at most {full_runs(question.budget)}"
+    if space.keys.lr_range:
+        rates = "the peak rate of each, from {:g} to {:g}".format(*space.keys.lr_range)
+    console.say(f"  It varies {rates if any(e.start for e in space.entries) else 'the seed'}.")
+    for key in space.tuned:
+        own = _labels([entry for entry in space.entries if key.name in entry.keys])
+        console.say(f"  It tunes {key}, for {'each entry' if own == labels else listing(own)}.")
+    if space.tasks[1:]:
+        tasks = listing([task_label(task.setting) for task in space.tasks])
+        console.say(f"  It tunes and judges them apart on each task: {tasks}.")
+    spends = f"  It spends at most {full_runs(budget)}"
     if (shortest := min(entry.shortest for entry in space.entries)) < 1:
-        budget += f", and begins with runs of {length_in_words(shortest)}"
-    console.say(f"{budget}.")
+        spends += f", and begins with runs of {length_in_words(shortest)}"
+    console.say(f"{spends}.")
     for reason in dict.fromkeys(entry.why_full_length for entry in space.entries):
         if reason:
-            own = [entry.label for entry in space.entries if entry.why_full_length == reason]
+            own = _labels([entry for entry in space.entries if entry.why_full_length == reason])
             console.say(f"  Every run of {listing(own)} is full length: {reason}.")
+
+
+def _labels(entries: Sequence[EntrySpec]) -> list[str]:
+    return list(dict.fromkeys(entry.label for entry in entries))
 
 
 def _in_words(seconds: float) -> str:

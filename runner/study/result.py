@@ -1,15 +1,21 @@
 """study.json: the model's answer, in the user's terms and with every run behind it."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
+from typing import cast
 
 from runner.analysis.observations import Observation
-from runner.analysis.study_model.answer import Answer, Curve, Standing
-from runner.analysis.study_model.question import Question
+from runner.analysis.study_model.answer import Answer, Standing, conclude
+from runner.analysis.study_model.curves import Curve, curves, key_curves, within_margin
+from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.tuned_key import TunedKey
 from runner.analysis.study_result import (
     WIDE_BOUND,
     FittedCurve,
+    KeyCurve,
+    KeyInterval,
     StudyEntry,
     StudyPoint,
     StudyResult,
@@ -22,16 +28,12 @@ from runner.store.run_folder import STUDY
 from runner.study.space import Space
 
 
-def study_result(
-    space: Space,
-    question: Question,
-    observations: Sequence[Observation],
-    answer: Answer,
-    curves: Sequence[Curve],
-    status: StudyStatus,
-) -> StudyResult:
+def study_result(space: Space, fit: Fit, status: StudyStatus) -> StudyResult:
+    """Of one task. The curves take time to work out, so a study that is running has none."""
+    question, observations, answer = fit.question, fit.observations, conclude(fit)
+    along_rates, along_keys = ([], []) if status == "running" else (curves(fit), key_curves(fit))
     points = [_point(space, run) for run in observations]
-    entries = [_entry(space, standing, points) for standing in answer.standings]
+    entries = [_entry(space, fit, each, points, along_keys) for each in answer.standings]
     best, *others = entries
     narrow = WIDE_BOUND * abs(best["mean"] or 0)
     return {
@@ -40,7 +42,7 @@ def study_result(
         "metric": space.compare.metric,
         "mode": "min" if question.sign > 0 else "max",
         "max_runs": int(question.budget) if question.budget % 1 == 0 else question.budget,
-        "subject": space.subject,
+        "subject": space.tasks[0].subject,
         "margin": answer.margin,
         "decided": answer.decided and status == "completed",
         "recommended": best["label"] if best["verdict"] == "best" else None,
@@ -60,7 +62,50 @@ def study_result(
         "earlier_method": None,
         "entries": entries,
         "points": points,
-        "curves": [_curve(space, curve) for curve in curves],
+        "curves": [_curve(space, curve) for curve in along_rates],
+        "tuned_keys": [cast(KeyInterval, vars(key)) for key in space.tuned],
+        "key_curves": [_key_curve(space, curve) for curve in along_keys],
+        "task": space.tasks[0].setting,
+        "tasks": [],
+    }
+
+
+def result_of_tasks(tasks: list[StudyResult], budget: float) -> StudyResult:
+    """The study as a whole. It recommends an entry only if that is within every task's margin."""
+    if len(tasks) == 1:
+        return tasks[0]
+    # For each entry, its bound in margins on each task where that is at most 1.
+    bounds = defaultdict(list)
+    for task in tasks:
+        for entry in task["entries"]:
+            if entry["bound"] is not None and entry["bound"] <= (margin := task["margin"] or 0):
+                bounds[entry["label"]].append(entry["bound"] / margin if margin else 0)
+    everywhere = {label: sum(own) for label, own in bounds.items() if len(own) == len(tasks)}
+    return {
+        **tasks[0],
+        "max_runs": int(budget) if budget % 1 == 0 else budget,
+        "decided": all(task["decided"] for task in tasks),
+        "recommended": min(everywhere, key=everywhere.__getitem__, default=None),
+        "runs": sum(task["runs"] for task in tasks),
+        "cost": math.fsum(task["cost"] for task in tasks),
+        "short_runs_misled": any(task["short_runs_misled"] for task in tasks),
+        "cost_to_decide": sum(task["cost_to_decide"] or 0 for task in tasks),
+        "cost_to_narrow": sum(task["cost_to_narrow"] or 0 for task in tasks),
+        "warnings": list(dict.fromkeys(text for task in tasks for text in task["warnings"])),
+        "points": [point for task in tasks for point in task["points"]],
+        "tuned_keys": list({k["name"]: k for task in tasks for k in task["tuned_keys"]}.values()),
+        "tasks": tasks,
+        # These have a meaning only for one task.
+        "subject": {},
+        "task": {},
+        "margin": None,
+        "bound": None,
+        "noise": None,
+        "collapses": None,
+        "contradicted_by": [],
+        "entries": [],
+        "curves": [],
+        "key_curves": [],
     }
 
 
@@ -69,6 +114,7 @@ def _point(space: Space, run: Observation) -> StudyPoint:
     return {
         "label": space.entries[run.trial.entry].label,
         "lr": run.trial.rate,
+        "tuned": dict(run.trial.tuned),
         "seed": run.trial.seed,
         "length": run.trial.length,
         "stage": run.stage,
@@ -79,12 +125,23 @@ def _point(space: Space, run: Observation) -> StudyPoint:
     }
 
 
-def _entry(space: Space, standing: Standing, points: Sequence[StudyPoint]) -> StudyEntry:
+def _entry(
+    space: Space,
+    fit: Fit,
+    standing: Standing,
+    points: Sequence[StudyPoint],
+    along_keys: Sequence[Curve],
+) -> StudyEntry:
     spec, mean = space.entries[standing.entry], standing.mean
-    setting = (spec.label, standing.rate, 1)
+    tuned, full = dict(standing.tuned), [p for p in points if p["length"] == 1 and mean is not None]
     chosen = [
-        p for p in points if (p["label"], p["lr"], p["length"]) == setting and mean is not None
+        p for p in full if (p["label"], p["lr"], p["tuned"]) == (spec.label, standing.rate, tuned)
     ]
+    sensitivity = {
+        curve.key: within_margin(curve, tuned[curve.key], fit.margin or 0, fit.question.sign)
+        for curve in along_keys
+        if curve.entry == standing.entry and curve.key
+    }
     scores = [point["score"] for point in chosen if point["score"] is not None]
     tests = [point["test"] for point in chosen if point["test"] is not None]
     interval, command = list(standing.interval or ()), None
@@ -92,14 +149,22 @@ def _entry(space: Space, standing: Standing, points: Sequence[StudyPoint]) -> St
         mean, *interval = (min(1.0, max(0.0, value)) for value in (mean, *interval))
     if spec.words is not None and mean is not None:
         rate = [f"optimizer.lr={standing.rate:.12g}"] if standing.rate else []
-        command = [*spec.words, *rate]
+        command = [*spec.with_values(spec.words, standing.tuned), *rate]
     return {
         "label": spec.label,
         "params": spec.params,
         "lr": standing.rate,
         "lr_range": list(standing.covered) if standing.covered else None,
         "lr_at_edge": standing.at_edge,
+        "tuned": tuned,
+        "tuned_at_edge": [
+            key.name
+            for key in space.tuned
+            if key.name in sensitivity and _at_edge(key, tuned[key.name], sensitivity[key.name])
+        ],
+        "sensitivity": sensitivity,
         "coarse": standing.coarse,
+        "cost": math.fsum(o.cost for o in fit.observations if o.trial.entry == standing.entry),
         "n": len(scores),
         "full_runs": standing.full_runs,
         "mean": mean,
@@ -108,9 +173,15 @@ def _entry(space: Space, standing: Standing, points: Sequence[StudyPoint]) -> St
         "diff_ci95": list(standing.diff_interval) if standing.diff_interval else None,
         "verdict": standing.verdict,
         "allowance": standing.allowance,
+        "bound": standing.bound,
         "test_mean": fmean(tests) if tests else None,
         "command": command,
     }
+
+
+def _at_edge(key: TunedKey, chosen: float, within: list[float]) -> bool:
+    """At an end of its interval, unless all of the interval is as good."""
+    return abs(key.place(chosen) - 0.5) >= 0.4 and within != [key.low, key.high]
 
 
 def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: int) -> bool:
@@ -123,14 +194,17 @@ def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: in
 
 
 def _curve(space: Space, curve: Curve) -> FittedCurve:
-    def rounded(values: Sequence[float]) -> list[float]:
-        return [float(f"{value:.6g}") for value in values]
+    rates, mean, low, high = _rounded(curve)
+    label = space.entries[curve.entry].label
+    return FittedCurve(label=label, length=curve.length, lr=rates, mean=mean, low=low, high=high)
 
-    return {
-        "label": space.entries[curve.entry].label,
-        "length": curve.length,
-        "lr": rounded(curve.rates),
-        "mean": rounded(curve.mean),
-        "low": rounded(curve.low),
-        "high": rounded(curve.high),
-    }
+
+def _key_curve(space: Space, curve: Curve) -> KeyCurve:
+    values, mean, low, high = _rounded(curve)
+    label = space.entries[curve.entry].label
+    return KeyCurve(label=label, key=str(curve.key), values=values, mean=mean, low=low, high=high)
+
+
+def _rounded(curve: Curve) -> list[list[float]]:
+    rows = (curve.values, curve.mean, curve.low, curve.high)
+    return [[float(f"{value:.6g}") for value in row] for row in rows]

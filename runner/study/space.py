@@ -1,22 +1,29 @@
 """What a study compares: overrides in, entries and settings out."""
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from runner.base.errors import ConfigError, show
+from runner.analysis.study_model.tuned_key import TunedKey
+from runner.base.errors import ConfigError, show, suggest
 from runner.base.files import absolute
 from runner.base.metrics import direction
 from runner.config.job import read_section
+from runner.config.overrides import key_of
 from runner.config.sections import CompareKeys, StudyKeys, SweepKeys, TuningMetric
 from runner.hydra_app.parse_overrides import expand, normalize_override, single_value, swept_keys
 from runner.importers.column_names import standard_name
 from runner.schema.keys import Natural, Positive, Text, read_value
+from runner.study.intervals import take_intervals
 
 _OUR_SECTIONS = ("study", "compare", "sweep")
+_SIZE = re.compile(
+    r".*batch_?(size)?|bsz?|.*accum.*|((max|num|n|train|total)_)*(epochs|steps|iters|iterations)"
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,29 @@ class EntrySpec:
     # Its shortest run, as a share of the full length, and why that is 1 against the user's wish.
     shortest: float = 1.0
     why_full_length: str | None = None
+    # The names of the tuned keys that it has, and of those that are shares of the run.
+    keys: tuple[str, ...] = ()
+    shares: frozenset[str] = frozenset()
+    # An index into `Space.tasks`.
+    task: int = 0
+
+    def with_values(self, words: Sequence[str], tuned: Iterable[tuple[str, float]]) -> list[str]:
+        """These overrides, with those of the tuned keys set to these values."""
+        texts = {k: f"{100 * v:.10g}%" if k in self.shares else show(v) for k, v in tuned}
+        return [
+            f"{word.partition('=')[0]}={texts[key_of(word)]}" if key_of(word) in texts else word
+            for word in words
+        ]
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A problem on which entries are compared. Scores of two tasks cannot be."""
+
+    # The values that set it apart from the study's other tasks.
+    setting: dict[str, Any] = field(default_factory=dict)
+    # For our trainer: its models, data, optimizers and budgets.
+    subject: dict[str, list[Any]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -43,17 +73,25 @@ class Space:
     compare: CompareKeys
     sweep: SweepKeys
     first_seed: int
-    # For our trainer: its models, data, optimizers and budgets.
-    subject: dict[str, list[Any]] = field(default_factory=dict)
-    # For a user's: the keys that every run is given.
+    tasks: list[TaskSpec]
+    # What is tuned beside the rate.
+    tuned: tuple[TunedKey, ...]
+    # For a user's trainer: the keys that every run is given.
     fixed: Mapping[str, Any] = field(default_factory=dict)
     # False for a command that takes no seed.
     seeded: bool = True
 
+    def only_task(self, number: int) -> "Space":
+        entries = [replace(entry, task=0) for entry in self.entries if entry.task == number]
+        tuned = tuple(key for key in self.tuned if any(key.name in e.keys for e in entries))
+        return replace(self, entries=entries, tasks=[self.tasks[number]], tuned=tuned)
+
 
 def free_space(overrides: Sequence[str]) -> Space:
     """For a user's function or command, whose keys may be any but our own sections'."""
-    jobs = expand({}, list(map(normalize_override, overrides)), None)
+    plain, tuned = take_intervals(overrides, "lr")
+    _refuse_sizes(tuned)
+    jobs = expand({}, list(map(normalize_override, plain)), None)
     refuse_swept(swept := swept_keys(jobs), "lr")
     given = [dict(filter(None, map(single_value, words))) for words in jobs]
     first, sections = given[0], dict[str, dict[str, Any]]()
@@ -71,13 +109,18 @@ def free_space(overrides: Sequence[str]) -> Space:
     if "optimizer.lr" in first:
         raise ConfigError("optimizer.lr is a key of our trainer.", "For yours, write lr=...")
 
-    chosen, ours = ("lr", "seed", "hydra.sweep.dir", *swept), tuple(f"{s}." for s in _OUR_SECTIONS)
+    names, compare = tuple(key.name for key in tuned), _compare_keys(sections.get("compare", {}))
+    chosen = ("lr", "seed", "hydra.sweep.dir", *swept, *names)
+    ours = tuple(f"{section}." for section in _OUR_SECTIONS)
     fixed = {k: v for k, v in first.items() if k not in chosen and not k.startswith(ours)}
     own = [{key: params[key] for key in swept} for params in given]
     own = list({json.dumps(params): params for params in own}.values())
-    labels = [_label(params, bare=True) or show(fixed.get("scheduler", "train")) for params in own]
-    if len(set(labels)) < len(labels):
-        labels = [_label(params, bare=False) for params in own]
+    settings = _task_settings(own, compare.by or (), fixed)
+    tasks = list({json.dumps(setting): setting for setting in settings}.values())
+    apart = [{k: v for k, v in params.items() if k not in settings[0]} for params in own]
+    labels = [_label(each, bare=True) or show(fixed.get("scheduler", "train")) for each in apart]
+    if len(set(labels)) * len(tasks) < len(labels):
+        labels = [_label(each, bare=False) for each in apart]
     start = read_value(Positive, first.get("lr", 0.001), "lr")
     default_folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_study"
     keys = read_section(StudyKeys, sections, "study")
@@ -87,15 +130,43 @@ def free_space(overrides: Sequence[str]) -> Space:
     )
     return Space(
         entries=[
-            EntrySpec(*pair, start, None, shortest, why) for pair in zip(labels, own, strict=True)
+            EntrySpec(label, params, start, None, shortest, why, names, task=tasks.index(setting))
+            for label, params, setting in zip(labels, own, settings, strict=True)
         ],
         folder=absolute(str(first.get("hydra.sweep.dir", default_folder))),
         keys=keys,
-        compare=_compare_keys(sections.get("compare", {})),
+        compare=compare,
         sweep=read_section(SweepKeys, sections, "sweep"),
         first_seed=read_value(Natural, first.get("seed", 0), "seed"),
+        tasks=[TaskSpec(setting) for setting in tasks],
+        tuned=tuned,
         fixed=fixed,
     )
+
+
+def _task_settings(
+    entries: Sequence[dict[str, Any]], by: Sequence[str], fixed: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """For each entry, its values of the keys that name a task."""
+    for key in by:
+        if key not in entries[0] and key not in fixed:
+            raise ConfigError(
+                f"compare.by holds {key}, which has no list of values.",
+                suggest(key, entries[0]) or f"Give one value for each task, as in {key}=a,b.",
+            )
+    return [{key: params[key] for key in by if key in params} for params in entries]
+
+
+def _refuse_sizes(keys: Sequence[TunedKey]) -> None:
+    """Only its name can tell what a key of a user's trainer does."""
+    for key in keys:
+        if _SIZE.fullmatch(key.name.rpartition(".")[2].lower().replace("-", "_")):
+            raise ConfigError(
+                f"A study cannot tune {key.name}: by its name, it changes how many examples a run "
+                "sees, so the value that trains the most would win.",
+                "If your runs see as many examples whatever its value, give the key another name. "
+                f"To judge a few values apart, add {key.name}=a,b compare.by=[{key.name}].",
+            )
 
 
 def refuse_swept(swept: Sequence[str], rate_key: str) -> None:
@@ -108,11 +179,11 @@ def refuse_swept(swept: Sequence[str], rate_key: str) -> None:
             )
 
 
-def require_only_the_rate_tuned(keys: CompareKeys) -> None:
+def refuse_compare_tune(keys: CompareKeys) -> None:
     if not keys.tune or set(keys.tune) - {"lr", *CompareKeys.tune}:
         raise ConfigError(
-            f"compare.tune={show(keys.tune)}, but a study tunes the rate, and nothing else.",
-            "Leave it out: each value of a swept key is then an entry, with its own tuned rate.",
+            f"compare.tune={show(keys.tune)} chooses among a sweep's values, and a study has none.",
+            "Leave it out, and give each key to tune an interval: 'KEY=interval(low,high)'.",
         )
 
 
@@ -122,13 +193,8 @@ def _compare_keys(given: dict[str, Any]) -> CompareKeys:
     if metric.startswith("test/"):
         read_value(TuningMetric, metric, "compare.metric")
     keys = read_section(CompareKeys, {"compare": given}, "compare")
-    require_only_the_rate_tuned(keys)
-    if keys.by:
-        raise ConfigError(
-            f"compare.by={show(keys.by)}, but a study has one answer.",
-            "Make a study of each value.",
-        )
-    return CompareKeys(metric, keys.mode or direction(standard_name(metric)))
+    refuse_compare_tune(keys)
+    return CompareKeys(metric, keys.mode or direction(standard_name(metric)), by=keys.by)
 
 
 def _label(params: dict[str, Any], bare: bool) -> str:

@@ -39,10 +39,13 @@ class LoggedRun:
     folder: str | None = None
     error: str | None = None
     warnings: list[str] = field(default_factory=list)
+    # The names of the keys in `params` that the study chose, beside the rate and the seed.
+    tuned: list[str] = field(default_factory=list)
 
     @property
     def trial(self) -> Trial:
-        return Trial(self.entry, self.params["lr"], self.params["seed"], self.length)
+        tuned = tuple((name, self.params[name]) for name in self.tuned)
+        return Trial(self.entry, self.params["lr"], self.params["seed"], self.length, tuned)
 
     @property
     def finished(self) -> bool:
@@ -155,7 +158,9 @@ class TrialLog:
     def add_round(self, stage: str, params: Mapping[Trial, dict[str, Any]]) -> list[LoggedRun]:
         round = max((run.round + 1 for run in self), default=0)
         runs = [
-            LoggedRun(trial.entry, own, trial.length, number, round, stage)
+            LoggedRun(
+                trial.entry, own, trial.length, number, round, stage, tuned=list(dict(trial.tuned))
+            )
             for number, (trial, own) in enumerate(params.items(), start=len(self._runs))
         ]
         self._append(runs)

@@ -3,6 +3,7 @@
 import math
 import shlex
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -19,13 +20,36 @@ from runner.study.store import Plan, read_log, read_plan, read_result
 
 def read_verdict(folder: Path) -> Verdict:
     result, plan = read_result(folder), read_plan(folder)
+    tasks = result["tasks"] or [result]
+    rankings = [_ranking(task, plan, folder) for task in tasks]
+    if plan.words is not None:
+        # One command goes on with all the tasks, so only one of them shows it.
+        last = max(range(len(tasks)), key=lambda number: (not tasks[number]["decided"], number))
+        rankings[last] = replace(rankings[last], follow_up=_resume_command(result, folder))
+    errors = {run.folder: run.error for run in read_log(folder)}
+    excluded = [
+        Excluded(folder / name, status, errors.get(name) or status, point["label"], of_study=True)
+        for point in result["points"]
+        if (name := point["folder"]) and (status := point["status"]) != "completed"
+    ]
+    return Verdict(
+        CompareKeys(result["metric"], result["mode"]),
+        rankings,
+        excluded,
+        labels=list(dict.fromkeys(plan.question["entries"])),
+        commands=[] if plan.words is None else [["study", *plan.words]],
+        across_tasks=[result] if result["tasks"] else [],
+    )
+
+
+def _ranking(result: StudyResult, plan: Plan, folder: Path) -> Ranking:
     subject, metric = result["subject"], result["metric"]
     if plan.command:
         subject = {"command": [shlex.join(plan.command)]}
     elif plan.function:
         subject = {"function": [plan.function]}
-    ranking = Ranking(
-        setting={name: values[0] for name, values in subject.items() if values},
+    return Ranking(
+        setting={name: values[0] for name, values in subject.items() if values} | result["task"],
         subject=subject,
         tuned_on=metric,
         metric=metric,
@@ -36,17 +60,7 @@ def read_verdict(folder: Path) -> Verdict:
         warnings=result["warnings"],
         study=result,
         train_command=_train_command(result, plan),
-        follow_up=None if plan.words is None else _resume_command(result, folder),
     )
-    errors = {run.folder: run.error for run in read_log(folder)}
-    excluded = [
-        Excluded(folder / name, status, errors.get(name) or status, point["label"], of_study=True)
-        for point in result["points"]
-        if (name := point["folder"]) and (status := point["status"]) != "completed"
-    ]
-    commands = [] if plan.words is None else [["study", *plan.words]]
-    keys = CompareKeys(metric, result["mode"])
-    return Verdict(keys, [ranking], excluded, plan.question["entries"], commands)
 
 
 def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
@@ -54,9 +68,10 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
     by_rate = defaultdict(list)
     for point in result["points"]:
         if point["label"] == entry["label"] and point["status"] != "refused":
-            by_rate[point["lr"] or 0, point["length"]].append(
+            tuned = tuple(point["tuned"].items())
+            by_rate[point["lr"] or 0, point["length"], tuned].append(
                 Observation(
-                    Trial(number, point["lr"], point["seed"], point["length"]),
+                    Trial(number, point["lr"], point["seed"], point["length"], tuned),
                     point["status"],
                     point["score"],
                     stage=point["stage"],
@@ -65,8 +80,9 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
                 )
             )
     candidates = [_candidate(by_rate[setting]) for setting in sorted(by_rate)]
+    wanted = (entry["lr"], 1, entry["tuned"])
     chosen = next(
-        (c for c in candidates if (c.lr, c.length) == (entry["lr"], 1) and c.values(metric)), None
+        (c for c in candidates if (c.lr, c.length, c.tuned) == wanted and c.values(metric)), None
     )
     scores = list(chosen.values(metric).items())[-entry["n"] :] if chosen and entry["n"] else []
     diff = None if entry["verdict"] == "best" else entry["diff"]
@@ -93,6 +109,7 @@ def _candidate(runs: list[Observation]) -> Candidate:
         ended,
         rate,
         position=rate or 1.0,
+        tuned=dict(runs[0].trial.tuned),
         mean=mean,
         failed=len(runs) - len(ended),
         length=runs[0].trial.length,
@@ -111,6 +128,7 @@ def _train_command(result: StudyResult, plan: Plan) -> str | None:
         values = {
             **plan.fixed,
             **best["params"],
+            **best["tuned"],
             "lr": best["lr"],
             "seed": 0,
             "dir": "outputs/best",

@@ -81,8 +81,8 @@ def conclude(fit: Fit) -> Answer:
         standings,
         fit.margin,
         fit.bound,
-        decided=fit.bound is not None and fit.margin is not None and fit.bound <= fit.margin,
-        noise=0.0 if fit.repeats_agree else fit.process.noise,
+        decided=fit.decided,
+        noise=0.0 if fit.repeats_agree else fit.noise,
         short_runs_misled=fit.misled,
         collapses=Collapses(
             runs=runs, seen=seen, could_be=float(betaincinv(seen + 1, runs - seen, 0.95))

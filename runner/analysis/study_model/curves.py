@@ -83,7 +83,7 @@ def key_curves(fit: Fit) -> list[Curve]:
 
 def within_margin(curve: Curve, chosen: float, margin: float, sign: int) -> list[float]:
     """The ends of the stretch about the chosen value that is within the margin of its score."""
-    values, losses = np.array(curve.values), sign * np.array(curve.mean)
+    values, losses = np.array(curve.values, float), sign * np.array(curve.mean)
     if not len(values):
         return [chosen, chosen]
     beyond = values[losses > losses[np.abs(values - chosen).argmin()] + margin]

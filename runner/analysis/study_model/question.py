@@ -14,6 +14,11 @@ def usual_budget(keys: Iterable[int]) -> int:
     return sum(25 + 15 * count for count in keys)
 
 
+def typical_cost(keys: Iterable[int]) -> int:
+    """What a decision has cost on our problems, where short runs could be trusted."""
+    return sum(6 + 4 * count for count in keys)
+
+
 @dataclass(frozen=True)
 class Question:
     # For each entry, the rate that its search starts from, or None if it has none to tune.

@@ -6,7 +6,7 @@ Bounds" (2024). The promise is that the true regret is past the bound in at most
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -38,6 +38,8 @@ LEVEL = 0.975
 # The model's bound is multiplied by this where the runs have shown that their curves are
 # irregular. So is a bound that ends a study, since a study ends when its bound happens to be low.
 CAUTION = 1.5
+# A run is asked for only if this is its chance not to break down. Halfway to a cliff it is 0.5.
+LIKELY_TO_SURVIVE = 0.45
 # In octaves: from a short run to a full one that tests it.
 _CLOSE = 0.5
 # About how many settings of the entries' boxes are drawn at, for each dimension of a box.
@@ -46,6 +48,8 @@ _CONTENDERS = 80
 _PROCESSES, _DRAWS_EACH = 8, 200
 # In standard errors: how far from the model's mean a setting's runs must be to contradict it.
 _CONTRADICTION = 3
+# In the model's units: runs that it expects this close to the best show the noise there.
+_NEAR_BEST = 0.75
 
 
 @dataclass(frozen=True)
@@ -293,6 +297,22 @@ class Fit:
         return max(self.resolutions.values())
 
     @cached_property
+    def flanks(self) -> list[int]:
+        """On each side of the recommended rate that has no full-length run, a contender to try.
+
+        Until then only short runs say that it is in a valley, and not on a hump.
+        """
+        points, at, chosen = self.grid[self.contenders], self.recommended, []
+        along = (points.entry == at.entry) & (points.keys_apart(at)[:, 0] <= KEYS_NEAR / 2)
+        along &= self.survival[self.contenders] >= LIKELY_TO_SURVIVE
+        for side in (-1, 1):
+            tried, steps = (side * (p.rate - at.rate) for p in (self.runs[self.nearby], points))
+            options = along & (steps > 0.2) & (steps < 1)
+            if options.any() and not (tried > 0.1).any():
+                chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
+        return chosen
+
+    @cached_property
     def leads(self) -> Points:
         """Short runs that did well where no full-length run has been: at most one an entry.
 
@@ -315,20 +335,22 @@ class Fit:
         spent = [o.trial for o in self.observations if o.trial.length == 1 and o.cost]
         done, chosen = Points.of_trials(spent, self.question), []
         for entry in self.keyed:
-            mean = np.where(self.survival >= 0.45, self.marginals[0], np.inf)
+            mean = np.where(self.survival >= LIKELY_TO_SURVIVE, self.marginals[0], np.inf)
             chosen += probes(self.process, entry, self.grid, mean, done[done.entry == entry])
         return self.grid[chosen]
 
     @cached_property
     def unexplored(self) -> float:
-        """What rates that a cut or unfinished scan left out could gain. 0 once it is complete."""
+        """What the runs that are still owed could show. 0 once there are none."""
         runs, entries = self.runs, len(self.tuned)
         untried = len(set(runs.entry[runs.length == 0])) < entries or len(runs) < 2 * entries
         if untried or any(each.open_ended for each in self.coverage):
             loss = float(self.expected[self.leader])
             return max(room_to_improve(loss), runs.worst - loss)
-        gaps = len(self.leads) or len(self.probes) or any(c.runs_left for c in self.coverage)
-        return runs.sensitivity if gaps else 0.0
+        owed: list[Sized] = [self.leads, self.probes, self.flanks]
+        if any(map(len, owed)) or any(each.runs_left for each in self.coverage):
+            return runs.sensitivity
+        return 0.0
 
     @cached_property
     def bound(self) -> float | None:
@@ -338,6 +360,10 @@ class Fit:
         bound = max(self.model_bound, self.resolution, self.unexplored)
         return max(bound, min(CAUTION * bound, self.margin or 0.0))
 
+    @property
+    def decided(self) -> bool:
+        return self.bound is not None and self.margin is not None and self.bound <= self.margin
+
     @cached_property
     def repeats_agree(self) -> bool:
         """Whether settings were repeated on other seeds, and always with the same score."""
@@ -345,6 +371,24 @@ class Fit:
         settings = np.c_[runs.entry, runs.rate, runs.length, runs.keys]
         outcomes = np.c_[settings, runs.loss]
         return len(runs) > len(np.unique(settings, axis=0)) == len(np.unique(outcomes, axis=0))
+
+    @cached_property
+    def noise(self) -> float:
+        """The standard deviation over seeds, in full-length runs near the best settings.
+
+        The model's own leans on short runs and is often too low, so the scatter of those runs
+        about its curves counts if that is larger.
+        """
+        process = self.process
+        full = process.fitted_runs[process.fitted_runs.finite & (process.fitted_runs.length == 0)]
+        if not len(full):
+            return process.noise
+        mean, sd = process.marginals(full)
+        near = mean <= mean.min() + _NEAR_BEST
+        # The curves take up a part of each run's luck: its leverage.
+        freedom = np.maximum(1 - sd**2 / process.scatter(full, mean), 0)[near].sum()
+        squares = ((full.loss - process.losses(mean)) ** 2)[near].sum()
+        return max(process.noise, math.sqrt(squares / freedom) if freedom >= 2 else 0)
 
     @cached_property
     def margin(self) -> float | None:
@@ -356,7 +400,7 @@ class Fit:
         if question.margin is not None:
             return question.margin * abs(float(self.expected[self.leader]))
         # With no noise at all, some margin must still say when the tuning is fine enough.
-        return max(2 * self.process.noise, self.runs.sensitivity / 20 if self.repeats_agree else 0)
+        return max(2 * self.noise, self.runs.sensitivity / 20 if self.repeats_agree else 0)
 
     @cached_property
     def useful_runs(self) -> int:

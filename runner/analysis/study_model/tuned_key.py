@@ -17,6 +17,11 @@ class TunedKey:
     log: bool = False
     whole: bool = False
 
+    def __str__(self) -> str:
+        scale = " on a log scale" if self.log else ""
+        numbers = " in whole numbers" if self.whole else ""
+        return f"{self.name}{numbers} from {self.low:.12g} to {self.high:.12g}{scale}"
+
     @property
     def octaves(self) -> float:
         """How many factors of 2 a logarithmic interval spans."""
@@ -34,6 +39,14 @@ class TunedKey:
         digits = 2 - math.floor(math.log10(min(exact, span) if self.log else span))
         rounded = round(exact) if self.whole else round(float(exact), digits)
         return min(max(rounded, self.low), self.high)
+
+    def as_value(self, given: object) -> float | None:
+        """None unless it is a number that a study of this key could have chosen."""
+        if isinstance(given, bool) or not isinstance(given, int | float):
+            return None
+        if not self.low <= given <= self.high or (self.whole and given % 1):
+            return None
+        return int(given) if self.whole else float(given)
 
     def snapped(self, places: NDArray[np.float64]) -> NDArray[np.float64]:
         """The nearest places that a run can have."""

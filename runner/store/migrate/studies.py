@@ -25,11 +25,14 @@ def result_1_to_2(result: Record, folder: Path) -> None:
     result |= dict.fromkeys(("noise", "collapses", "cost_to_decide", "cost_to_narrow"))
     result |= {"cost": result["runs"], "seeded": True, "short_runs_misled": False}
     result |= {"warnings": [], "curves": [], "earlier_method": _METHOD}
+    result |= {"tuned_keys": [], "key_curves": [], "task": {}, "tasks": []}
     for point in result["points"]:
-        point["length"] = 1
+        point |= {"length": 1, "tuned": {}}
     for entry in result["entries"]:
         own = [point for point in result["points"] if point["label"] == entry["label"]]
         entry["full_runs"] = sum(point["status"] in ("completed", "diverged") for point in own)
+        entry |= {"tuned": {}, "tuned_at_edge": [], "sensitivity": {}, "bound": None}
+        entry["cost"] = sum(point["stage"] != "reused" for point in own)
 
 
 def plan_1_to_2(plan: Record, folder: Path) -> None:

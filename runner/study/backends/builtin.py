@@ -5,19 +5,21 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.analysis import grouping
 from runner.analysis.observations import Observation, Status, Trial
+from runner.analysis.study_model.tuned_key import TunedKey
+from runner.analysis.study_result import task_label
 from runner.base import console
 from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError, first_line, show
 from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
-from runner.config.roles import FINGERPRINT
+from runner.config.roles import FINGERPRINT, Role, keys_with
 from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys
 from runner.config.short_runs import shorten, shortest_share, why_not_shorter
 from runner.hydra_app.command_line import CommandLine
@@ -29,8 +31,10 @@ from runner.store.results import Result, collect, ours
 from runner.store.run_folder import previous_run, require_same_data
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import wandb_group_of
+from runner.study.backends import builtin_keys
 from runner.study.backends.base import Backend, TrainFunction, refuse_command_keys
-from runner.study.space import EntrySpec, Space, refuse_swept, require_only_the_rate_tuned
+from runner.study.intervals import take_intervals
+from runner.study.space import EntrySpec, Space, TaskSpec, refuse_compare_tune, refuse_swept
 from runner.study.store import LoggedRun, read_log
 from runner.sweep.job_checks import distinct, warn_once
 from runner.sweep.launch_context import Wrapper
@@ -38,6 +42,8 @@ from runner.sweep.launch_context import Wrapper
 T = TypeVar("T")
 
 _USUAL_ENTRIES = "scheduler=one_cycle,cosine,wsd,constant"
+_SCHEDULER_KEYS = {"scheduler", "scheduler._target_"}
+_TASK_KEYS = keys_with(Role.PROBLEM | Role.LENGTH)
 # What the study chooses. `lr_scale` is here so that a sweep over it can be reused.
 _CHOSEN = CompareKeys(tune=("optimizer.lr", "lr_scale"))
 
@@ -51,7 +57,9 @@ class BuiltInBackend(Backend):
 
     def __init__(self, words: Sequence[str], train: TrainFunction | None = None) -> None:
         super().__init__(words, train)
-        self._request = request = CommandLine(list(words))
+        plain, tuned = take_intervals(words, "optimizer.lr")
+        builtin_keys.require_tunable(tuned)
+        self._request = request = CommandLine(plain)
         folder, expanded = request.sweep_folder(), request.expanded()
         refuse_command_keys(keys := request.section(StudyKeys, "study"))
         if keys.length:
@@ -60,25 +68,32 @@ class BuiltInBackend(Backend):
                 "Our trainer's length is trainer.max_steps or trainer.max_epochs.",
             )
         refuse_swept(swept := swept_keys(expanded), "optimizer.lr")
-        require_only_the_rate_tuned(request.section(CompareKeys, "compare"))
-        if not swept and not request.keys & {"scheduler", "scheduler._target_"}:
-            expanded, swept = expand({}, [_USUAL_ENTRIES, *expanded[0]], None), ["scheduler"]
+        refuse_compare_tune(compare := request.section(CompareKeys, "compare"))
+        task_keys = _TASK_KEYS if compare.by is None else compare.by
+        if all(within(key, task_keys) for key in swept) and not request.keys & _SCHEDULER_KEYS:
+            expanded = [job for own in expanded for job in expand({}, [_USUAL_ENTRIES, *own], None)]
+            swept = ["scheduler", *swept]
         self._here = is_ours(request.config)
         self._composer = _Composer(request.context, request.config)
         jobs = self._composer.read(expanded)
         for job in jobs:
-            _require_tunable(job)
+            _require_a_rate_to_tune(job)
 
         from runner.sweep.driver import Sweep
 
-        self._sweep = Sweep(self._composer, ["study", *request.words])
-        self._jobs = jobs = distinct(self._checked(jobs))
-        results = [grouping.with_formulas(_as_result(job), _CHOSEN) for job in jobs]
-        (labels,) = grouping.label_entries([results], _CHOSEN)
-        entries = [_entry(*pair, swept, keys.min_length) for pair in zip(labels, jobs, strict=True)]
-        first, subject = jobs[0], grouping.subject(results)
-        self.space = Space(entries, folder, keys, first.compare, first.sweep, first.seed, subject)
-        self._require_one_question(results)
+        self._sweep = Sweep(self._composer, ["study", *words])
+        groups = _by_task(distinct(self._checked(jobs)))
+        self._jobs = [result.job for group in groups for result in group]
+        entries = [
+            _entry(label, result.job, swept, keys.min_length, tuned, task)
+            for task, labels in enumerate(grouping.label_entries(groups, _CHOSEN))
+            for label, result in zip(labels, groups[task], strict=True)
+        ]
+        first = self._jobs[0]
+        sections = (keys, first.compare, first.sweep)
+        self.space = Space(entries, folder, *sections, first.seed, _tasks(groups), tuned)
+        self._require_a_val_split()
+        self._require_usable_intervals()
         self._warned = False
 
     def open(self) -> None:
@@ -119,25 +134,28 @@ class BuiltInBackend(Backend):
             yield self._observe(trial, number, added[number])
 
     def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
+        names = [key.name for key in self.space.tuned]
         settings = {
-            _identity(_as_result(job)): (entry, 1.0) for entry, job in enumerate(self._jobs)
+            _identity(_as_result(job), names): (entry, 1.0) for entry, job in enumerate(self._jobs)
         }
         for entry, spec in enumerate(self.space.entries if folders else ()):
             for length in {spec.shortest, max(spec.shortest, 0.25)} - {1}:
                 with suppress(ConfigError):
                     short = self._job(Trial(entry, spec.start, self.space.first_seed, length))
-                    settings[_identity(_as_result(short))] = entry, length
+                    settings[_identity(_as_result(short), names)] = entry, length
         found = collect(folders)
         in_studies = [s / run.folder for s in found.studies for run in read_log(s) if run.folder]
         for run in ours([*found.runs, *collect(in_studies).runs]):
-            if (identity := _identity(run)) not in settings or run.job.peak == 0:
+            if (identity := _identity(run, names)) not in settings or run.job.peak == 0:
                 continue
             entry, length = settings[identity]
             job = self._jobs[entry]
             rate = float(f"{run.job.peak / job.lr_scale:.12g}") if run.job.peak else None
             same_data = run.summary.has_same_data(job.data_fingerprint) or _data_follows_seed(job)
-            if same_data and (rate or run.job.lr_scale == job.lr_scale):
-                trial = Trial(entry, rate, run.seed, length)
+            own = [key for key in self.space.tuned if key.name in self.space.entries[entry].keys]
+            tuned = builtin_keys.values_in(run, own, length)
+            if same_data and (rate or run.job.lr_scale == job.lr_scale) and len(tuned) == len(own):
+                trial = Trial(entry, rate, run.seed, length, tuned)
                 metrics = {k: v for k, v in run.metrics.items() if k not in run.stale}
                 status: Status = "diverged" if run.status == "diverged" else "completed"
                 if changed := changed_since(run.summary, self.fingerprint()):
@@ -170,17 +188,22 @@ class BuiltInBackend(Backend):
         chosen = [f"seed={trial.seed}"]
         if trial.rate:
             chosen.insert(0, f"optimizer.lr={trial.rate!r}")
-        full = self._jobs[trial.entry]
-        words = [*_own_words(full), *chosen]
+        full, spec = self._jobs[trial.entry], self.space.entries[trial.entry]
+        words = [*spec.with_values(_own_words(full), trial.tuned), *chosen]
+        chosen += [word for word in words if key_of(word) in spec.keys]
         if "trainer.stop_if_dead" not in map(key_of, words):
             words.append("trainer.stop_if_dead=true")
         if trial.length < 1:
+            # A tuned number of updates must shrink too.
+            if any(isinstance(value, int) for _, value in trial.tuned):
+                (full,) = self._checked([self._composer.compose(words)])
             keys = shorten(full, trial.length)
             words = without(words, "trainer.max_epochs", *keys)
             words += [f"{key}={show(value)}" for key, value in keys.items()]
             chosen.append(f"trainer.max_steps={keys['trainer.max_steps']}")
         (job,) = self._checked([self._composer.compose(words)])
-        return replace(job, name=" ".join([self.space.entries[trial.entry].label, *chosen]))
+        setting = filter(None, [task_label(self.space.tasks[spec.task].setting)])
+        return replace(job, name=" ".join([spec.label, *setting, *chosen]))
 
     def _checked(self, jobs: Sequence[Job]) -> list[Job]:
         with self._sweep.services.processes.sharing_errors():
@@ -224,21 +247,34 @@ class BuiltInBackend(Backend):
         has_score = result.value(self.space.compare.metric) is not None
         return "completed" if result.status == "completed" and has_score else "diverged"
 
-    def _require_one_question(self, results: Sequence[Result]) -> None:
+    def _require_a_val_split(self) -> None:
         metric, services = self.space.compare.metric, self._sweep.services
-        sound = [result for result in results if result.job.steps]
-        for job in (result.job for result in sound):
+        for job in (job for job in self._jobs if job.steps):
             if metric.startswith("val/") and not job.callbacks and not services.data(job).val:
                 raise ConfigError(
                     f"compare.metric={metric}, but the runs have no val split.",
                     "Hold one out (trainer.val_fraction=0.1), or use compare.metric=train/loss.",
                 )
-        if len(grouping.into_rankings(sound, replace(self.space.compare, tune=_CHOSEN.tune))) > 1:
-            raise ConfigError(
-                "These entries differ in their data, model, task or budget, and a study has one "
-                "answer.",
-                "Make a study of each. To race them all the same, add compare.by=[].",
-            )
+
+    def _require_usable_intervals(self) -> None:
+        """Only a corner of the box may be refused, as where a warmup and a decay overlap."""
+        for entry, spec in enumerate(self.space.entries):
+            own = [key for key in self.space.tuned if key.name in spec.keys]
+            for key, place in product(own, (0.15, 0.85)):
+                refusals = []
+                for others in (0.5, 0, 1):
+                    tuned = tuple((k.name, k.value(place if k is key else others)) for k in own)
+                    try:
+                        self._job(Trial(entry, spec.start, self.space.first_seed, 1.0, tuned))
+                        break
+                    except ConfigError as error:
+                        refusals.append(first_line(error))
+                else:
+                    raise ConfigError(
+                        f"The interval of {key.name} holds values that {spec.label} cannot take: "
+                        f"{refusals[0]}",
+                        "Narrow it.",
+                    )
 
 
 class _Composer(SweepComposer):
@@ -258,7 +294,7 @@ def _without_denormals(wrapper: Wrapper, work: Callable[[], Any]) -> Any:
         torch.set_flush_denormal(False)
 
 
-def _require_tunable(job: Job) -> None:
+def _require_a_rate_to_tune(job: Job) -> None:
     if job.branch_from:
         raise ConfigError(
             f"branch_from={job.branch_from} ties the runs to one seed, and a study needs many.",
@@ -286,14 +322,46 @@ def _data_follows_seed(job: Job) -> bool:
     return any(within(k, ["data"]) and "${seed}" in f for k, f in job.origin.formulas.items())
 
 
-def _identity(run: Result) -> str:
+def _identity(run: Result, tuned: Sequence[str]) -> str:
     resolved = grouping.with_formulas(run, _CHOSEN).experiment.resolved
-    return grouping.text_without(resolved, ("seed", FINGERPRINT, *_CHOSEN.tune))
+    return grouping.text_without(resolved, ("seed", FINGERPRINT, *_CHOSEN.tune, *tuned))
 
 
-def _entry(label: str, job: Job, swept: Sequence[str], min_length: float) -> EntrySpec:
+def _by_task(jobs: Sequence[Job]) -> list[list[Result]]:
+    """Apart wherever a sweep would rank them apart."""
+    results = [grouping.with_formulas(_as_result(job), _CHOSEN) for job in jobs]
+    keys = replace(jobs[0].compare, tune=_CHOSEN.tune)
+    # A job whose data could not be read has no length, and must not be a task for that.
+    if len(grouping.into_rankings([each for each in results if each.job.steps], keys)) <= 1:
+        return [results]
+    return [ours(group) for group in grouping.into_rankings(results, keys)]
+
+
+def _tasks(groups: Sequence[Sequence[Result]]) -> list[TaskSpec]:
+    keys = replace(groups[0][0].job.compare, tune=_CHOSEN.tune)
+    settings = grouping.describe_settings([group[0] for group in groups], keys)
+    return [
+        TaskSpec(
+            {k: v for k, v in own.items() if any(other.get(k, v) != v for other in settings)},
+            grouping.subject(group),
+        )
+        for own, group in zip(settings, groups, strict=True)
+    ]
+
+
+def _entry(
+    label: str,
+    job: Job,
+    swept: Sequence[str],
+    min_length: float,
+    tuned: Sequence[TunedKey],
+    task: int,
+) -> EntrySpec:
     words = [word for word in _own_words(job) if not within(key_of(word), ["sweep", "compare"])]
     params = dict(filter(None, (single_value(word) for word in words if key_of(word) in swept)))
     start, shortest = job.lr if job.peak else None, max(min_length, shortest_share(job))
     why = why_not_shorter(job) if min_length < 1 and job.steps else None
-    return EntrySpec(label, params, start, [*job.origin.flags, *words], shortest, why)
+    own = [key for key in tuned if key.name in map(key_of, words)]
+    names, shares = tuple(key.name for key in own), builtin_keys.shares_of_the_run(job, own)
+    words = [*job.origin.flags, *words]
+    return EntrySpec(label, params, start, words, shortest, why, names, shares, task)

@@ -172,7 +172,9 @@ class CommandBackend(ExternalBackend):
             return None
         unread = json.loads((folder / _UNREAD).read_bytes())
         output = self._output(run, folder, unread["started"])
-        if unread["trial"] == list(run.trial) and (scored := self._read(run, output)):
+        if json.dumps(unread["trial"]) == json.dumps(run.trial) and (
+            scored := self._read(run, output)
+        ):
             return scored
         (folder / _UNREAD).unlink()
         return None

@@ -24,7 +24,7 @@ def check_command(command: Sequence[str], space: Space, seed_given: bool) -> Non
     example = "python -m runner study scheduler=a,b -- python train.py --lr {lr} --seed {seed}"
     if not command:
         raise ConfigError("There is no command after --.", f"Write it like: {example} ...")
-    own = {**space.fixed, **space.entries[0].params}
+    own = [*space.fixed, *space.entries[0].params, *space.entries[0].keys]
     needed = {"lr": None, **dict.fromkeys(own, "that key")}
     if seed_given:
         needed["seed"] = "that key"

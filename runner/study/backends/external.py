@@ -37,11 +37,12 @@ class ExternalBackend(Backend):
                 continue
             changed = changed_files(plan.code, self.fingerprint())
             for run in read_log(study):
-                keys = {
-                    key: value for key, value in run.params.items() if key not in ("lr", "seed")
-                }
-                if run.finished and keys in entries and run.status != "pending":
-                    trial = run.trial._replace(entry=entries.index(keys))
+                tuned = {key.name: key.as_value(run.params.get(key.name)) for key in space.tuned}
+                keys = {k: v for k, v in run.params.items() if k not in ("lr", "seed", *tuned)}
+                values = tuple((name, value) for name, value in tuned.items() if value is not None)
+                usable = run.finished and keys in entries and len(values) == len(tuned)
+                if usable and run.status != "pending":
+                    trial = run.trial._replace(entry=entries.index(keys), tuned=values)
                     if changed:
                         self.changed_since_reused[trial] = changed
                     yield Observation(trial, run.status, metrics=run.metrics)

@@ -1,0 +1,258 @@
+"""A study that tunes more than the rate, and one of several tasks."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import pytest
+from pytest import approx
+from threadpoolctl import threadpool_limits
+
+import runner
+from runner.analysis.observations import Observation
+from runner.analysis.study_model.answer import conclude
+from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.tuned_key import TunedKey
+from runner.study.planner import plan
+
+from benchmarks.replay import ask, mark, observe, recommended, replays, run_study
+from benchmarks.surfaces import SURFACES
+from benchmarks.truths import TABLES, Table
+from support import at, toy
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning:runner")
+
+QUIET = ("study.report=false", "hydra.sweep.dir=study", "study.length=160")
+DECAY = "decay=tag(log,interval(0.0001,1))"
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    with threadpool_limits(1):
+        yield
+
+
+def loss(params):
+    """`a` is best at a decay of 0.1, `b` at 1 or more. On the task `other`, `b` is ahead."""
+    name, seed = params["optimizer"], params["seed"]
+    luck = np.random.default_rng([seed, ord(name), int(1e9 * params["lr"])]).normal() / 100
+    bowl = min(2, 0.3 * (math.log10(params["lr"]) + 2) ** 2)
+    decay = 0.02 * (math.log10(params.get("decay", 0.1)) - {"a": -1, "b": 1}[name]) ** 2
+    behind = 0.3 * ((name == "b") != (params.get("task") == "other"))
+    return 1 + behind + bowl + decay + 1 / params["length"] ** 0.5 + luck
+
+
+def by_label(result):
+    return {entry["label"]: entry for entry in result["entries"]}
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        (TunedKey("k", 0.0001, 1, log=True), [0.0001, 0.001, 0.01, 1]),
+        (TunedKey("k", 0.9, 0.999), [0.9, 0.9248, 0.9495, 0.999]),
+        (TunedKey("k", 2, 10, whole=True), [2, 4, 6, 10]),
+    ],
+)
+def test_a_place_in_an_interval_is_a_value_that_people_can_type(key, values):
+    assert [key.value(place) for place in (0, 0.25, 0.5, 1)] == approx(values, abs=1.1e-4)
+    assert all(len(repr(key.value(place))) <= 8 for place in np.linspace(0, 1, 50))
+
+
+def test_each_entry_gets_its_own_best_value_and_the_range_that_is_as_good():
+    words = ("optimizer=a,b", DECAY, "idle=interval(0,1)", "study.margin=0.04", *QUIET[1:])
+    found = runner.run_study(*words, train=loss)
+    a, b = by_label(found)["a"], by_label(found)["b"]
+    assert (found["recommended"], found["decided"], found["max_runs"]) == ("a", True, 110)
+    # 0.02 × (log10 decay + 1)² is within the margin from 0.004 up.
+    assert 0.0006 < a["sensitivity"]["decay"][0] < 0.025 < a["tuned"]["decay"] < 0.5
+    assert (a["tuned_at_edge"], b["tuned_at_edge"]) == ([], ["decay"])
+    assert a["sensitivity"]["idle"] == [0, 1]
+    assert any(
+        "idle makes no difference" in n for n in at("study").comparison["rankings"][0]["notes"]
+    )
+    assert all(0.0001 <= point["tuned"]["decay"] <= 1 for point in found["points"])
+    methods = Path("study/methods.md").read_text()
+    assert "`decay` from 0.0001 to 1 on a log scale" in methods
+    assert f"`a` {a['cost']:.1f}" in methods
+    assert a["cost"] + b["cost"] == approx(found["cost"])
+
+
+def test_a_study_of_keys_goes_on_and_is_reused_but_not_under_another_interval():
+    calls = []
+
+    def train(params):
+        calls.append((params["optimizer"], params["lr"], params["decay"], params["seed"]))
+        return loss(params)
+
+    first = runner.run_study("optimizer=a,b", DECAY, "study.max_runs=6", *QUIET, train=train)
+    second = runner.run_study("optimizer=a,b", DECAY, "study.max_runs=12", *QUIET, train=train)
+    assert first["cost"] <= 6 < second["cost"] <= 12
+    assert len(set(calls)) == len(calls) == second["runs"]
+    narrower = ("optimizer=a,b", "decay=tag(log,interval(0.005,1))", "study.max_runs=2")
+    with pytest.raises(ValueError, match="tuned keys"):
+        runner.run_study(*narrower, *QUIET, train=train)
+    third = runner.run_study(*narrower, QUIET[0], QUIET[2], "study.reuse=[study]", train=train)
+    reused = [point["tuned"] for point in third["points"] if point["stage"] == "reused"]
+    assert reused == [p["tuned"] for p in second["points"] if p["tuned"]["decay"] >= 0.005]
+
+
+def test_an_interval_on_the_rate_is_its_range_and_whole_numbers_stay_whole():
+    words = (
+        "optimizer=a",
+        "lr=interval(0.003,0.1)",
+        "heads=int(interval(1,4))",
+        "study.max_runs=6",
+    )
+    points = runner.run_study(*words, *QUIET, train=loss)["points"]
+    assert all(0.003 <= point["lr"] <= 0.1 for point in points)
+    assert {repr(point["tuned"]["heads"]) for point in points} == set("1234")
+
+
+@pytest.mark.parametrize("word", ["batch_size=int(interval(8,64))", "seed=int(interval(0,9))"])
+def test_a_key_that_makes_runs_unlike_is_refused_before_any_call(word):
+    with pytest.raises(ValueError, match=f"cannot tune {word.partition('=')[0]}"):
+        runner.run_study("optimizer=a,b", word, train=pytest.fail)
+
+
+def test_two_tasks_with_different_winners_have_no_one_winner(capsys):
+    words = ("optimizer=a,b", "task=usual,other", "compare.by=[task]", *QUIET)
+    found = runner.run_study(*words, train=loss)
+    winners = {task["task"]["task"]: task["recommended"] for task in found["tasks"]}
+    assert winners == {"usual": "a", "other": "b"}
+    assert (found["recommended"], found["decided"], found["entries"]) == (None, True, [])
+    assert at("study").comparison["recommended"] is None
+    assert found["cost"] == approx(sum(point["length"] for point in found["points"]))
+    for text in (capsys.readouterr().out, Path("study/comparison.tex").read_text()):
+        assert "a wins on task=usual; b wins on task=other" in text
+
+
+def test_an_entry_that_is_within_every_margin_is_recommended_though_the_scales_differ():
+    def train(params):
+        return loss(params) * {"small": 1, "large": 100}[params["size"]]
+
+    found = runner.run_study(
+        "optimizer=a,b", "size=small,large", "compare.by=[size]", *QUIET, train=train
+    )
+    small, large = found["tasks"]
+    assert found["recommended"] == "a"
+    assert large["margin"] == approx(100 * small["margin"], rel=0.05)
+
+
+@pytest.mark.parametrize("budget", [4, 9.5, 30])
+def test_tasks_share_the_budget_and_each_gets_an_answer(budget):
+    def train(params):
+        noise = np.random.default_rng(params["seed"]).normal(0, 0.2)
+        return loss(params) + (noise if params["task"] == "noisy" else 0)
+
+    words = ("optimizer=a,b", "task=noisy,usual", "compare.by=[task]", "study.margin=0.1")
+    found = runner.run_study(*words, f"study.max_runs={budget}", *QUIET, train=train)
+    noisy, usual = found["tasks"]
+    assert budget - 2 < found["cost"] <= budget
+    assert noisy["bound"] > 0.1 and usual["bound"] is not None
+    assert found["recommended"] is None
+    if budget == 30:
+        assert usual["decided"] and noisy["cost"] > 15
+
+
+def test_our_trainer_tunes_a_key_for_the_entries_that_have_it_and_a_duration_as_a_share(cli):
+    shape = ("scheduler.decay=interval(0.05,1)", "scheduler.warmup=interval(0,0.2)")
+    words = toy("data.val=12", "scheduler=wsd,cosine", "trainer.max_steps=80", *shape)
+    result = cli(
+        "study", *words, "study.max_runs=9", "study.lr_range=[0.03,0.3]", "hydra.sweep.dir=s"
+    )
+    assert result.status == 0, result.err
+    found = json.loads(Path("s/study.json").read_text())
+    wsd, cosine = by_label(found)["wsd"], by_label(found)["cosine"]
+    assert (len(wsd["tuned"]), list(cosine["tuned"])) == (2, ["scheduler.warmup"])
+    for point in (p for p in found["points"] if p["status"] == "completed"):
+        rates = at(f"s/{point['folder']}").column("lr")
+        warmup = math.ceil(round(point["tuned"]["scheduler.warmup"] * len(rates), 6))
+        assert (len(rates), rates.index(max(rates))) == (80 * point["length"], warmup)
+    assert f"scheduler.decay={100 * wsd['tuned']['scheduler.decay']:.10g}%" in wsd["command"]
+    again = cli("study", *words, "study.max_runs=2", "study.reuse=[s]", "hydra.sweep.dir=t")
+    reused = [
+        p for p in json.loads(Path("t/study.json").read_text())["points"] if p["stage"] == "reused"
+    ]
+    ran = [p for p in found["points"] if p["status"] != "refused"]
+    assert again.status == 0
+    assert sorted((p["seed"], p["lr"], *p["tuned"].values()) for p in reused) == sorted(
+        (p["seed"], p["lr"], *p["tuned"].values()) for p in ran
+    )
+
+
+def test_our_trainers_models_are_tasks(cli):
+    words = toy("data.val=12", "scheduler=cosine,constant", "trainer.max_steps=3,6")
+    result = cli("study", *words, "study.max_runs=8", "hydra.sweep.dir=s")
+    assert result.status == 0, result.err
+    tasks = json.loads(Path("s/study.json").read_text())["tasks"]
+    assert [task["subject"]["updates"] for task in tasks] == [[3], [6]]
+    assert [sorted(by_label(task)) for task in tasks] == [["constant", "cosine"]] * 2
+
+
+@pytest.mark.slow
+def test_a_script_is_tuned_on_two_tasks_with_a_table_and_figures_for_a_paper():
+    Path("train.sh").write_text(
+        'awk -v o="$1" -v r="$2" -v d="$3" -v s="$4" -v t="$5" \'BEGIN { srand(s + r * 1e6); '
+        'print "val_loss", (log(r * d / 1e-4) / 5) ^ 2 + (o == t) / 3 + 1 + rand() / 50 }\'\n'
+    )
+    keys = ["optimizer=a_1,b&2", DECAY, "model=a_1,b&2", "compare.by=[model]", "study.max_runs=90"]
+    command = ["sh", "train.sh", "{optimizer}", "{lr}", "{decay}", "{seed}", "{model}"]
+    study = [sys.executable, "-m", "runner", "study", *keys, "hydra.sweep.dir=s", "--", *command]
+    out = subprocess.run(study, capture_output=True, text=True, check=True).stdout
+    tasks = json.loads(Path("s/study.json").read_text())["tasks"]
+    assert [task["recommended"] for task in tasks] == ["b&2", "a_1"]
+    best = tasks[0]["entries"][0]
+    assert best["lr"] * best["tuned"]["decay"] == approx(1e-4, rel=1)
+    assert f"sh train.sh 'b&2' {best['lr']} {best['tuned']['decay']} 0 a_1" in out
+    page = Path("s/report.html").read_text()
+    assert (page.count("How much each tuned key matters"), page.count('class="tasks"')) == (4, 1)
+    if shutil.which("pdflatex"):
+        subprocess.run(["pdflatex", "-halt-on-error", "comparison.tex"], cwd="s", check=True)
+
+
+def test_a_gain_that_short_runs_do_not_show_is_found():
+    marks = replays(SURFACES["a key that only full runs show"], 3)
+    assert [m.answer.standings[0].entry for m in marks] == [2, 2, 2]
+    assert not any(m.past_bound for m in marks)
+
+
+@pytest.mark.parametrize("budget", [3, 5, 12])
+def test_any_budget_is_kept_and_gives_a_true_bound(budget):
+    truth = SURFACES["best at an end"]
+    answer, log = run_study(truth, ask(truth, budget=budget))
+    assert math.fsum(each.cost for each in log) <= budget
+    assert mark(truth, answer, log).regret <= answer.bound
+
+
+@pytest.mark.parametrize("status", ["refused", "failed", "diverged"])
+def test_a_part_of_the_box_that_cannot_train_is_left_out(status):
+    truth = SURFACES["best at an end"]
+    fit = Fit(replace(ask(truth), starts=[0.01] * 2), [])
+    while asked := plan(fit):
+        cost = {trial: 0 if status == "refused" else trial.length for trial in asked.trials}
+        new = [
+            Observation(trial, status, None, cost[trial], asked.stage)
+            if dict(trial.tuned)["decay"] > 0.65
+            else observe(truth, 0, trial, stage=asked.stage)
+            for trial in asked.trials
+        ]
+        fit = Fit(fit.question, [*fit.observations, *new])
+    answer = conclude(fit)
+    # Entry 1 scores 1.05 there, and entry 0 as much at the other end.
+    assert truth.mean(recommended(answer)) - 1.05 <= answer.bound <= answer.margin
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*SURFACES, "shapes.csv"])
+def test_the_bound_holds_over_the_whole_box(name):
+    marks = replays(SURFACES.get(name) or Table(TABLES / name), 10)
+    assert sum(m.past_bound for m in marks) <= 1
+    assert fmean(m.answer.decided for m in marks) >= 0.8
+    assert not any(m.unfair for m in marks)
