@@ -65,7 +65,7 @@ class Figures:
         panels = figure.subplots(1, len(keys), squeeze=False, sharey=True)[0]
         for axes, key in zip(panels, keys, strict=True):
             study_figures.draw_key_curves(axes, ranking, _drawn(ranking), self.looks, key)
-            axes.label_outer()
+        panels[0].set_ylabel(f"final {style.wrapped(ranking.metric)}")
         self._legend(figure, [ranking])
         return figure
 

@@ -112,13 +112,13 @@ def draw_key_curves(
     # The best scores set the scale, since some values may ruin a run.
     losses = [ranking.sign * entry.mean for entry in entries if entry.mean is not None]
     margin = ranking.study["margin"] or abs(losses[0]) / 20 or 1.0
-    ends = min(losses) - 2 * margin, min(max(losses), min(losses) + 12 * margin) + 4 * margin
+    ends = min(losses) - 1.5 * margin, min(max(losses), min(losses) + 12 * margin) + 3 * margin
     axes.set_ylim(*sorted(ranking.sign * end for end in ends))
     if key["log"]:
         style.logarithmic(axes, "x")
     if is_accuracy(ranking.unit):
         style.as_percent(axes.yaxis)
-    axes.set(xlabel=style.wrapped(name), ylabel=f"final {style.wrapped(ranking.metric)}")
+    axes.set_xlabel(style.wrapped(name))
 
 
 def draw_gaps(axes: Axes, ranking: Ranking, entries: Sequence[Entry], looks: Looks) -> None:

@@ -150,8 +150,8 @@ def _about_the_keys(study: StudyResult) -> Iterator[str]:
         name, ends = key["name"], [key["low"], key["high"]]
         if idle := [e["label"] for e in study["entries"] if e["sensitivity"].get(name) == ends]:
             yield (
-                f"{name} makes no difference to {listing(idle)}: by the fitted curves, every value "
-                "in its interval is within the margin of the best."
+                f"{name} makes no difference beyond the margin for {listing(idle)}: by the fitted "
+                "curves, any value in its interval will do."
             )
         if edges := [e["label"] for e in study["entries"] if name in e["tuned_at_edge"]]:
             yield (

@@ -116,11 +116,12 @@ def _standing(fit: Fit, entry: int) -> Standing:
     )
     scores = sign * fit.draws[:, column]
     diffs = None if column == fit.leader else scores - sign * fit.draws[:, fit.leader]
+    well_tuned = not (at_edge or coarse or crashed_outside) and full_runs > 1
+    # The interval that is shown beside `worse` must agree with it.
+    behind = diffs is not None and _interval(sign * diffs)[0] > 0
     return Standing(
         entry,
-        _verdict(
-            fit, entry, well_tuned=not (at_edge or coarse or crashed_outside) and full_runs > 1
-        ),
+        _verdict(fit, entry, may_be_worse=well_tuned and behind),
         covered,
         coarse,
         full_runs,
@@ -148,7 +149,7 @@ def _at_best_rate(fit: Fit, entry: int) -> Floats:
     return lowest
 
 
-def _verdict(fit: Fit, entry: int, well_tuned: bool) -> Call:
+def _verdict(fit: Fit, entry: int, may_be_worse: bool) -> Call:
     """Of the entry at its best rate, wherever that is, against the recommendation."""
     if fit.choices[entry] == fit.leader:
         return "best"
@@ -161,7 +162,7 @@ def _verdict(fit: Fit, entry: int, well_tuned: bool) -> Call:
     cliff = (runs.entry == entry) & runs.broken & (runs.rate > rate) & (runs.rate < rate + 1.5)
     clear = max(fit.margin, runs.sensitivity if cliff.any() else 0.0) / 4
     # Bonferroni's correction, since any of the rivals might be wronged.
-    if well_tuned and np.quantile(behind, risk / (len(fit.choices) - 1)) > clear:
+    if may_be_worse and np.quantile(behind, risk / (len(fit.choices) - 1)) > clear:
         return "worse"
     return "no_better" if -np.quantile(behind, risk) <= fit.margin else "inconclusive"
 

@@ -116,7 +116,11 @@ def _unfilled(
     wanted = keys and (6 + 6 * keys if length < 0.25 else 2 + 3 * keys)
     long_enough = [o.trial for o in own if o.trial.length >= length]
     done = sum(question.places(trial) != question.middle for trial in long_enough)
-    return spread(question, entry, wanted, rates)[list(range(done, wanted))]
+    # A key with few whole values is often in the middle, which the scan has covered.
+    points = spread(question, entry, 4 * wanted, rates)
+    return points[
+        np.flatnonzero((np.abs(points.keys - question.middle) > 0.01).any(axis=1))[done:wanted]
+    ]
 
 
 def _open_ended(

@@ -377,7 +377,7 @@ class Fit:
         """The standard deviation over seeds, in full-length runs near the best settings.
 
         The model's own leans on short runs and is often too low, so the scatter of those runs
-        about its curves counts if that is larger.
+        about its curves can raise it. Only so far, since one run at a poor rate can swell that.
         """
         process = self.process
         full = process.fitted_runs[process.fitted_runs.finite & (process.fitted_runs.length == 0)]
@@ -388,7 +388,8 @@ class Fit:
         # The curves take up a part of each run's luck: its leverage.
         freedom = np.maximum(1 - sd**2 / process.scatter(full, mean), 0)[near].sum()
         squares = ((full.loss - process.losses(mean)) ** 2)[near].sum()
-        return max(process.noise, math.sqrt(squares / freedom) if freedom >= 2 else 0)
+        scatter = math.sqrt(squares / freedom) if freedom >= 2 else 0.0
+        return min(max(scatter, process.noise), CAUTION * process.noise)
 
     @cached_property
     def margin(self) -> float | None:
