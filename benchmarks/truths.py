@@ -19,6 +19,7 @@ TABLES = Path(__file__).parent / "tables"
 
 WEIGHT_DECAY = TunedKey("weight_decay", 0.0001, 1, log=True)
 WARMUP, DECAY = TunedKey("warmup", 0, 0.2), TunedKey("decay", 0.05, 0.8)
+_UNSTABLE = 0.2
 _KEYS = (WEIGHT_DECAY, WARMUP, DECAY)
 
 
@@ -64,9 +65,12 @@ class _Grid(NamedTuple):
 class Table:
     """Its means are the truth: joined by lines along each axis, and rising past its end rates."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, **held: float) -> None:
+        """A key that is `held` at a value is not tuned."""
         with path.open(newline="") as file:
             rows = sorted(csv.DictReader(file), key=lambda row: int(row["seed"]))
+        for name, value in held.items():
+            rows = [row for row in rows if float(row.pop(name) or value) == value]
         column = next(iter(rows[0]))
         one_each = {row[column]: row for row in rows}
         self.names = sorted(one_each)
@@ -102,8 +106,12 @@ class Table:
         length = min(self._lengths, key=lambda known: abs(math.log(known / trial.length)))
         grid = self._grids[trial.entry, length]
         axes = zip(self._setting(trial), grid.means.grid, strict=True)
-        deviations = grid.deviations[tuple(axis[np.abs(axis - x).argmin()] for x, axis in axes)]
+        nearest = tuple(axis[np.abs(axis - x).argmin()] for x, axis in axes)
+        deviations = grid.deviations[nearest]
         pick = np.random.default_rng([replay, trial.seed]).integers(len(deviations))
+        # Beside a cliff in a box, that sum could be a score far below any real run's.
+        if nearest[1:] and not deviations.std() < _UNSTABLE:
+            return float(grid.means(nearest) + deviations[pick])
         return self.mean(trial) + float(deviations[pick])
 
     def _setting(self, trial: Trial) -> _Setting:

@@ -55,6 +55,11 @@ def most_informative(fit: Fit, most: int) -> list[int]:
     if bound <= fit.margin:
         return _checks(fit, safe, fit.margin)[:most]
 
+    # The last runs go to either side of the leader, without which its bound stays wide.
+    flanks = [column for column in fit.flanks if safe[column]]
+    if most <= 2 and 0 < len(flanks) <= most:
+        return flanks
+
     needed = fit.useful_runs * ((bound / fit.margin) ** 2 - 1) if fit.margin else np.inf
     wanted = min(_ROUND_SHARE * needed, len(fit.observations) / 12, most / 2)
     size = min(most, max(2, round(wanted), fit.question.workers))

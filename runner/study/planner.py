@@ -24,6 +24,8 @@ _SEARCH_SHARE = 0.5
 _AROUND = (0.0, -1.2, 0.8)
 # After so many crashes, an entry that has no full-length score is left without one.
 _ATTEMPTS = 3
+# In the model's units: a setting that is expected this far behind the best is likely to be poor.
+_POOR = 0.7
 # Sums of lengths such as 0.1 are not exact.
 _ROUNDING = 1e-9
 
@@ -199,16 +201,20 @@ def _narrow(fit: Fit) -> list[_Setting]:
         return []
     if not fit.choices:
         return _retreat(fit)
-    chosen = fit.grid[fit.contenders[most_informative(fit, int(_left(fit)))]]
-    # A part of the box that no run has been near is most likely poor, as a shorter run can show.
-    tried = Points.of_trials([each.trial for each in fit.observations], fit.question)
-    near = ((chosen.entry[:, None] == tried.entry) & (chosen.distance(tried) <= 1)).any(axis=1)
-    return [
-        one._replace(length=fit.coverage[one.entry].lengths[-2:][0])
-        if one.entry in fit.keyed and not known
-        else one
-        for one, known in zip(_settings(chosen), near, strict=True)
-    ]
+    rows = fit.contenders[most_informative(fit, int(_left(fit)))]
+    settings = zip(_settings(fit.grid[rows]), rows, strict=True)
+    return [one._replace(length=_length_for(fit, one.entry, row)) for one, row in settings]
+
+
+def _length_for(fit: Fit, entry: int, row: int) -> float:
+    """A part of a box that is new, and likely to be poor, is first tried with a shorter run."""
+    if entry not in fit.keyed:
+        return 1.0
+    shorter, (mean, _) = fit.coverage[entry].lengths[-2:][0], fit.marginals
+    trials = [o.trial for o in fit.observations if o.trial.entry == entry]
+    tried = Points.of_trials([trial for trial in trials if trial.length >= shorter], fit.question)
+    new = not (fit.grid[[row]].distance(tried) <= 0.5).any()
+    return shorter if new and mean[row] > mean.min() + _POOR else 1.0
 
 
 def _retreat(fit: Fit) -> list[_Setting]:

@@ -96,6 +96,9 @@ def breakdowns_in_box(runs: Runs, entry: int, points: Points) -> Breakdowns:
     collapsed = full & runs.collapsed
     if not collapsed.any():
         return Breakdowns(np.full(8, 1 / 8), hazard, hazard, runs.worst)
-    hazard = np.maximum(hazard, collapsed.sum() / (full.sum() + 1))
+    # The share of runs that collapsed: of all the entry's, or of those nearby if that is more.
+    near = (points.distance(runs) <= 0.3) & full
+    nearby = (near & collapsed).sum(axis=1) / (near.sum(axis=1) + 1)
+    hazard = np.maximum(hazard, np.maximum(nearby, collapsed.sum() / (full.sum() + 1)))
     loss = float(np.minimum(runs.loss[collapsed], runs.worst).mean())
     return Breakdowns(np.full(8, 1 / 8), hazard, hazard, loss)

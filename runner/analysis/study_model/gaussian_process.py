@@ -32,8 +32,8 @@ _UNIT, _UNIT_IF_NOISY, _LEAST_UNIT = 4, 3, 0.05
 # In those units: where the warp turns logarithmic, where it is cut off, and what is expected of a
 # setting far from any run.
 _KNEE, _CAP, _PRIOR_MEAN = 0.3, 4.5, 2.0
-# Beyond this, the curve need not fit closely.
-_MISFIT_FROM = 0.5
+# Beyond the first, the curve need not fit closely. Beyond the second, a run has all but failed.
+_MISFIT_FROM, _DEAD_FROM = 0.5, 2.0
 _NEWTON_STEPS = 3
 
 
@@ -97,7 +97,7 @@ class Process:
 
     def scatter(self, points: Points, values: Floats) -> Floats:
         """The variance of one new run about its mean, if that is at these values."""
-        return self._seed_sd(points, values) ** 2 + self._misfit_sd(points, values) ** 2
+        return sum(self._misfits(points, values).values(), self._seed_sd(points, values) ** 2)
 
     def plausible(self, count: int, random: np.random.Generator) -> list[Self]:
         """Processes whose hyperparameters are drawn from the Laplace approximation."""
@@ -127,12 +127,16 @@ class Process:
         slope = 1 / np.cosh(np.maximum(values - _KNEE, 0))
         return self.entry_noise[points.entry] * by_length * slope / self.unit
 
-    def _above_best(self, points: Points) -> Mask:
-        return points.rate > self.runs.best_rates[points.entry]
-
-    def _misfit_sd(self, points: Points, values: Floats) -> Floats:
-        far = np.where(self._above_best(points), self.hyper["above"], self.hyper["below"])
-        return far * np.tanh(np.maximum(values - _MISFIT_FROM, 0))
+    def _misfits(self, points: Points, values: Floats) -> dict[str, Floats]:
+        """The variance of each run about the curve beyond its seed's, by the name of its cause."""
+        above = points.rate > self.runs.best_rates[points.entry]
+        causes = {"below": ~above, "above": above}
+        if self.hyper.has.size:
+            # In a box the runs past a cliff stay in the fit, and must not excuse the others.
+            dead = above & (values > _DEAD_FROM) & self.hyper.has.any(axis=1)[points.entry]
+            causes |= {"above": above & ~dead, "dead": dead}
+        far = np.tanh(np.maximum(values - _MISFIT_FROM, 0))
+        return {name: (self.hyper[name] * far * where) ** 2 for name, where in causes.items()}
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -149,7 +153,9 @@ class Process:
 
     @cached_property
     def _factor(self) -> Floats:
-        misfit = np.diag(self._misfit_sd(self.fitted_runs, self._values) ** 2 + 1e-7)
+        misfit = np.diag(
+            np.sum(list(self._misfits(self.fitted_runs, self._values).values()), axis=0) + 1e-7
+        )
         return cholesky(self._kernel.matrix + self._seed_covariance + misfit, lower=True)
 
     def _whiten(self, columns: Floats) -> Floats:
@@ -163,9 +169,8 @@ class Process:
         """Of the runs' covariance, by each hyperparameter."""
         yield from self._kernel.derivatives()
         runs, seeds = self.fitted_runs, self._seed_covariance
-        misfit, above = self._misfit_sd(runs, self._values) ** 2, self._above_best(runs)
-        yield "below", np.diag(2 * misfit * ~above)
-        yield "above", np.diag(2 * misfit * above)
+        for cause, variances in self._misfits(runs, self._values).items():
+            yield cause, np.diag(2 * variances)
         yield "noise", 2 * seeds
         between_runs = seeds - np.diag(seeds.diagonal())
         yield "same_seed", between_runs * (1 - self.hyper["same_seed"])

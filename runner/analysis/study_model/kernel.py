@@ -48,18 +48,23 @@ _ENTRY_PRIORS = {"shift": 0.5, "noise": 0.7, "own": 0.5}
 # of each entry's own, with their width along the rate and their memory of the length.
 _SURFACE_PRIORS = {
     "shared_surface": (-0.7, 0.6),
-    "own_surface": (-0.7, 0.5),
+    "own_surface": (-1.1, 0.5),
     "surface_width": (1.2, 0.4),
     "surface_memory": (1.7, 0.6),
+    # The scatter of runs that all but failed. A box has many, so `above` is held nearer its prior.
+    "dead": (0.0, 0.4),
+    "above": (-1.6, 0.15),
 }
+_IRREGULAR_SURFACE = {"own_surface": (-0.5, 0.2), "surface_width": (0.3, 0.15)}
 _KEY_PRIORS = {
     # The surfaces' width along the key, as a share of its interval.
     "width": (-0.2, 0.7),
     # How far the best rate moves along the key. It is no logarithm: see `Hyperparameters.tilts`.
     "tilt": (0.0, 1.0),
     # The height of an effect that only full-length runs show, as weight decay may have.
-    "late": (-1.0, 0.5),
+    "late": (-1.5, 0.6),
 }
+_IRREGULAR_KEY = {"width": (-1.3, 0.2), "late": (-1.0, 0.5)}
 # Those effects' width, and the standard deviation of the logarithm of each entry's factor on them.
 _LATE_WIDTH, _LATE_FACTOR = 0.4, 0.7
 
@@ -88,9 +93,10 @@ class Hyperparameters:
         priors.update((_PRIORS | _IRREGULAR if irregular else _PRIORS).items())
         priors.update({(n, e): (0.0, sd) for n, sd in _ENTRY_PRIORS.items() for e in entries})
         if keys:
-            priors.update(_SURFACE_PRIORS.items())
+            priors.update((_SURFACE_PRIORS | (_IRREGULAR_SURFACE if irregular else {})).items())
             priors.update({("own_late", entry): (0.0, _LATE_FACTOR) for entry in entries})
-            priors.update({(n, k): p for n, p in _KEY_PRIORS.items() for k in range(len(keys))})
+            each = _KEY_PRIORS | (_IRREGULAR_KEY if irregular else {})
+            priors.update({(n, k): p for n, p in each.items() for k in range(len(keys))})
         mean, sd = np.array(list(priors.values())).T
         return cls(
             mean,

@@ -50,6 +50,8 @@ _PROCESSES, _DRAWS_EACH = 8, 200
 _CONTRADICTION = 3
 # In the model's units: runs that it expects this close to the best show the noise there.
 _NEAR_BEST = 0.75
+# In standard deviations over seeds: a rival that is expected this close to the leader is close.
+_CLOSE_RIVAL = 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,13 @@ class Fit:
 
     @cached_property
     def misled(self) -> bool:
-        return self.all_runs.short_runs_mislead()
+        """In a box it is for good: later runs find keys at which it is not so, and hide it."""
+        scans = [o.trial for o in self.observations if o.stage == "scan" and o.trial.tuned]
+        short = {trial.entry for trial in scans if trial.length < 1} & set(
+            self.all_runs.entry[self.all_runs.length < 0]
+        )
+        rescanned = any(trial.length == 1 and trial.entry in short for trial in scans)
+        return rescanned or self.all_runs.short_runs_mislead()
 
     @cached_property
     def runs(self) -> Runs:
@@ -89,7 +97,7 @@ class Fit:
     @cached_property
     def irregular(self) -> bool:
         """Whether the runs have shown that their curves are no simple bowls."""
-        return self.misled or self.runs.two_valleys()
+        return self.misled or self.runs.two_valleys() or self.runs.overfits_somewhere()
 
     @cached_property
     def process(self) -> Process:
@@ -300,13 +308,23 @@ class Fit:
     def flanks(self) -> list[int]:
         """On each side of the recommended rate that has no full-length run, a contender to try.
 
-        Until then only short runs say that it is in a valley, and not on a hump.
+        Until then only short runs say that it is in a valley, and not on a hump. With tuned keys,
+        runs at other values say as little, so the same is asked of the leader's close rivals.
         """
-        points, at, chosen = self.grid[self.contenders], self.recommended, []
+        close = self.expected[self.leader] + _CLOSE_RIVAL * self.process.noise
+        rivals = [
+            c for e, c in self.choices.items() if e in self.keyed and self.expected[c] < close
+        ]
+        return [each for c in dict.fromkeys([self.leader, *rivals]) for each in self._flanks(c)]
+
+    def _flanks(self, column: int) -> list[int]:
+        points, at, chosen = self.grid[self.contenders], self.grid[self.contenders[[column]]], []
         along = (points.entry == at.entry) & (points.keys_apart(at)[:, 0] <= KEYS_NEAR / 2)
         along &= self.survival[self.contenders] >= LIKELY_TO_SURVIVE
+        runs = self.runs[self.runs_near(column)]
+        runs = runs[runs.keys_apart(at)[:, 0] <= KEYS_NEAR / 2]
         for side in (-1, 1):
-            tried, steps = (side * (p.rate - at.rate) for p in (self.runs[self.nearby], points))
+            tried, steps = (side * (each.rate - at.rate) for each in (runs, points))
             options = along & (steps > 0.2) & (steps < 1)
             if options.any() and not (tried > 0.1).any():
                 chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
