@@ -1,12 +1,13 @@
 """Made-up problems, each hard for a study in one way. A curve is a function of log10(rate)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import differential_evolution
+from numpy.typing import NDArray
+from scipy.optimize import Bounds, differential_evolution
 
 from runner.analysis.observations import Trial
 from runner.analysis.study_model.tuned_key import TunedKey
@@ -105,10 +106,10 @@ class MadeUp:
         return min(self._mean(entry, step / 200, 1.0) for step in range(-1600, 601))
 
     def _best_in_box(self, entry: int) -> float:
-        def loss(at: Sequence[float]) -> float:
+        def loss(at: NDArray[np.float64]) -> float:
             return min(CHANCE, self._mean(entry, at[0], 1.0, *at[1:]))
 
-        ends = [(-5.0, 1.0), *[(0.0, 1.0)] * len(self.box)]
+        ends = Bounds([-5, *[0] * len(self.box)], 1)
         return float(differential_evolution(loss, ends, tol=1e-5, polish=False, seed=0).fun)
 
     def mean(self, trial: Trial) -> float:

@@ -171,7 +171,9 @@ def interval_of(word: str) -> tuple[float, float, set[str]] | None:
     if not re.match(r"[^-=][^=]*=\s*(\w+\s*\(.*)?\binterval\s*\(", word):
         return None
     span = parse(word).value()
-    return (span.start, span.end, span.tags) if isinstance(span, IntervalSweep) else None
+    if not isinstance(span, IntervalSweep) or span.start is None or span.end is None:
+        return None
+    return span.start, span.end, span.tags
 
 
 def swept_keys(jobs: Sequence[Sequence[str]]) -> list[str]:

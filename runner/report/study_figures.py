@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -155,7 +156,9 @@ def named_schedules(study: StudyResult) -> dict[str, list[float]]:
             # A tuned share of the run shapes the curve.
             tuned = {key.rpartition(".")[2]: value for key, value in entry["tuned"].items()}
             shares = ("warmup", "decay") if name == "wsd" else ("warmup",)
-            shape = {k: f"{tuned[k]:%}" for k in shares if isinstance(tuned.get(k), float)}
+            shape: dict[str, Any] = {
+                k: f"{tuned[k]:%}" for k in shares if isinstance(tuned.get(k), float)
+            }
             schedule = build(name, total_steps=200, peak=peak, **shape)
             curves[entry["label"]] = list(map(schedule, range(201)))
     return {label: rates for label, rates in curves.items() if any(rates)}

@@ -133,7 +133,7 @@ class Process:
         causes = {"below": ~above, "above": above}
         if self.hyper.has.size:
             # In a box the runs past a cliff stay in the fit, and must not excuse the others.
-            dead = above & (values > _DEAD_FROM) & self.hyper.has.any(axis=1)[points.entry]
+            dead = above & (values > _DEAD_FROM) & self.hyper.keyed[points.entry]
             causes |= {"above": above & ~dead, "dead": dead}
         far = np.tanh(np.maximum(values - _MISFIT_FROM, 0))
         return {name: (self.hyper[name] * far * where) ** 2 for name, where in causes.items()}

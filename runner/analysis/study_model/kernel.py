@@ -120,6 +120,11 @@ class Hyperparameters:
         return values if name == "shift" else np.exp(values)
 
     @property
+    def keyed(self) -> Mask:
+        """For each entry, whether it has a tuned key."""
+        return np.asarray(self.has.any(axis=1))
+
+    @property
     def tilts(self) -> Floats:
         """In octaves, from one end of each key's interval to the other."""
         places = [self.places["tilt", key] for key in range(len(self.tilt_units))]
@@ -180,7 +185,7 @@ class Kernel:
         widths = [hyper["surface_width"], *(hyper["width", k] for k in range(hyper.has.shape[1]))]
         ours, theirs = (np.c_[self._shifted(side), side.keys] / widths for side in sides)
         self._distances["surface"] = distance = math.sqrt(5) * cdist(ours, theirs)
-        keyed = np.outer(*(hyper.has.any(axis=1)[side.entry] for side in sides))
+        keyed = np.outer(hyper.keyed[self._rows.entry], hyper.keyed[self._columns.entry])
         shape = keyed * self._fading("surface", 1) * _matern(distance)
         self._parts["shared_surface"] = hyper["shared_surface"] ** 2 * shape
         self._parts["own_surface"] = hyper["own_surface"] ** 2 * shape * self._same

@@ -211,7 +211,7 @@ class Fit:
         A valley may be narrower than any curve that the model can draw.
         """
         points, runs = self.grid[self.contenders], self.process.fitted_runs
-        for column in np.flatnonzero(self.good_runs[self.contenders]):
+        for column in np.flatnonzero(self.good_runs[self.contenders]).tolist():
             own = runs.loss[runs.at(points[[column]])[:, 0] & runs.finite]
             if len(own) and abs(own.mean() - losses[:, column].mean()) > (
                 _CONTRADICTION * self.process.noise / math.sqrt(len(own))

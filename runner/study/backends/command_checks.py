@@ -78,11 +78,13 @@ def require_effects(runs: Sequence[LoggedRun], metric: str, seeded: bool = True)
     for key, (field, enough) in _EFFECTS.items():
         if key == "seed" and not seeded:
             continue
-        groups: dict[Trial, list[Trial]] = defaultdict(list)
+        groups: dict[object, list[Trial]] = defaultdict(list)
         for trial, score in scores.items():
             # A perfect score is the same on every seed, and at every length.
             if key == "lr" or score not in (0, 1):
-                groups[trial._replace(**{field: 0})].append(trial)
+                groups[tuple(v for name, v in trial._asdict().items() if name != field)].append(
+                    trial
+                )
         alike = [trials for trials in groups.values() if trials[1:]]
         if any(scores[trial] != scores[trials[0]] for trials in alike for trial in trials):
             continue
