@@ -13,7 +13,7 @@ import torch
 from omegaconf import OmegaConf
 from pytest import approx
 
-from runner.config.experiment import flatten
+from runner.config.same_experiment import flatten
 
 from support import PROJECT
 

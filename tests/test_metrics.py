@@ -13,7 +13,7 @@ from sklearn import metrics as sk
 from runner.base.metrics import Totals, direction
 from runner.config.job import read_job
 from runner.config.metrics import read_metrics
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 from runner.training.eval_metrics import EvalMetrics
 
 from cooking import sample

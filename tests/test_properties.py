@@ -16,8 +16,8 @@ from runner import data
 from runner.analysis.ranking import compare
 from runner.analysis.statistics import compare_with_best
 from runner.base.errors import ConfigError
-from runner.config.experiment import experiment_of, flatten
 from runner.config.job import read_job
+from runner.config.same_experiment import experiment_of, flatten
 from runner.config.sections import CompareKeys
 from runner.data.builtin.mnist import read_idx
 from runner.report.comparison_files import as_json

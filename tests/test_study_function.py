@@ -15,7 +15,7 @@ import pytest
 
 import runner
 from runner.study import backends
-from runner.study.backends.external import ExternalBackend
+from runner.study.backends.user_trainer import ExternalBackend
 from runner.study.space import free_space
 
 from made_up import write_run

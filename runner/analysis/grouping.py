@@ -9,8 +9,8 @@ from functools import cache
 from typing import Any, TypeVar
 
 from runner.config.compare_checks import BUDGET
-from runner.config.experiment import Experiment, experiment_of, within
-from runner.config.roles import Role, keys_with
+from runner.config.key_roles import Role, keys_with
+from runner.config.same_experiment import Experiment, experiment_of, within
 from runner.config.sections import CompareKeys
 from runner.store.results import FinishedRun, Result, ours
 

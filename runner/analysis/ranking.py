@@ -6,11 +6,11 @@ from dataclasses import replace
 from statistics import fmean
 
 from runner.analysis import grouping, statistics
-from runner.analysis.follow_up import study_command
 from runner.analysis.observations import Observation, Status, Trial
+from runner.analysis.suggested_study import study_command
 from runner.analysis.verdict import Candidate, Entry, Ranking, Verdict
 from runner.config.compare_checks import require_known_keys, require_metric_among, sign_of
-from runner.config.experiment import flatten, within
+from runner.config.same_experiment import flatten, within
 from runner.config.sections import CompareKeys
 from runner.store.code_changes import mixed_code_warning
 from runner.store.results import Excluded, FinishedRun, Found, Result, ours

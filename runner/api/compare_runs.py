@@ -16,9 +16,9 @@ from runner.config.sections import CompareKeys, TuningMetric
 from runner.importers.column_names import matching_names
 from runner.importers.external_runs import add_external_runs
 from runner.importers.guess_columns import ImportOptions
-from runner.report.publish import publish
+from runner.report.write_report import publish
 from runner.schema.keys import read_value
-from runner.store.overwriting import require_safe_to_write
+from runner.store.overwrite_guard import require_safe_to_write
 from runner.store.results import Found, collect, ours
 
 

@@ -5,11 +5,11 @@ import math
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
 from runner.base.files import display_path
-from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, without
+from runner.config.same_experiment import within
 from runner.hydra_app.command_line import CommandLine
-from runner.store.overwriting import require_safe_to_write
+from runner.store.overwrite_guard import require_safe_to_write
 
 
 def find_lr(words: list[str], start: float, end: float, steps: int) -> int:

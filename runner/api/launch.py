@@ -15,7 +15,7 @@ from runner.config.overrides import command
 from runner.config.sections import CompareKeys, SweepKeys
 from runner.hydra_app.command_line import CommandLine
 from runner.store.code_changes import UserCode
-from runner.store.overwriting import require_safe_to_write
+from runner.store.overwrite_guard import require_safe_to_write
 from runner.store.results import collect, ours
 from runner.store.run_folder import CURVES, STUDY_PLAN, is_run, previous_run, removed_if_empty
 from runner.store.summary import Summary
@@ -128,7 +128,7 @@ def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, r
         return 0
 
     from runner.analysis.ranking import compare
-    from runner.report.publish import log_to_wandb, publish
+    from runner.report.write_report import log_to_wandb, publish
 
     found = collect([folder])
     statuses = {run.status for run in found.runs} | {run.status for run in found.excluded}

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from runner.base import console
 from runner.base.files import display_path
-from runner.config.experiment import experiment_of, within
 from runner.config.job import Job
+from runner.config.same_experiment import experiment_of, within
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.config_loader import hydra_context
 from runner.hydra_app.sweep_composer import SweepComposer
-from runner.store.overwriting import require_safe_to_write
+from runner.store.overwrite_guard import require_safe_to_write
 from runner.sweep.job_checks import distinct, named, overview, warn_once
 
 _RUNS_LISTED = 40

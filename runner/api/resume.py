@@ -14,9 +14,9 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.files import absolute
 from runner.base.ranks import world_size
-from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Origin, read_job
 from runner.config.overrides import key_of, literal, without
+from runner.config.same_experiment import experiment_of, list_changes
 from runner.config.secrets import require_unchanged
 from runner.hydra_app.config_to_job import overridden
 from runner.hydra_app.parse_overrides import normalize_override, single_value

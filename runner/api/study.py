@@ -10,7 +10,7 @@ from runner.base import console, ranks
 from runner.base.errors import FailFast, Stopped, WriteError
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.secrets import hide_words
-from runner.report.publish import log_to_wandb, print_verdict, publish
+from runner.report.write_report import log_to_wandb, print_verdict, publish
 from runner.store.run_folder import STUDY
 from runner.study.backends import backend_for
 from runner.study.backends.base import Backend, TrainFunction

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from runner.base.errors import ConfigError, suggest
 from runner.base.metrics import direction, unknown_direction
-from runner.config.experiment import within
+from runner.config.same_experiment import within
 from runner.config.sections import CompareKeys
 
 # In `compare.by`: the number of examples that a run sees.

@@ -13,9 +13,9 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from runner.base.errors import ConfigError, first_line, show
 from runner.base.files import absolute
 from runner.base.ranks import world_size
-from runner.config.experiment import flatten
 from runner.config.job import Job, Origin, read_job
 from runner.config.overrides import key_of
+from runner.config.same_experiment import flatten
 from runner.config.secrets import digests, hide_config
 from runner.hydra_app.config_loader import ConfigLoader
 from runner.hydra_app.interpolations import require_bounded, user_variables

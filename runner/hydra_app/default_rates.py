@@ -4,7 +4,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from runner.config.experiment import flatten
+from runner.config.same_experiment import flatten
 from runner.schema.builtin_options import options_of
 
 

@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any
 
 from runner.base.errors import ConfigError
-from runner.config.experiment import flatten, within
 from runner.config.job import TOP_LEVEL
+from runner.config.same_experiment import flatten, within
 from runner.schema.yaml_limits import too_large
 
 # `${a.b}`, `${..b}`, or the key that one of OmegaConf's resolvers takes.

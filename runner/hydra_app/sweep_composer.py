@@ -12,9 +12,9 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from runner.base import console
 from runner.base.errors import ConfigError, UnknownKeyError
 from runner.base.secrets import hide
-from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
+from runner.config.same_experiment import within
 from runner.hydra_app.config_to_job import flags_of, folder_at, job_overrides, make_job, resolving
 from runner.hydra_app.run_job import as_hydra_job, result_of
 from runner.store.old_defaults import keep_old_defaults, old_job_in

@@ -12,8 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.base.errors import ConfigError, first_line
+from runner.base.read_text import read_text
 from runner.base.secrets import hide
-from runner.base.text import read_text
 from runner.config.secrets import hide_config
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import require_within_limits, too_large

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from runner.base.errors import ConfigError, show
 from runner.base.metrics import is_accuracy, is_share
-from runner.config.experiment import Experiment
+from runner.config.same_experiment import Experiment
 from runner.importers import column_names
 from runner.importers.column_names import matching_names, names_ending_in, standard_name
 from runner.importers.guess_columns import Columns
+from runner.importers.imported_runs import RunTable
 from runner.importers.run_log import FULL_LENGTH
-from runner.importers.run_table import RunTable
 from runner.store.results import Excluded, FinishedRun
 from runner.tabular.parse_numbers import NumberFormat, is_missing, looks_numeric
 

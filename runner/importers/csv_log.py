@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from runner.base.text import read_text
+from runner.base.read_text import read_text
 from runner.importers.column_names import ENTRY, SEED, names_ending_in
 from runner.importers.run_log import RunLog
 from runner.tabular.parse_numbers import NumberFormat

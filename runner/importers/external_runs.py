@@ -12,8 +12,8 @@ from runner.base.secrets import hide
 from runner.importers.convert_runs import RunConverter
 from runner.importers.find_logs import find_logs, is_log
 from runner.importers.guess_columns import ImportOptions, guess_columns
+from runner.importers.imported_runs import RunTable
 from runner.importers.path_pattern import add_pattern_keys
-from runner.importers.run_table import RunTable
 from runner.importers.table_file import read_table_file
 from runner.store.results import Excluded, FinishedRun, Found
 from runner.tabular.parse_numbers import NumberFormat

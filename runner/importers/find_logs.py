@@ -10,7 +10,7 @@ import yaml
 
 from runner.base.errors import first_line
 from runner.base.extras import MissingExtra
-from runner.base.text import read_text
+from runner.base.read_text import read_text
 from runner.config.sections import LimitKeys
 from runner.importers import formats
 from runner.importers.run_log import RunLog

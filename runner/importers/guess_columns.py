@@ -10,7 +10,7 @@ from runner.base.errors import ConfigError, show
 from runner.base.metrics import direction
 from runner.importers import column_names
 from runner.importers.column_names import is_metric, matching_names, names_ending_in, standard_name
-from runner.importers.run_table import RunTable
+from runner.importers.imported_runs import RunTable
 from runner.tabular.parse_numbers import is_missing
 
 

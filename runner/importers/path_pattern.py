@@ -5,7 +5,7 @@ import re
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path
 from runner.importers.column_names import NAME, names_ending_in
-from runner.importers.run_table import RunTable
+from runner.importers.imported_runs import RunTable
 
 _VALUES = {"lr": r"\d*\.?\d+(?:[eE][-+]?\d+)?", "seed": r"\d+"}
 

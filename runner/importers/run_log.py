@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config.experiment import flatten
+from runner.config.same_experiment import flatten
 from runner.importers.column_names import is_logged_in_training
 from runner.tabular.parse_numbers import is_missing
 

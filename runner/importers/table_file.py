@@ -7,8 +7,8 @@ from runner.base.errors import ConfigError
 from runner.base.files import display_path
 from runner.importers.column_names import PROGRESS, STATE, names_ending_in
 from runner.importers.guess_columns import ImportOptions
+from runner.importers.imported_runs import RunTable
 from runner.importers.run_log import RunLog
-from runner.importers.run_table import RunTable
 from runner.tabular.parse_numbers import NumberFormat, looks_numeric
 from runner.tabular.read_table import read_table
 

@@ -8,8 +8,8 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from runner.optim.optimizer_group import ratio, set_momentum
-from runner.schedules.library import Built
 from runner.schedules.schedule import Schedule
+from runner.schedules.standalone import Built
 
 
 class Scheduler(LRScheduler):

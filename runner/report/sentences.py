@@ -1,7 +1,7 @@
 """What is said of a ranking. A grid and a study claim different things, so each has its words."""
 
 from runner.analysis.verdict import Ranking, Verdict
-from runner.report import grid_sentences, study_sentences
+from runner.report import study_sentences, sweep_sentences
 from runner.report.formatting import Quote
 
 _UNFINISHED = ("interrupted", "running", "not started")
@@ -10,7 +10,7 @@ _UNFINISHED = ("interrupted", "running", "not started")
 def headline(ranking: Ranking) -> str:
     if ranking.study:
         return study_sentences.headline(ranking, ranking.study)
-    return grid_sentences.headline(ranking)
+    return sweep_sentences.headline(ranking)
 
 
 def caveats(ranking: Ranking, verdict: Verdict) -> list[str]:
@@ -18,7 +18,7 @@ def caveats(ranking: Ranking, verdict: Verdict) -> list[str]:
     if ranking.study:
         found = study_sentences.caveats(ranking, ranking.study)
     else:
-        found = grid_sentences.caveats(ranking, verdict.keys)
+        found = sweep_sentences.caveats(ranking, verdict.keys)
     if ranking.scored_at:
         step, last = ranking.scored_at
         found.append(f"The scores are from step {step:,g} of {last:,g}, not from the runs' end.")
@@ -30,7 +30,7 @@ def methods(ranking: Ranking, quote: Quote = str) -> str:
     if ranking.study:
         text = study_sentences.methods(ranking, ranking.study, quote)
     else:
-        text = grid_sentences.methods(ranking, quote)
+        text = sweep_sentences.methods(ranking, quote)
     return f"{text} The intervals cover the choice of seed, not the sampling of the data."
 
 
@@ -38,7 +38,7 @@ def legend(ranking: Ranking) -> str:
     """What the words in the table's last column mean."""
     if ranking.study and ranking.study["tuned_keys"]:
         return f"{study_sentences.LEGEND} {study_sentences.KEYS_LEGEND}"
-    return study_sentences.LEGEND if ranking.study else grid_sentences.LEGEND
+    return study_sentences.LEGEND if ranking.study else sweep_sentences.LEGEND
 
 
 def next_step(ranking: Ranking, verdict: Verdict) -> tuple[str, str | None] | None:
@@ -49,4 +49,4 @@ def next_step(ranking: Ranking, verdict: Verdict) -> tuple[str, str | None] | No
         return study_sentences.follow_up(ranking.study), ranking.follow_up
     if any(run.status in _UNFINISHED for run in verdict.excluded):
         return "Finish the remaining runs before you add any.", None
-    return grid_sentences.FOLLOW_UP, ranking.follow_up
+    return sweep_sentences.FOLLOW_UP, ranking.follow_up

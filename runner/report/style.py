@@ -18,7 +18,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocat
 from PIL import Image
 
 from runner.base.metrics import is_accuracy
-from runner.store.overwriting import PNG_METADATA
+from runner.store.overwrite_guard import PNG_METADATA
 
 # Okabe and Ito's colours, then Paul Tol's muted ones. No fifteen colours are distinct to
 # everyone, so dashes and markers differ too.

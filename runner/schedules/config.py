@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 from runner.base.errors import ConfigError, show
+from runner.schedules.curve_base import LengthError
 from runner.schedules.curves import linear
 from runner.schedules.piecewise_constant import Piece
 from runner.schedules.schedule import MakeShape, Schedule, SharedKeys, user_shape
 from runner.schedules.sequential import Phase
-from runner.schedules.shape import LengthError
 from runner.schedules.units import Duration, PositiveDurationKey, RateKey
 from runner.schema import targets
 from runner.schema.builtin_options import expand_name

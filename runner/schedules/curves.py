@@ -7,7 +7,7 @@ import math
 from typing import Literal
 
 from runner.base.errors import ConfigError
-from runner.schedules.shape import Curve, RateAt, ScheduleParams, Shape
+from runner.schedules.curve_base import Curve, RateAt, ScheduleParams, Shape
 from runner.schedules.units import DurationKey, PositiveDurationKey, duration
 from runner.schema.keys import BelowOne, Count, Flag, ListOf, Positive, UpToOne
 

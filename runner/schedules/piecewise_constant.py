@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from runner.base.errors import show
-from runner.schedules.shape import LengthError, ScheduleParams, Shape
+from runner.schedules.curve_base import LengthError, ScheduleParams, Shape
 from runner.schedules.units import Duration, positive_duration
 from runner.schema.keys import Invalid, NonNegative, validate
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from annotated_types import Lt
 
 from runner.base.metrics import direction, unknown_direction
-from runner.schedules.shape import ScheduleParams, Shape
+from runner.schedules.curve_base import ScheduleParams, Shape
 from runner.schema.keys import Natural, NonNegative, Positive, Text
 
 

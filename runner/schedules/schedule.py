@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from runner.base.errors import ConfigError
-from runner.schedules.shape import Curve, RateAt, ScheduleParams, Shape
+from runner.schedules.curve_base import Curve, RateAt, ScheduleParams, Shape
 from runner.schedules.units import DurationKey, PositiveDurationKey, RateKey, duration, rate
 
 MakeShape = Callable[[ScheduleParams], RateAt]

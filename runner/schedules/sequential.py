@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from runner.base.errors import ConfigError
+from runner.schedules.curve_base import LengthError, ScheduleParams, Shape
 from runner.schedules.schedule import Schedule
-from runner.schedules.shape import LengthError, ScheduleParams, Shape
 from runner.schedules.units import Duration, Rate
 from runner.schema.keys import Invalid
 

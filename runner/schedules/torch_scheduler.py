@@ -11,7 +11,7 @@ from typing import Any
 
 from runner.base.errors import ConfigError, UnknownKeyError, suggest
 from runner.base.metrics import direction, unknown_direction
-from runner.schedules.shape import ScheduleParams, Shape
+from runner.schedules.curve_base import ScheduleParams, Shape
 from runner.schema.keys import Text
 
 _LENGTHS = ("total_steps", "T_max", "T_0", "num_training_steps")

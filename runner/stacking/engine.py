@@ -24,13 +24,13 @@ from runner.stacking.replay import Replay
 from runner.store.history import Row
 from runner.store.sweep_manifest import Unit
 from runner.training.batch_results import evaluating, one_if_zero
+from runner.training.captured_values import PythonState
 from runner.training.checkpoint.model_state import ModelState
 from runner.training.devices import Placement
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 from runner.training.distributed.strategy import Strategy
 from runner.training.engine import Outcome, Step
 from runner.training.eval_metrics import EvalMetrics
-from runner.training.python_state import PythonState
 
 # A GPU may be a whole block behind the host when a signal comes.
 _SECONDS_PER_BLOCK, _MAX_BLOCK_SIZE = 0.25, 100

@@ -16,8 +16,8 @@ from runner.stacking.optimizer import columns
 from runner.stacking.recording import Unstackable
 from runner.training.batch_results import checked_sums
 from runner.training.build_parts import build_model, build_task
+from runner.training.captured_values import PythonState
 from runner.training.devices import Placement
-from runner.training.python_state import PythonState
 
 
 class StackedModel:

@@ -21,9 +21,9 @@ from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit
 from runner.training.batch_results import checked_sums, evaluating
 from runner.training.build_parts import build_model, build_task
+from runner.training.captured_values import PythonState, changes_undone
 from runner.training.devices import Placement
 from runner.training.engine import Step
-from runner.training.python_state import PythonState, changes_undone
 
 # The weights, their gradient, two moments, and a copy while a checkpoint is written.
 _COPIES = 5

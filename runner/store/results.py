@@ -8,9 +8,9 @@ from pathlib import Path
 
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute
-from runner.config.experiment import Experiment, experiment_of, within
 from runner.config.job import Job
-from runner.config.roles import FINGERPRINT
+from runner.config.key_roles import FINGERPRINT
+from runner.config.same_experiment import Experiment, experiment_of, within
 from runner.schema.parts import PARTS
 from runner.store.history import last_logged
 from runner.store.run_folder import MANIFEST, STUDY, STUDY_PLAN, is_run, stored_job

@@ -12,17 +12,17 @@ from filelock import FileLock, Timeout
 
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path, write_text, writing_to
-from runner.base.text import read_text
-from runner.config.experiment import experiment_of, list_changes
+from runner.base.read_text import read_text
 from runner.config.job import CONFIG_FORMAT, Job, read_job
-from runner.config.roles import Role, keys_with
+from runner.config.key_roles import Role, keys_with
+from runner.config.same_experiment import experiment_of, list_changes
 from runner.config.secrets import hide_config
 from runner.config.sections import LimitKeys
 from runner.schema.yaml_limits import LOADER, require_within_limits
 from runner.store import summary
 from runner.store.migrate import require_known_format
 from runner.store.migrate.configs import upgrade_config
-from runner.store.overwriting import FILES, require_safe_to_write
+from runner.store.overwrite_guard import FILES, require_safe_to_write
 from runner.store.secrets_file import SECRETS, save_secrets
 from runner.store.summary import Summary, read_summary
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from runner.analysis.study_model.coverage import CRASHES
 from runner.analysis.study_model.regret import LIKELY_TO_SURVIVE, Fit
+from runner.analysis.study_model.required_runs import CRASHES
 from runner.analysis.study_model.scores import KEYS_NEAR, Floats, Mask, Points
 
 # Every entry gets this many full-length runs, however poor it looks.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.base.errors import ConfigError
-from runner.config.experiment import within
 from runner.config.overrides import key_of
+from runner.config.same_experiment import within
 from runner.hydra_app.parse_overrides import interval_of
 
 _MOST_KEYS = 4

@@ -14,7 +14,7 @@ from runner.base import ranks
 from runner.base.errors import ConfigError, show
 from runner.base.files import display_path, json_safe, write_text, writing_to
 from runner.store.migrate.studies import upgrade_log
-from runner.store.overwriting import require_safe_to_write
+from runner.store.overwrite_guard import require_safe_to_write
 from runner.store.records import parse_record, read_record
 from runner.store.run_folder import MANIFEST, STUDY, STUDY_LOG, STUDY_PLAN, is_run
 

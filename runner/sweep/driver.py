@@ -11,8 +11,8 @@ import torch
 
 from runner.base import console
 from runner.base.errors import FailFast
-from runner.config.experiment import experiment_of
 from runner.config.job import Job
+from runner.config.same_experiment import experiment_of
 from runner.config.sections import LoggerKeys
 from runner.store.results import Excluded, Result, read_result
 from runner.store.run_folder import locked, previous_run, require_same_data

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.config.compare_checks import require_known_keys, require_metric_among, sign_of
-from runner.config.experiment import experiment_of
 from runner.config.job import Job, Notice
 from runner.config.overrides import key_of
+from runner.config.same_experiment import experiment_of
 from runner.tasks import logged_by
 
 if TYPE_CHECKING:

@@ -18,10 +18,10 @@ from typing import Any, NamedTuple
 import torch
 
 from runner.base import console
-from runner.config.experiment import experiment_of, within
 from runner.config.job import Job
+from runner.config.key_roles import Role, keys_with
 from runner.config.param_groups import traits
-from runner.config.roles import Role, keys_with
+from runner.config.same_experiment import experiment_of, within
 from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity

@@ -8,8 +8,8 @@ from pathlib import Path
 from runner.base import ranks
 from runner.base.errors import ConfigError
 from runner.base.files import display_path
-from runner.config.experiment import experiment_of, list_changes
 from runner.config.job import Job
+from runner.config.same_experiment import experiment_of, list_changes
 from runner.store.run_folder import MANIFEST, is_run, previous_run
 from runner.store.sweep_manifest import Manifest, read_manifest, to_stored
 from runner.sweep.launch_context import LaunchContext

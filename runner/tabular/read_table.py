@@ -17,8 +17,8 @@ from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.extras import optional_module
 from runner.base.files import display_path
-from runner.base.text import read_text
-from runner.config.experiment import flatten
+from runner.base.read_text import read_text
+from runner.config.same_experiment import flatten
 from runner.tabular.parse_numbers import is_missing, looks_numeric
 
 if TYPE_CHECKING:

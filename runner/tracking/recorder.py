@@ -8,7 +8,7 @@ from typing import Any
 from runner.base.errors import WriteError
 from runner.base.files import writing_to
 from runner.config.job import Job
-from runner.config.roles import Role, keys_with
+from runner.config.key_roles import Role, keys_with
 from runner.store.code_changes import changed_since
 from runner.store.history import History, Row, read_history
 from runner.store.run_folder import stored_job, write_config

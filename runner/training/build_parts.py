@@ -18,13 +18,13 @@ from runner.schema import targets
 from runner.tasks import Task, multilabel, regression
 from runner.training.batch_results import EmptyBatchMask, evaluating
 from runner.training.callbacks import Callbacks
+from runner.training.captured_values import PythonState
 from runner.training.checkpoint.model_state import ModelState
 from runner.training.devices import Placement
 from runner.training.distributed.ddp import DDP
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 from runner.training.distributed.strategy import Strategy
 from runner.training.distributed.torchrun import connect
-from runner.training.python_state import PythonState
 
 FROM_DATA = ("input_shape", "num_classes")
 

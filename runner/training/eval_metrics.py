@@ -17,7 +17,7 @@ from runner.config.metrics import REGRESSION_METRICS, TOP_K
 from runner.schema import targets as parts
 from runner.schema.parts import Part
 from runner.tasks import IGNORED_TARGET, regression
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 
 # torchmetrics' classes whose value depends only on the order of the scores.
 _OF_RANKING = re.compile(r"AUROC|AveragePrecision|LogAUC|EER|Ranking|CoverageError")

@@ -16,7 +16,7 @@ from runner.training.callbacks import name_clash
 from runner.training.checkpoint import files
 from runner.training.checkpoint.branch import Parent
 from runner.training.dead_run import DeadRunDetector
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 from runner.training.early_stopping import BestEvaluation
 from runner.training.engine import Engine, Outcome
 

@@ -12,7 +12,7 @@ from runner.data.splits import Data
 from runner.store.code_changes import UserCode
 from runner.tracking.wandb_logger import Wandb, connection
 from runner.training.data_cache import DataCache
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 from runner.training.distributed.torchrun import connect
 
 _SECONDS_BETWEEN_ANSWERS = 0.5

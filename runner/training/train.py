@@ -19,6 +19,7 @@ from runner.store.summary import Summary
 from runner.tracking.progress import Progress
 from runner.tracking.recorder import Recorder
 from runner.training.build_parts import Learner
+from runner.training.captured_values import changes_undone
 from runner.training.checkpoint import files
 from runner.training.checks.job import check_job, data_warnings
 from runner.training.checks.model import check_batch_norm, model_warnings, sanity_check_evaluation
@@ -27,7 +28,6 @@ from runner.training.eager_engine import EagerEngine
 from runner.training.engine import Engine
 from runner.training.export_model import export_model
 from runner.training.loop import advance
-from runner.training.python_state import changes_undone
 from runner.training.resume import find_starts, restore
 from runner.training.run import Run
 from runner.training.shared_prefix import group_by_prefix, shared_until

@@ -1,1 +1,1 @@
-"""x"""
+"""The model of a study's scores, and the recommendation and the bound that it gives."""

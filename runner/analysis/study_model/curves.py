@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.analysis.study_model.breakdowns import breakdowns_in_box
+from runner.analysis.study_model.divergence import breakdowns_in_box
 from runner.analysis.study_model.gaussian_process import Process
 from runner.analysis.study_model.grid import GRID_SPACING, among_crashes
 from runner.analysis.study_model.kernel import Hyperparameters

@@ -15,13 +15,12 @@ from scipy.linalg import cholesky
 from scipy.special import log_ndtr
 
 from runner.analysis.observations import Observation
-from runner.analysis.study_model.breakdowns import Breakdowns, breakdowns, breakdowns_in_box
-from runner.analysis.study_model.coverage import Coverage, coverage
+from runner.analysis.study_model.divergence import Breakdowns, breakdowns, breakdowns_in_box
 from runner.analysis.study_model.gaussian_process import Process
 from runner.analysis.study_model.grid import GRID_SPACING, box_grid, rate_grid
 from runner.analysis.study_model.kernel import Hyperparameters
-from runner.analysis.study_model.probes import probes
 from runner.analysis.study_model.question import Question
+from runner.analysis.study_model.required_runs import Coverage, coverage
 from runner.analysis.study_model.scores import (
     KEYS_NEAR,
     SCAN_SPACING,
@@ -32,6 +31,7 @@ from runner.analysis.study_model.scores import (
     Runs,
     room_to_improve,
 )
+from runner.analysis.study_model.tuned_key_checks import probes
 
 # The quantile of the draws. It is above the 95% that is promised, since no model is quite right.
 LEVEL = 0.975

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from runner.base.errors import ConfigError
 from runner.base.files import writing_to
-from runner.base.text import UNMARKED_UTF_16
+from runner.base.read_text import UNMARKED_UTF_16
 from runner.data.array_datasets import BatchedDataset, in_chunks
 from runner.data.builtin.npy_files import read_npy
 from runner.data.files import (

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from runner.base.text import read_text
+from runner.base.read_text import read_text
 from runner.importers.run_log import RunLog
 from runner.tabular.read_table import warn_half_written
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.base.extras import optional_module
-from runner.config.experiment import flatten
+from runner.config.same_experiment import flatten
 from runner.importers.run_log import RunLog
 from runner.tabular.read_table import warn_half_written
 

@@ -16,10 +16,10 @@ from runner.analysis.study_result import task_label
 from runner.base import console
 from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError, first_line, show
-from runner.config.experiment import within
 from runner.config.job import Job
+from runner.config.key_roles import FINGERPRINT, Role, keys_with
 from runner.config.overrides import key_of, without
-from runner.config.roles import FINGERPRINT, Role, keys_with
+from runner.config.same_experiment import within
 from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys
 from runner.config.short_runs import shorten, shortest_share, why_not_shorter
 from runner.hydra_app.command_line import CommandLine

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.base.errors import ConfigError
-from runner.config.experiment import within
 from runner.config.job import Job
-from runner.config.roles import Role, keys_with
+from runner.config.key_roles import Role, keys_with
+from runner.config.same_experiment import within
 from runner.schedules.units import Duration
 from runner.store.results import Result
 

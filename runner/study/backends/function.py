@@ -14,8 +14,8 @@ from runner.base.errors import ConfigError, RunnerError, refusing_exit
 from runner.base.secrets import reveal
 from runner.importers.column_names import matching_names
 from runner.study.backends.base import TrainFunction, refuse_command_keys
-from runner.study.backends.external import ExternalBackend
 from runner.study.backends.function_fingerprint import fingerprint_function
+from runner.study.backends.user_trainer import ExternalBackend
 from runner.study.space import free_space
 from runner.study.store import LoggedRun
 

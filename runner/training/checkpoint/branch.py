@@ -11,9 +11,9 @@ from typing import Any
 
 from runner.base.errors import ConfigError
 from runner.base.files import display_path
-from runner.config.experiment import experiment_of, list_changes, within
 from runner.config.job import Job
-from runner.config.roles import Role, keys_with
+from runner.config.key_roles import Role, keys_with
+from runner.config.same_experiment import experiment_of, list_changes, within
 from runner.store.history import read_history
 from runner.store.migrate.configs import stable_keys
 from runner.store.run_folder import CHECKPOINTS, is_run, require_same_data, stored_job

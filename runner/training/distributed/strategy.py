@@ -14,7 +14,7 @@ from runner.base.metrics import Totals
 from runner.tasks import BatchResult
 from runner.training.checkpoint import files
 from runner.training.devices import map_tensors
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 
 T = TypeVar("T")
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from runner.base import console
 from runner.base.errors import Fatal, RunnerError
 from runner.training.devices import map_tensors, tensors_in
-from runner.training.distributed.processes import Processes
+from runner.training.distributed.process_group import Processes
 
 T = TypeVar("T")
 # A kind (value, failed, fatal or left) and its content.

@@ -15,7 +15,7 @@ from runner.report import comparison_files, sentences, task_summary
 from runner.report.formatting import code, title
 from runner.report.latex import latex
 from runner.report.table import table
-from runner.store.overwriting import write_report_files
+from runner.store.overwrite_guard import write_report_files
 from runner.tracking.wandb_logger import connection
 
 _EXCLUDED_SHOWN = 12

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from runner.base.errors import show
 from runner.base.files import display_path
-from runner.config.experiment import within
 from runner.config.job import Job
 from runner.config.overrides import command, key_of, literal, names_launcher
+from runner.config.same_experiment import within
 from runner.config.sections import CompareKeys
 from runner.store.results import FinishedRun, Found, Result, ours
 

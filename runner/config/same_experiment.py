@@ -1,4 +1,4 @@
-"""When two jobs are the same experiment. roles.py says what each key counts for."""
+"""When two jobs are the same experiment. key_roles.py says what each key counts for."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from typing import Any
 
 from runner.base.errors import show
 from runner.config.job import Job
+from runner.config.key_roles import EXAMPLES, Role, keys_with
 from runner.config.param_groups import LAYER_DECAY
-from runner.config.roles import EXAMPLES, Role, keys_with
 from runner.config.secrets import identify
 from runner.config.sections import TrainerKeys
 from runner.schedules.piecewise_constant import Piece
