@@ -103,6 +103,29 @@ def test_a_study_of_keys_goes_on_and_is_reused_but_not_under_another_interval():
     assert reused == [p["tuned"] for p in second["points"] if p["tuned"]["decay"] >= 0.005]
 
 
+def test_a_key_that_the_budget_left_untried_is_not_said_to_do_nothing():
+    words = ("optimizer=a,b", "steep=interval(0,1)", "study.max_runs=2", *QUIET)
+    found = runner.run_study(*words, train=lambda params: loss(params) + 5 * params["steep"])
+    for entry in found["entries"]:
+        low, high = entry["sensitivity"]["steep"]
+        assert 0.3 <= low <= high <= 0.7
+
+
+def test_a_task_whose_first_runs_all_fail_stops_the_study_at_once():
+    calls = []
+
+    def train(params):
+        calls.append(params["task"])
+        if params["task"] == "broken":
+            raise OSError("no such data")
+        return loss(params)
+
+    words = ("optimizer=a,b", "task=usual,broken", "compare.by=[task]", *QUIET)
+    with pytest.raises(Exception, match="on task=broken all failed"):
+        runner.run_study(*words, train=train)
+    assert calls.count("broken") == 4
+
+
 def test_an_interval_on_the_rate_is_its_range_and_whole_numbers_stay_whole():
     words = (
         "optimizer=a",
@@ -215,6 +238,7 @@ def test_a_script_is_tuned_on_two_tasks_with_a_table_and_figures_for_a_paper():
     assert (page.count("How much each tuned key matters"), page.count('class="tasks"')) == (4, 1)
     if shutil.which("pdflatex"):
         subprocess.run(["pdflatex", "-halt-on-error", "comparison.tex"], cwd="s", check=True)
+        assert "Overfull" not in Path("s/comparison.log").read_text()
 
 
 def test_a_gain_that_short_runs_do_not_show_is_found():

@@ -66,6 +66,11 @@ def test_runs_that_contradict_the_model_are_believed():
     assert not any(m.past_bound for m in marks)
 
 
+def test_rivals_that_are_behind_at_every_length_are_no_sign_of_overfitting():
+    truth = MadeUp([bowl(1 + n / 5, slow=0.1) for n in range(4)])
+    assert not any(m.answer.short_runs_misled for m in replays(truth, 4, budget=12))
+
+
 def test_one_full_run_an_entry_does_not_rule_out_a_hump():
     assert not any(m.past_bound for m in replays(PROBLEMS["a low hump"], 15, budget=8))
 

@@ -15,6 +15,7 @@ from runner.store.run_folder import STUDY
 from runner.study.backends import backend_for
 from runner.study.backends.base import Backend, TrainFunction
 from runner.study.driver import run_study
+from runner.study.intervals import take_intervals
 from runner.study.store import read_result
 from runner.study.verdict import read_verdict
 
@@ -22,7 +23,7 @@ from runner.study.verdict import read_verdict
 def study_command(words: list[str]) -> int:
     """Returns the exit status."""
     kind = backend_for(words := hide_words(words))
-    if kind.built_in and CommandLine(words).show():
+    if kind.built_in and CommandLine(take_intervals(words, "optimizer.lr")[0]).show():
         return 0
     backend = kind(words)
     try:

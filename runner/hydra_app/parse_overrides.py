@@ -168,11 +168,16 @@ def single_value(word: str) -> tuple[str, Any] | None:
 
 def interval_of(word: str) -> tuple[float, float, set[str]] | None:
     """The ends and the tags, if the word is an override with one. `int(...)` gives ints."""
-    if not re.match(r"[^-=][^=]*=\s*(\w+\s*\(.*)?\binterval\s*\(", word):
+    if not re.match(r"(?!-|study\.score)[^=]+=(.*[^\w/.-])?interval\s*\(", word):
         return None
-    span = parse(word).value()
+    span = parse(word).value() if _parses(word) else None
     if not isinstance(span, IntervalSweep) or span.start is None or span.end is None:
-        return None
+        key = key_of(word)
+        raise ConfigError(
+            f"{word} is not one interval between two plain numbers.",
+            f"Write '{key}=interval(0,0.2)', with no quotes inside, and 0.2 for 20%. For an item "
+            f"of a list, write '{key}.0=interval(...)'.",
+        )
     return span.start, span.end, span.tags
 
 

@@ -62,7 +62,7 @@ class Figures:
     def keys(self, ranking: Ranking, keys: Sequence[KeyInterval]) -> Figure:
         """A study's score against each tuned key."""
         figure = _new_figure(3.6, [ranking])
-        panels = figure.subplots(1, len(keys), squeeze=False, sharey=True)[0]
+        panels = figure.subplots(1, len(keys), squeeze=False)[0]
         for axes, key in zip(panels, keys, strict=True):
             study_figures.draw_key_curves(axes, ranking, _drawn(ranking), self.looks, key)
         panels[0].set_ylabel(f"final {style.wrapped(ranking.metric)}")

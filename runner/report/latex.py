@@ -22,8 +22,9 @@ _ESCAPES = {letter: "\\" + letter for letter in "&%$#_{}"} | {
     "-": "-{}",
 }
 _OPENING = r"""% Compile this on its own, or \input it into a document that uses booktabs.
+% With graphicx too, a table that is too wide is scaled down.
 \expandafter\ifx\csname @nodocument\endcsname\relax\def\runnerend{}\else
-\documentclass{article}\usepackage[margin=15mm]{geometry}\usepackage{booktabs}
+\documentclass{article}\usepackage[margin=15mm]{geometry}\usepackage{booktabs,graphicx}
 \def\runnerend{\end{document}}\begin{document}\fi
 """
 
@@ -32,22 +33,24 @@ def latex(verdict: Verdict) -> str:
     lines = [_OPENING]
     for study in verdict.across_tasks:
         caption = f"{task_summary.caption(study)} {task_summary.headline(study)}"
-        lines += _table(caption, *task_summary.table(study))
+        lines += _table(caption, *task_summary.table(study), align="l")
     for ranking in verdict.rankings:
         subject = title(ranking) if ranking.study else about(ranking)
-        lines += _table(f"{subject}. {headline(ranking)}", *table(ranking))
+        lines += _table(f"{subject}. {headline(ranking)}", *table(ranking), align="r")
     if not verdict.rankings:
         lines.append("No run has finished.")
     return "\n".join([*lines, "\\runnerend\n"])
 
 
-def _table(caption: str, headings: list[str], rows: list[list[str]]) -> list[str]:
+def _table(caption: str, headings: list[str], rows: list[list[str]], align: str) -> list[str]:
     return [
         r"\begin{table}[!ht]\centering\small",
         rf"\caption{{{_escaped(caption)}}}",
-        rf"\begin{{tabular}}{{l{'r' * (len(headings) - 2)}l}}",
+        rf"\sbox0{{\begin{{tabular}}{{l{align * (len(headings) - 2)}l}}",
         *(r"\toprule", _row(headings), r"\midrule", *map(_row, rows), r"\bottomrule"),
-        "\\end{tabular}\n\\end{table}\n",
+        r"\end{tabular}}",
+        r"\ifdefined\resizebox\ifdim\wd0>\linewidth\sbox0{\resizebox{\linewidth}{!}{\usebox0}}\fi\fi",
+        "\\usebox0\n\\end{table}\n",
     ]
 
 

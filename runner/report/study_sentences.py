@@ -155,8 +155,8 @@ def _about_the_keys(study: StudyResult) -> Iterator[str]:
             )
         if edges := [e["label"] for e in study["entries"] if name in e["tuned_at_edge"]]:
             yield (
-                f"The best {name} of {listing(edges)} is at an end of its interval, so a value "
-                "outside it may be better."
+                f"The best {name} of {listing(edges)} is at an end of its interval. If the key can "
+                "go further, a value outside the interval may be better."
             )
     unusable = {point["status"] for point in study["points"]} & {"refused", "failed"}
     if study["tuned_keys"] and unusable:

@@ -10,7 +10,7 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from runner.analysis.observations import Observation, Trial
-from runner.analysis.study_result import StudyResult, StudyStatus
+from runner.analysis.study_result import StudyResult, StudyStatus, task_label
 from runner.base import console, ranks
 from runner.base.errors import FailFast, RunnerError
 from runner.base.files import write_json
@@ -118,18 +118,19 @@ class _Study:
         }
 
     def _train(self, runs: list[LoggedRun], progress: StudyProgress) -> None:
+        task = self._tasks[self._space.entries[runs[0].entry].task]
         # Two for each entry, since one rate or one entry may fail alone.
-        enough = min(max(4, 2 * len(self._space.entries)), len(runs))
-        unproven = not any(run.status in ("completed", "diverged") for run in self._log)
+        enough = min(max(4, 2 * len(task.members)), len(runs))
+        statuses = {run.status for run in self._log if run.entry in task.members}
+        unproven = not statuses & {"completed", "diverged"}
         # Our own sweep stops by itself, once the runs that it has begun have ended.
         fail_fast = self._space.sweep.fail_fast and not self._backend.built_in
         new, ended, began = {run.trial for run in runs if not run.finished}, [], time.monotonic()
-        pace = self._tasks[self._space.entries[runs[0].entry].task].pace
         with closing(self._backend.train(runs)) as observations:
             for observation in (each for each in observations if each.trial in new):
                 self._log.record(observation)
                 ended.append(observation)
-                pace.record(began, ended)
+                task.pace.record(began, ended)
                 # Our own runs end a stack at a time, so only a whole round tells their pace.
                 timed = len(ended) == len(new) or (
                     len(ended) >= enough and not self._backend.built_in
@@ -138,7 +139,7 @@ class _Study:
                 if observation.status == "failed" and fail_fast:
                     raise FailFast
                 if unproven and len(ended) == enough:
-                    _require_one_to_work(ended)
+                    _require_one_to_work(ended, task_label(task.space.tasks[0].setting))
 
 
 def _one_thread() -> AbstractContextManager[object]:
@@ -146,10 +147,11 @@ def _one_thread() -> AbstractContextManager[object]:
     return threadpool_limits(1, "blas")  # type: ignore[no-any-return]
 
 
-def _require_one_to_work(first: Sequence[Observation]) -> None:
+def _require_one_to_work(first: Sequence[Observation], task: str) -> None:
     errors = [run.error for run in first if run.status == "failed"]
     if errors and not any(run.status in ("completed", "diverged") for run in first):
+        runs = console.count(len(errors), "run") + (f" on {task}" if task else "")
         raise RunnerError(
-            f"The study's first {console.count(len(errors), 'run')} all failed: {errors[0]}",
+            f"The study's first {runs} all failed: {errors[0]}",
             "Mend that, and give the same command again.",
         )

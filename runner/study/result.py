@@ -8,7 +8,7 @@ from typing import cast
 
 from runner.analysis.observations import Observation
 from runner.analysis.study_model.answer import Answer, Standing, conclude
-from runner.analysis.study_model.curves import Curve, curves, key_curves, within_margin
+from runner.analysis.study_model.curves import Curve, curves, key_curves, sensitivity
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.analysis.study_result import (
@@ -137,8 +137,8 @@ def _entry(
     chosen = [
         p for p in full if (p["label"], p["lr"], p["tuned"]) == (spec.label, standing.rate, tuned)
     ]
-    sensitivity = {
-        curve.key: within_margin(curve, tuned[curve.key], fit.margin or 0, fit.question.sign)
+    within = {
+        curve.key: sensitivity(fit, curve, tuned[curve.key])
         for curve in along_keys
         if curve.entry == standing.entry and curve.key
     }
@@ -160,9 +160,9 @@ def _entry(
         "tuned_at_edge": [
             key.name
             for key in space.tuned
-            if key.name in sensitivity and _at_edge(key, tuned[key.name], sensitivity[key.name])
+            if key.name in within and _at_edge(key, tuned[key.name], within[key.name])
         ],
-        "sensitivity": sensitivity,
+        "sensitivity": within,
         "coarse": standing.coarse,
         "cost": math.fsum(o.cost for o in fit.observations if o.trial.entry == standing.entry),
         "n": len(scores),
@@ -181,7 +181,7 @@ def _entry(
 
 def _at_edge(key: TunedKey, chosen: float, within: list[float]) -> bool:
     """At an end of its interval, unless all of the interval is as good."""
-    return abs(key.place(chosen) - 0.5) >= 0.4 and within != [key.low, key.high]
+    return abs(key.place(chosen) - 0.5) >= 0.45 and within != [key.low, key.high]
 
 
 def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: int) -> bool:

@@ -22,7 +22,8 @@ from runner.study.intervals import take_intervals
 
 _OUR_SECTIONS = ("study", "compare", "sweep")
 _SIZE = re.compile(
-    r".*batch_?(size)?|bsz?|.*accum.*|((max|num|n|train|total)_)*(epochs|steps|iters|iterations)"
+    r".*batch_?(size)?|bsz?|(\w+_)?accum(ulate|ulation)?(_\w+)?"
+    r"|((max|num|n|train|total)_)*(epochs|steps|iters|iterations)"
 )
 
 

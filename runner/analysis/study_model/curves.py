@@ -11,6 +11,7 @@ from runner.analysis.study_model.grid import GRID_SPACING, among_crashes
 from runner.analysis.study_model.kernel import Hyperparameters
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import Floats, Points
+from runner.analysis.study_model.tuned_key_checks import END_ZONE
 
 # A key's curve is at these places in its interval.
 _PLACES = np.linspace(0, 1, 21)
@@ -81,12 +82,24 @@ def key_curves(fit: Fit) -> list[Curve]:
     return found
 
 
-def within_margin(curve: Curve, chosen: float, margin: float, sign: int) -> list[float]:
-    """The ends of the stretch about the chosen value that is within the margin of its score."""
-    values, losses = np.array(curve.values, float), sign * np.array(curve.mean)
+def sensitivity(fit: Fit, curve: Curve, chosen: float) -> list[float]:
+    """The ends of the stretch about a key's chosen value that is within the margin of its score.
+
+    What is unknown must not pass for flat. So the stretch ends near the last value that ran well at
+    full length, and each value is judged by its mean plus one standard deviation.
+    """
+    column = [key.name for key in fit.question.keys].index(str(curve.key))
+    runs, values = fit.runs, np.array(curve.values, float)
     if not len(values):
         return [chosen, chosen]
-    beyond = values[losses > losses[np.abs(values - chosen).argmin()] + margin]
+    tried = runs.keys[(runs.entry == curve.entry) & (runs.length == 0) & ~runs.bad, column]
+    places = np.array([fit.question.keys[column].place(value) for value in values])
+    untried = (places < tried.min() - END_ZONE - 0.01) | (places > tried.max() + END_ZONE + 0.01)
+    mean, *band = fit.question.sign * np.array([curve.mean, curve.low, curve.high])
+    losses = (mean + np.maximum(*band)) / 2
+    beyond = values[
+        untried | (losses > losses[np.abs(values - chosen).argmin()] + (fit.margin or 0))
+    ]
     low = beyond[beyond < chosen].max(initial=-np.inf)
     high = beyond[beyond > chosen].min(initial=np.inf)
     inside = [chosen, *(value for value in curve.values if low < value < high)]

@@ -277,9 +277,12 @@ class Runs(Points):
             near = full & (np.abs(self.rate - np.median(self.rate[best])) <= 1.5)
             near &= np.isin(self.entry, self.entry[short])
             near &= (self.keys_apart(self[best]) <= KEYS_NEAR).any(axis=1)
+            # Each against its own entry's: a rival may be behind the best entry at every length.
+            own = [np.sort(self.loss[short[self.entry[short] == e]])[:2] for e in self.entry[near]]
+            behind = self.loss[near] - [losses.mean() for losses in own]
             # A run only a few times longer may have nothing left to gain.
             slack = self.sensitivity / 4 if length > -3 else 0.0
-            if near.sum() >= 2 and np.median(self.loss[near]) > self.loss[best].mean() + slack:
+            if near.sum() >= 2 and np.median(behind) > slack:
                 return True
         return False
 

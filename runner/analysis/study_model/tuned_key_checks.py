@@ -11,7 +11,8 @@ from runner.analysis.study_model.gaussian_process import Process
 from runner.analysis.study_model.scores import Floats, Mask, Points
 
 # Stretches of an interval: its ends and its middle, and those on each side of the best value.
-_ZONES = np.array([(0, 0.17), (0.33, 0.67), (0.83, 1)])
+END_ZONE = 0.17
+_ZONES = np.array([(0, END_ZONE), (0.33, 0.67), (1 - END_ZONE, 1)])
 _SIDES = np.array([(-0.3, -0.08), (0.08, 0.3)])
 # In units of `sensitivity`: a setting that is expected this far behind is not worth a run.
 _HOPELESS = 1.5

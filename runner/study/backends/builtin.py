@@ -75,14 +75,16 @@ class BuiltInBackend(Backend):
             swept = ["scheduler", *swept]
         self._here = is_ours(request.config)
         self._composer = _Composer(request.context, request.config)
-        jobs = self._composer.read(expanded)
+        with builtin_keys.in_the_middle(tuned):
+            jobs = self._composer.read(expanded)
         for job in jobs:
             _require_a_rate_to_tune(job)
 
         from runner.sweep.driver import Sweep
 
         self._sweep = Sweep(self._composer, ["study", *words])
-        groups = _by_task(distinct(self._checked(jobs)))
+        with builtin_keys.in_the_middle(tuned):
+            groups = _by_task(distinct(self._checked(jobs)))
         self._jobs = [result.job for group in groups for result in group]
         entries = [
             _entry(label, result.job, swept, keys.min_length, tuned, task)

@@ -1,9 +1,10 @@
 """Which keys of our own trainer a study may tune, and what their values mean."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from runner.analysis.study_model.tuned_key import TunedKey
-from runner.base.errors import ConfigError
+from runner.base.errors import ConfigError, UnknownKeyError, first_line
 from runner.config.job import Job
 from runner.config.key_roles import Role, keys_with
 from runner.config.same_experiment import within
@@ -37,6 +38,21 @@ def require_tunable(keys: Sequence[TunedKey]) -> None:
             if within(key.name, names):
                 problem = f"A study cannot tune {key.name}: {reason}."
                 raise ConfigError(problem, fix.format(key=key.name))
+
+
+@contextmanager
+def in_the_middle(keys: Sequence[TunedKey]) -> Iterator[None]:
+    """Explains an error about a value that the user never typed."""
+    try:
+        yield
+    except ConfigError as error:
+        named = [key.name for key in keys if f"{key.name}=" in first_line(error)]
+        if not named or isinstance(error, UnknownKeyError):
+            raise
+        raise ConfigError(
+            f"A study starts in the middle of each interval, and there {first_line(error)}",
+            f"Narrow the interval of {' or '.join(named)}.",
+        ) from None
 
 
 def shares_of_the_run(job: Job, keys: Sequence[TunedKey]) -> frozenset[str]:
