@@ -73,13 +73,26 @@ def _is_one_path(key: str, value: str) -> bool:
 @lru_cache(maxsize=4096)
 def parse(word: str) -> Override:
     try:
-        return OverridesParser.create().parse_override(word)
+        override = OverridesParser.create().parse_override(word)
     except HydraException as error:
         raise ConfigError(
             f"{word} is not an override that Hydra can read: {first_line(error)}",
             "Write key=value. Put text with brackets or commas in two pairs of quotes: "
             "\"key='a,b'\".",
         ) from None
+    # Hydra lets an interval stand in a list, and then cannot store it.
+    if "interval" in word and repr(override.value()).rfind("IntervalSweep(") > 0:
+        raise _not_an_interval(word)
+    return override
+
+
+def _not_an_interval(word: str) -> ConfigError:
+    key = key_of(word)
+    return ConfigError(
+        f"{word} is not one interval between two plain numbers.",
+        f"Write '{key}=interval(0,0.2)', with no quotes inside, and 0.2 for 20%. For an item of a "
+        f"list, write '{key}.0=interval(...)'.",
+    )
 
 
 def _parses(word: str) -> bool:
@@ -172,12 +185,7 @@ def interval_of(word: str) -> tuple[float, float, set[str]] | None:
         return None
     span = parse(word).value() if _parses(word) else None
     if not isinstance(span, IntervalSweep) or span.start is None or span.end is None:
-        key = key_of(word)
-        raise ConfigError(
-            f"{word} is not one interval between two plain numbers.",
-            f"Write '{key}=interval(0,0.2)', with no quotes inside, and 0.2 for 20%. For an item "
-            f"of a list, write '{key}.0=interval(...)'.",
-        )
+        raise _not_an_interval(word)
     return span.start, span.end, span.tags
 
 

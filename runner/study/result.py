@@ -137,11 +137,8 @@ def _entry(
     chosen = [
         p for p in full if (p["label"], p["lr"], p["tuned"]) == (spec.label, standing.rate, tuned)
     ]
-    within = {
-        curve.key: sensitivity(fit, curve, tuned[curve.key])
-        for curve in along_keys
-        if curve.entry == standing.entry and curve.key
-    }
+    own = {curve.key: curve for curve in along_keys if curve.entry == standing.entry and curve.key}
+    within = {key: sensitivity(fit, curve, tuned[key]) for key, curve in own.items()}
     scores = [point["score"] for point in chosen if point["score"] is not None]
     tests = [point["test"] for point in chosen if point["test"] is not None]
     interval, command = list(standing.interval or ()), None
@@ -160,7 +157,7 @@ def _entry(
         "tuned_at_edge": [
             key.name
             for key in space.tuned
-            if key.name in within and _at_edge(key, tuned[key.name], within[key.name])
+            if key.name in own and _at_edge(key, own[key.name], within[key.name], fit.question.sign)
         ],
         "sensitivity": within,
         "coarse": standing.coarse,
@@ -179,9 +176,11 @@ def _entry(
     }
 
 
-def _at_edge(key: TunedKey, chosen: float, within: list[float]) -> bool:
-    """At an end of its interval, unless all of the interval is as good."""
-    return abs(key.place(chosen) - 0.5) >= 0.45 and within != [key.low, key.high]
+def _at_edge(key: TunedKey, curve: Curve, within: list[float], sign: int) -> bool:
+    """Whether the fitted score is best at an end of the interval, and not all of it is as good."""
+    scored = zip((sign * mean for mean in curve.mean), curve.values, strict=True)
+    _, best = min(scored, default=(0, None))
+    return best in (key.low, key.high) and best in within and within != [key.low, key.high]
 
 
 def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: int) -> bool:
