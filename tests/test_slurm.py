@@ -79,7 +79,7 @@ def test_a_cancelled_job_fails_its_run_alone_and_resume_submits_it_again(slurm, 
         Forked("resume", "cluster", "hydra.launcher.partition=main", env=slurm.env), "cluster"
     )
     assert_as_here(resumed, sweep(*TRIPPING))
-    assert "hydra.launcher.cpus_per_task=1" in resumed.out.partition("Next:")[2]
+    assert "hydra.launcher.cpus_per_task=1" in resumed.out.partition("python -m runner study")[2]
     assert len(slurm.jobs()) == 3
 
 

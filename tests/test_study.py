@@ -12,7 +12,7 @@ from test_dead_run import CNN
 import runner
 
 from forked_command import Forked, run_forked
-from support import at, finish, toy
+from support import at, finish, launch, toy
 from wandb_file import read_runs
 
 SMALL = ("data.val=12", "data.test=6", "scheduler=cosine,constant", "optimizer.lr=0.1")
@@ -221,7 +221,9 @@ def test_other_launchers_and_workers_give_the_same_study(study):
     study(*words, folder="plain")
     joblib = "hydra/launcher=joblib hydra.launcher.n_jobs=2"
     for number, how in enumerate(["hydra/launcher=basic", joblib, "sweep.workers=2"]):
-        result = run_forked("study", *toy(*words), *how.split(), f"hydra.sweep.dir=s{number}")
+        # joblib's workers outlive a forked command, and would hold its output open.
+        command = launch if how == joblib else run_forked
+        result = command("study", *toy(*words), *how.split(), f"hydra.sweep.dir=s{number}")
         assert result.status == 0, result.err
         assert record(f"s{number}") == record("plain")
 

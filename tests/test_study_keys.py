@@ -7,7 +7,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 import numpy as np
 import pytest
@@ -278,5 +278,6 @@ def test_a_part_of_the_box_that_cannot_train_is_left_out(status):
 def test_the_bound_holds_over_the_whole_box(name):
     marks = replays(SURFACES.get(name) or Table(TABLES / name), 10)
     assert sum(m.past_bound for m in marks) <= 1
-    assert fmean(m.answer.decided for m in marks) >= 0.8
+    # A bound that is always wide would hold too.
+    assert median(m.answer.bound / m.answer.margin for m in marks) <= 1
     assert not any(m.unfair for m in marks)

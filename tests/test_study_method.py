@@ -92,11 +92,18 @@ def test_the_promises_hold_on_each_made_up_problem(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "shortest", "cost"),
-    [("cnn", 1 / 16, 24), ("gpt", 1 / 16, 22), ("mlp", 1 / 16, 85), ("cnn", 1, 60), ("gpt", 1, 60)],
+    ("name", "shortest", "cost", "studies"),
+    [
+        # A few costly studies move a mean of 100 by as much as these two have to spare.
+        ("cnn", 1 / 16, 24, 200),
+        ("gpt", 1 / 16, 22, 400),
+        ("mlp", 1 / 16, 85, 100),
+        ("cnn", 1, 60, 100),
+        ("gpt", 1, 60, 100),
+    ],
 )
-def test_the_cost_on_tables_of_real_runs(name, shortest, cost):
-    marks = replays(table(name), 100, shortest=shortest)
+def test_the_cost_on_tables_of_real_runs(name, shortest, cost, studies):
+    marks = replays(table(name), studies, shortest=shortest)
     assert fmean(m.cost for m in marks) <= cost
     assert fmean(m.answer.decided for m in marks) >= 0.9
     assert fmean(m.past_bound for m in marks) <= 0.05
