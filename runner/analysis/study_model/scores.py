@@ -255,7 +255,7 @@ class Runs(Points):
         return bool((self._on_one_curve[ridge][:, ridge].sum(axis=1) >= 2).any())
 
     def overfits_somewhere(self) -> bool:
-        """Whether, with tuned keys, full runs ended far behind the shorter runs close to them."""
+        """Whether, with tuned keys, a full run ended far behind the shorter runs close to it."""
         longest = self.length[self.length < 0].max(initial=-np.inf)
         full = self[(self.length == 0) & self.keyed & self.finite & ~self.broken]
         short = self[(self.length == longest) & ~self.bad]
@@ -263,7 +263,7 @@ class Runs(Points):
         # A lower rate or a cliff would explain it otherwise.
         close &= full.rate[:, None] >= short.rate - 0.5
         worst = np.where(close, short.loss, -np.inf).max(axis=1, initial=-np.inf)
-        return bool((close.any(axis=1) & (full.loss > worst + self.sensitivity / 2)).sum() >= 2)
+        return bool((close.any(axis=1) & (full.loss > worst + self.sensitivity / 2)).any())
 
     def short_runs_mislead(self) -> bool:
         """Whether longer runs end no better than shorter ones, where those did best.
