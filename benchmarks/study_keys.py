@@ -30,6 +30,7 @@ def compare(studies: int = 200, searches: int = 30) -> None:
     """`searches` is how often each sampler is replayed: one search can take half a minute."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     tables = {name: Table(TABLES / name) for name in ("optimizers.csv", "shapes.csv")}
+    tables["shapes.csv, the warmup alone"] = Table(TABLES / "shapes.csv", decay=0.2)
     truths: dict[str, Truth] = {**tables, **SURFACES}
     bounds, regrets = [], []
     for name, truth in truths.items():
