@@ -20,6 +20,10 @@ FIGURE = Path(__file__).parents[1] / "docs" / "images" / "regret.png"
 _BUDGETS = (8, 12, 16, 20)
 
 
+# By table and tuner: at each budget, the mean regret and its standard error.
+Regrets = dict[str, dict[str, list[tuple[float, float]]]]
+
+
 def _study(truth: Truth, replay: int, budgets: Sequence[float]) -> list[Trial]:
     """It may stop below its budget, once it is decided."""
     start = tuners.starting_rate(replay)
@@ -34,9 +38,9 @@ def compare(replays: int = 100) -> None:
         "Optuna's TPE with Hyperband": tuners.hyperband,
         "tune at a quarter of the length": tuners.quarter_length,
     }
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    for axes, name in zip(figure.subplots(1, 2), ("cnn", "gpt"), strict=True):
-        truth, rows = Table(TABLES / f"{name}.csv"), []
+    regrets: Regrets = {}
+    for name in ("cnn", "gpt"):
+        truth = Table(TABLES / f"{name}.csv")
         found = {
             label: [tuner(truth, replay, _BUDGETS) for replay in range(replays)]
             for label, tuner in methods.items()
@@ -45,13 +49,23 @@ def compare(replays: int = 100) -> None:
             command = [python, "-m", "benchmarks.with_neps", name, *map(str, (replays, *_BUDGETS))]
             printed = json.loads(subprocess.check_output(command))
             found["NePS's PriorBand"] = [[Trial(*each) for each in row] for row in printed]
-        for label, choices in found.items():
-            at_each = (tuners.regret(truth, each) for each in zip(*choices, strict=True))
-            mean, error = zip(*at_each, strict=True)
-            axes.errorbar(_BUDGETS, mean, error, marker="o", capsize=3, label=label)
-            rows.append([label, *(f"{m:.4f} ± {e:.4f}" for m, e in zip(mean, error, strict=True))])
+        regrets[name] = {
+            label: [tuners.regret(truth, each) for each in zip(*choices, strict=True)]
+            for label, choices in found.items()
+        }
+        rows = [
+            [label, *(f"{m:.4f} ± {e:.4f}" for m, e in own)] for label, own in regrets[name].items()
+        ]
         table([name, *(f"{budget} full runs" for budget in _BUDGETS)], rows)
+    draw(regrets)
+
+
+def draw(regrets: Regrets) -> None:
+    figure = Figure(figsize=(10, 4.3), layout="constrained")
+    for axes, (name, by_tuner) in zip(figure.subplots(1, 2), regrets.items(), strict=True):
+        for label, own in by_tuner.items():
+            axes.errorbar(_BUDGETS, *zip(*own, strict=True), marker="o", capsize=3, label=label)
         axes.set(title=f"{name}.csv", yscale="log", xticks=_BUDGETS)
         axes.set(xlabel="budget, in full-length runs", ylabel="mean regret, in val/loss")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(FIGURE, dpi=110)

@@ -71,7 +71,8 @@ def test_a_command_and_a_function_give_the_same_study(cli, habit, workers):
 def test_values_reach_the_script_as_they_were_typed(cli):
     words = ("{lr}", "{seed}", "{ema}", "{clip}", "{version}")
     code = "import sys; open('calls', 'a').write(' '.join(sys.argv[3:]) + '\\n'); "
-    code += "print('val_loss', abs(float(sys.argv[1]) - 0.01) + int(sys.argv[2]) % 3 / 1000 + 2)"
+    code += "best = 1 if sys.argv[3] == 'True' else 2; "
+    code += "print('val_loss', abs(float(sys.argv[1]) - 0.01) + int(sys.argv[2]) % 3 / 1000 + best)"
     keys = ("ema=True,False", "clip=None", "version=1.10", KEYS[1], SHORT)
     result = cli("study", *keys, "--", sys.executable, "-Sc", code, *words)
     assert set(map(tuple, calls())) == {("True", "None", "1.10"), ("False", "None", "1.10")}
