@@ -88,17 +88,21 @@ def _share(outcomes: Sequence[bool]) -> str:
 
 
 def planning_time() -> None:
-    """The slowest round of a study that cannot be decided, from 200 to 220 observations."""
-    truth, seconds = PROBLEMS["exact ties"], []
-    question = ask(truth, budget=180, deviations=0.1)
+    time_planning(PROBLEMS["exact ties"], budget=180, first=200, last=220)
+
+
+def time_planning(truth: Truth, budget: float, first: int, last: int) -> None:
+    """The slowest round of a study that cannot be decided, from `first` to `last` observations."""
+    question, seconds = ask(truth, budget=budget, deviations=0.1), []
     _, log = run_study(truth, question)
-    for count in range(200, 221):
+    for count in range(first, last + 1):
         with threadpool_limits(1):
             began = time.perf_counter()
             plan(fit := Fit(question, log[:count]))
             conclude(fit)
             seconds.append(time.perf_counter() - began)
-    table(["observations", "seconds to plan a round"], [["200 to 220", f"{max(seconds):.2f}"]])
+    row = [f"{first} to {last}", f"{max(seconds):.2f}"]
+    table(["observations", "seconds to plan a round"], [row])
 
 
 CASES = {"study": on_tables, "study-made-up": on_made_up_problems, "study-planning": planning_time}

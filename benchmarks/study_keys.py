@@ -1,6 +1,5 @@
 """A study that tunes keys beside the rate: its cost, its bound, and other tuners at that cost."""
 
-import time
 from collections.abc import Callable
 from statistics import fmean
 
@@ -8,14 +7,11 @@ import numpy as np
 import optuna
 from threadpoolctl import threadpool_limits
 
-from runner.analysis.study_model.answer import conclude
-from runner.analysis.study_model.regret import Fit
-from runner.study.planner import plan
-
 from benchmarks import tuners
 from benchmarks.measure import table
 from benchmarks.problems import MadeUp
-from benchmarks.replay import ask, replays, run_study
+from benchmarks.replay import replays
+from benchmarks.study_bound import time_planning
 from benchmarks.surfaces import SURFACES, four_keys
 from benchmarks.truths import TABLES, Table, Truth
 
@@ -52,17 +48,9 @@ def compare(studies: int = 200, searches: int = 30) -> None:
 
 
 def planning_time() -> None:
-    """The slowest round from 500 to 510 observations, with the rate, four keys and six entries."""
+    """With the rate, four keys and six entries."""
     truth = MadeUp([four_keys(1, -2 - n / 10) for n in range(6)], box=SURFACES["four keys"].box)
-    question, seconds = ask(truth, budget=150, deviations=0.1), []
-    _, log = run_study(truth, question)
-    for count in range(500, 511):
-        with threadpool_limits(1):
-            began = time.perf_counter()
-            plan(fit := Fit(question, log[:count]))
-            conclude(fit)
-            seconds.append(time.perf_counter() - began)
-    table(["observations", "seconds to plan a round"], [["500 to 510", f"{max(seconds):.2f}"]])
+    time_planning(truth, budget=150, first=500, last=510)
 
 
 CASES: dict[str, Callable[[], None]] = {"study-keys": compare, "study-keys-planning": planning_time}
