@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import Subset, TensorDataset
 
 from runner import data
 from runner.data import hashing
@@ -50,6 +51,34 @@ def test_it_shows_in_a_dataset_with_too_many_items_to_read(monkeypatch):
     monkeypatch.setattr(hashing, "_MAX_ITEMS_READ", 100)
     test_one_changed_label_shows("class")
     test_one_changed_label_shows("subset")
+
+
+# Cells that a careless hash would take for equal.
+CELLS = {
+    "numbers": [0, 1, None, 2**40],
+    "texts": ["", None, "a", "/* a\n */ x", "/* b\n */ x", "é" * 300, "é" * 301],
+    "token ids": [[], None, [*range(9)], [*range(10)], [*range(9), 2**40], [*range(9), None]],
+    "floats": [[0.5] * 9, [0.5] * 8 + [0.25], [0.5] * 10],
+    "nested": [[[1] * 9, [2] * 10], [[1] * 9 + [2], [2] * 9]],
+    "messages": [[{"by": "a", "ok": True}], [{"by": "a", "ok": False}], [{"by": "b", "ok": True}]],
+}
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_rows_hash_alike_exactly_if_they_are_equal(kind):
+    import datasets
+
+    rows = [{"x": cell} for cell in CELLS[kind]] * 60
+    table = datasets.Dataset.from_list(rows)
+    for dataset in (rows, table, table.shuffle(0), table.select([len(CELLS[kind]), 0])):
+        hashes, cells = hashing.hash_dataset(dataset).rows.tolist(), list(map(repr, dataset))
+        assert len(set(hashes)) == len(set(cells)) == len(set(zip(hashes, cells, strict=True)))
+
+
+def test_a_subset_of_tensors_hashes_as_its_own_rows_do():
+    x = torch.arange(10.0)
+    subset = hashing.hash_dataset(Subset(TensorDataset(x), [7, -1, 2]))
+    assert subset.whole == hashing.hash_dataset(TensorDataset(x[[7, 9, 2]])).whole
 
 
 @pytest.mark.parametrize("mapped", [False, True])
@@ -96,6 +125,13 @@ def test_a_change_in_a_file_that_an_item_names_shows():
         return {"train": [(Path(f"{number}.wav"), number % 2) for number in range(200)]}
 
     assert_each_change_shows(load, [1, 2, 3])
+
+
+def test_the_fingerprint_that_stored_runs_hold_stays_the_same():
+    """It covers the split too. The rows are several chunks' worth, and a thousand come twice."""
+    rows = torch.arange(40_000) % 39_000
+    returned = {"train": in_form("tensors", rows[:, None].float(), rows % 3)}
+    assert fingerprint_of(returned) == "d2f1ac8d3761-94edc3421d5b9513"
 
 
 def save_arrays(changed=None):

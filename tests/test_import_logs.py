@@ -184,6 +184,8 @@ def test_tensorboard_in_several_files_with_hparams_and_pictures(compare):
 def test_wandb(compare):
     import wandb
 
+    # An earlier test's session would write to that test's folder.
+    wandb.teardown()
     for name, lr, seed in GRID:
         config = {"optim": {"schedule": name, "lr": lr}, "seed": seed, "long": "x" * 40_000}
         with wandb.init(mode="offline", config=config, settings={"console": "off"}) as run:
@@ -313,6 +315,32 @@ def write_csv_logs(text):
 def test_a_csv_log_is_read_by_its_latest_header(compare, text):
     write_csv_logs(text)
     assert_read_back(compare("logs"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "reason"),
+    [
+        ("metrics.csv", "", "stopped short, at 0 of the others' 1,500"),
+        ("metrics.csv", "step,train_loss\n50,3\n", "stopped short, at 50 of the others' 1,500"),
+        ("metrics.csv", "step;val_loss\n1.200;0,5\n", "at 1,200 of the others' 1,500"),
+        ("hparams.yaml", "lr: 1\nseed: a: b\n", "hparams.yaml, line 2, is not valid YAML"),
+    ],
+)
+def test_a_run_that_has_only_begun_or_is_unreadable_costs_its_rate_nothing(
+    compare, name, text, reason
+):
+    write_csv_logs("step,val_loss\n1500,{}\n")
+    Path(f"logs/{GRID.index(('cosine', 0.01, 0))}", name).write_text(text)
+    best = (result := compare("logs")).entries["cosine"]
+    assert (best["verdict"], best["lr"], best["n"]) == ("best", 0.01, 1)
+    assert reason in "".join(reasons(result))
+
+
+def test_a_run_that_diverged_before_its_first_score_costs_its_rate(compare):
+    write_csv_logs("step,val_loss\n1500,{}\n")
+    log = Path(f"logs/{GRID.index(('cosine', 0.01, 0))}/metrics.csv")
+    log.write_text("step,train_loss\n50,nan\n")
+    assert compare("logs").entries["cosine"]["lr"] == 0.001
 
 
 def test_a_csv_log_whose_rows_outgrow_its_header_is_not_read(compare):

@@ -47,12 +47,13 @@ def typed(cli, monkeypatch):
 
 def assert_no_leak(folder, printed, *more):
     files = [path for path in Path(folder).rglob("*") if path.is_file()]
-    (private,) = (path for path in files if path.name == ".secrets.json")
+    private = Path(folder, ".secrets.json")
+    for secret in (TOKEN, PASSWORD, API_KEY, *more):
+        assert [path for path in files if secret.encode() in path.read_bytes()] in ([], [private])
+        assert secret not in printed
+    assert [path for path in files if path.name == private.name] == [private]
     assert stat.S_IMODE(private.stat().st_mode) == 0o600
     assert TOKEN not in private.read_text()
-    for secret in (TOKEN, PASSWORD, API_KEY, *more):
-        assert secret not in printed
-        assert [path for path in files if secret.encode() in path.read_bytes()] in ([], [private])
 
 
 def model_got():
@@ -115,6 +116,32 @@ def test_a_study_of_a_command_leaks_nothing_and_resumes(typed, monkeypatch):
     assert json.loads(Path("s/study.json").read_text())["recommended"] == "a"
     assert "arguments:" in Path("s/0/output.log").read_text()
     assert_no_leak("s", typed.printed, "inherited5key")
+
+
+# Each variable's value, and the part of it that a script prints.
+INHERITED = {
+    "DATABASE_URL": ("postgres://ann:made7up7pw@localhost/db", "made7up7pw"),
+    "HUB_TOKEN": ("read4from4a4file\n", "read4from4a4file"),
+    "SIGNING_PRIVATE_KEY": ("BEGIN\nfirst1line1of1it\nsecond2line2of2it", "second2line2of2it"),
+    "AWS_SECRET_ACCESS_KEY": ("/begins5like5a5path",) * 2,
+    "DB_PASSWORD": ("sesame",) * 2,
+}
+
+
+def test_a_secret_that_a_script_prints_in_part_or_in_colour_is_masked(typed, monkeypatch):
+    for variable, (value, _) in INHERITED.items():
+        monkeypatch.setenv(variable, value)
+    parts = [part for _, part in INHERITED.values()]
+    Path("train.py").write_text(
+        "import sys\nprint(f'\\x1b[32m{sys.argv[3]}\\x1b[0m', sys.argv[5])\n"
+        f"sys.exit('refused ' + ' '.join({parts}))"
+    )
+    command = (sys.executable, "-S", "train.py", "{lr}", "--password", "swordfish", "--pwd", "4711")
+    result = typed("study", "hydra.sweep.dir=s", "--", *command, status=1)
+    shown = result.err + Path("s/0/output.log").read_text()
+    assert shown.count("refused ") == 2
+    assert [secret for secret in (*parts, "swordfish", " 4711") if secret in shown] == []
+    assert_no_leak("s", typed.printed, *parts, "swordfish")
 
 
 def test_a_study_of_our_trainer_leaks_nothing_and_resumes(typed, interrupt):
@@ -274,3 +301,29 @@ def test_output_loses_its_secrets_and_nothing_else():
         "at mysql://me:unseen@h": "unseen",
     }.items():
         assert secret not in redact(line)
+
+
+ISSUED = ["hf_" + "aBcD" * 9, "ghp_" + "a1B2" * 9, "sk-proj-" + "a1B2" * 12, "AKIA" + "MADE" * 4]
+
+
+@pytest.mark.parametrize(
+    ("form", "secret"),
+    [
+        *[("Logging in with {}.\n", token) for token in ISSUED],
+        ("Namespace(lr=0.1, db_password='{}', seed=0)", "open sesame"),
+        ('{{"api_key": "{}", "lr": 0.1}}', "sesame"),
+        ("db:\n  password: {}\n  user: ann\n", "sesame"),
+        ("DB_PASSWORD={}\n", "sesame"),
+    ],
+)
+def test_so_does_a_secret_that_only_the_script_knew(form, secret):
+    assert redact(form.format(secret)) == form.format("REDACTED")
+
+
+def test_a_token_is_known_by_its_shape_and_other_words_are_not():
+    words = ["--", "x", ISSUED[0], f"--login={ISSUED[1]}"]
+    assert [word[:9] for word in hide_words(words)[2:]] == ["REDACTED-", "--login=R"]
+    assert reveal(hide_words(words)) == words
+    kept = "hf_hub_download sk-learn-on-a-table-of-houses task-1 pad_token='<pad>'\nmax_tokens: 5\n"
+    kept += "    login(token=args.token)\nBad password: try again\nUnexpected token: ','\n"
+    assert redact(kept) == kept

@@ -12,6 +12,7 @@ import torch
 
 from runner import data
 from runner.base.errors import ConfigError
+from runner.data.labels import void_label
 
 from support import PROJECT, TESTS, at, largest_gap, toy
 
@@ -50,6 +51,11 @@ NUMBERING = {
     "invoice": np.random.default_rng(1).integers(1, 12, 200).cumsum(),
     "nr": 10 * N,
     "at": 1000 * (1.7e9 + SECONDS),
+    "batch": N // 130,
+    "plate": N // 67,
+    "tray": N // 20,
+    "lot": np.array([7, 3, 9, 1, 4])[N // 40],
+    "week": [f"week {n // 30}" for n in N],
 }
 
 
@@ -78,6 +84,14 @@ def test_so_is_one_that_orders_the_rows_within_each_class():
     table = pd.DataFrame({"age": random.integers(18, 80, 5000), "y": random.integers(2, size=5000)})
     table["income"] = random.lognormal(10, 0.5, 5000).round()
     assert whole(table.sort_values(["y", "age"]))[0].shape == (5000, 2)
+
+
+def test_so_is_one_of_a_few_values_that_all_but_decides_the_target(capsys):
+    grade = N // 40
+    assert whole(NOISE.assign(grade=grade, y=(grade > 2) ^ (N % 40 == 7)))[0].shape == (200, 3)
+    graded = NOISE.assign(grade=grade, y=(grade + NOISE.a > 2) * 1, flag=N > 190)
+    assert whole(graded.sort_values(["y", "flag", "grade"]))[0].shape == (200, 5)
+    assert capsys.readouterr().err == ""
 
 
 def with_changes(values, rows=(5, 50, 150)):
@@ -142,13 +156,28 @@ def test_a_table_of_a_few_categories_is_split_by_row():
     assert len(set(map(tuple, load(table)["train"][0]))) == 16
 
 
-@pytest.mark.parametrize("void", [255, -1])
+@pytest.mark.parametrize("void", [255, -1, 9, 7])
 def test_a_void_label_is_refused_until_it_is_ignored_or_called_a_class(void):
     table = NOISE.assign(y=np.array([0, 1, 2, void])[N % 4])
     with pytest.raises(ValueError, match=f"task.ignore_index={void}"):
         load(table)
     assert whole(table, ignored=void)[1].tolist() == table.y.tolist()
     assert set(whole(table, void_is_class=True)[1]) == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("labels", "void"),
+    [
+        ([0, 1, 9], 9),
+        ([1, 2, 3, 4, 5, 9], 9),
+        ([1, 2, 3, 8, 9], 9),
+        ([*range(30), 99], 99),
+        *[(labels, None) for labels in ([0, 9], [0, 1, 3], [0, 1, 2, 4], [*range(10)])],
+        *[(labels, None) for labels in ([3, 4, 5, 6, 9], [1, 2, 3, 5, 6, 7], [1, 3, 9])],
+    ],
+)
+def test_a_void_label_stands_apart_from_classes_that_are_numbered_in_turn(labels, void):
+    assert void_label(labels) == void
 
 
 def test_among_words_only_an_empty_cell_is_missing():

@@ -1,4 +1,4 @@
-"""Recognizing credentials: by the name that a value is given, or by its place in a URL."""
+"""Recognizing credentials: by the name that a value is given, its place in a URL, or its shape."""
 
 import re
 from collections.abc import Iterator
@@ -25,6 +25,14 @@ _URL_USER = re.compile(
     r"://(?:\$\{[^\s}]*+\}|[^\s/:@])*+:(?!\d+[/?#])([^\s/]+|[^\s@]+)@"
     # Hosts of git repositories take a token in place of the user.
     r"|https?://([\w.~-]{16,}+)@"
+)
+# Tokens that say who issued them: Hugging Face, GitHub, GitLab, OpenAI, Anthropic, wandb, Slack,
+# AWS and Google, and JSON web tokens.
+_ISSUED = re.compile(
+    r"(?:(?<![\w/-])|(?<=\dm))"
+    r"((hf|gh[pousr])_[A-Za-z0-9]{30,}+|(github_pat_|glpat-|wandb_v1_|xox[abp]-)[\w-]{20,}+"
+    r"|sk-(?=[\w-]{0,40}[A-Za-z0-9]{20})[\w-]++|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{35}"
+    r"|eyJ[\w-]{8,}+\.eyJ[\w-]++\.[\w-]++)(?!\w)"
 )
 _NAMED_VALUE = re.compile(
     # A name, unless it begins a `${...}`.
@@ -66,6 +74,11 @@ def looks_random(value: str, length: int) -> bool:
 def url_passwords(text: str) -> Iterator[tuple[int, int]]:
     """Where each starts and ends."""
     return (match.span(match.lastindex or 0) for match in _URL_USER.finditer(text))
+
+
+def issued_tokens(text: str) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends. These need no name."""
+    return (match.span() for match in _ISSUED.finditer(text))
 
 
 def named_credentials(text: str) -> Iterator[tuple[int, int]]:

@@ -18,7 +18,13 @@ from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
-from runner.base.credentials import is_credential, looks_random, named_credentials, url_passwords
+from runner.base.credentials import (
+    is_credential,
+    issued_tokens,
+    looks_random,
+    named_credentials,
+    url_passwords,
+)
 from runner.base.errors import ConfigError
 
 PLACEHOLDER = re.compile(r"REDACTED-[0-9a-f]{8}")
@@ -26,6 +32,10 @@ REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 _STAND_IN = re.compile(f"{PLACEHOLDER.pattern}|{REFERENCE.pattern}")
 # Also what is filled in later: `${key}`, a study's `{key}`, or a shell's `$NAME`.
 _NO_SECRET = re.compile(rf"{PLACEHOLDER.pattern}|.*\$\{{|\{{[\w.*]+\}}?$|\$[A-Z_]+$|\?\?\?$")
+# The `m` ends a terminal's code for a colour.
+_WORD_START = r"(?:(?<![\w./-])|(?<=\dm))"
+# How a script prints its settings: `password='abc'`, or a line that is `password: abc`.
+_ASSIGNED = re.compile(r"""(?:(?:=|["']: ?)["']|(?:^|\n)[ \t]*[\w.-]+ ?[=:] ?["']?)\Z""")
 
 # The secrets that this process has seen, by their stand-ins.
 known: dict[str, Any] = {}
@@ -53,13 +63,15 @@ def hide(value: Any, name: str = "") -> Any:
             return f"{match[1]}{hide(match[2], name)}}}"
         if not _NO_SECRET.match(str(value)):
             return _placeholder(value)
-    if not isinstance(value, str) or not re.search("[=: ]", value):
+    if not isinstance(value, str):
         return value
+    if not re.search("[=: ]", value):
+        return _replace(value, issued_tokens(value), _placeholder)
     # One word of a command, rather than a line for a shell.
     key, _, rest = value.partition("=")
     if re.fullmatch(r"-[-\w.]+=.+|[+\w.]+=\S+", value) and is_credential(key, rest):
         return f"{key}={hide(rest, key)}"
-    for find in (url_passwords, named_credentials):
+    for find in (url_passwords, named_credentials, issued_tokens):
         value = _replace(value, find(value), _placeholder)
     return value
 
@@ -67,18 +79,23 @@ def hide(value: Any, name: str = "") -> Any:
 def reference_to(variable: str) -> str:
     """The stand-in for the value of an environment variable."""
     reference, value = f"${{oc.env:{variable}}}", os.environ[variable]
-    # A path is no secret, and messages need it.
-    if not value.startswith(("/", "~", ".")):
+    # A path is no secret, and messages need it. A key in base64 may begin like one.
+    is_path = value.startswith(("/", "~", "."))
+    if is_path and is_credential(variable, value):
+        is_path = os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
+    if not is_path:
         known[reference] = value
         hide(value)
     return reference
 
 
 def note_environment() -> None:
-    """Have `redact` look for the values of variables such as HF_TOKEN too."""
+    """Have `redact` look for the values of variables such as HF_TOKEN, and URLs' passwords."""
     for variable, value in os.environ.items():
         if is_credential(variable, value):
             reference_to(variable)
+        for start, end in url_passwords(value):
+            _placeholder(value[start:end])
 
 
 def reveal(value: Any) -> Any:
@@ -97,8 +114,8 @@ def reveal(value: Any) -> Any:
 def redact(text: str, words: bool = True) -> str:
     """Other code's output or error message, without the secrets in it.
 
-    A short secret is replaced only where the text names it as one, as in `password=abc`. So is one
-    that could be an ordinary word or number, unless `words`.
+    A secret of under four characters is replaced only where the text names it as one, as in
+    `password=abc`. So is one that could be an ordinary word or number, unless `words`.
     """
     stand_ins = {
         form: name for name, secret in [*known.items()] for form in _spellings(str(secret))
@@ -108,15 +125,18 @@ def redact(text: str, words: bool = True) -> str:
             continue
         if len(form) >= 16 or looks_random(form, length=6):
             text = text.replace(form, stand_ins[form])
-        elif words and len(form) >= 8:
-            parts = re.split(rf"(?<![\w./-]){re.escape(form)}(?![\w/-]|\.\w)", text)
+        elif words and len(form) >= (4 if _is_of_a_credential(stand_ins[form]) else 8):
+            parts = re.split(rf"{_WORD_START}{re.escape(form)}(?![\w/-]|\.\w)", text)
             text = stand_ins[form].join(parts)
-    text = _replace(text, url_passwords(text), lambda found: stand_ins.get(found, "REDACTED"))
-    return _replace(
-        text,
-        named_credentials(text),
-        lambda found: stand_ins.get(found, "REDACTED" if looks_random(found, length=8) else found),
+    named = (
+        span
+        for span in named_credentials(text)
+        if text[slice(*span)] in stand_ins or _is_a_value(text, *span)
     )
+    spans = sorted(
+        [*url_passwords(text), *issued_tokens(text), *named], key=lambda s: (s[0], -s[1])
+    )
+    return _replace(text, spans, lambda found: stand_ins.get(found, "REDACTED"))
 
 
 def unredact(text: str) -> str:
@@ -130,6 +150,20 @@ def _placeholder(secret: Any) -> str:
     if match := re.fullmatch(r"(?:Bearer|Basic|Token) (\S+)", str(secret)):
         _placeholder(match[1])
     return placeholder
+
+
+def _is_a_value(text: str, start: int, end: int) -> bool:
+    """Whether what follows a credential's name is its value. Not in `Unexpected token: comma`."""
+    if looks_random(text[start:end], length=8):
+        return True
+    before = text[max(0, start - 80) : start]
+    return bool(_ASSIGNED.search(before)) and text[end : end + 1] in "'\"\r\n"
+
+
+def _is_of_a_credential(stand_in: str) -> bool:
+    """Not so for a variable that a config only refers to, which may hold any word."""
+    match = REFERENCE.fullmatch(stand_in)
+    return not match or is_credential(match[1], str(known[stand_in]))
 
 
 def _secret(match: re.Match[str]) -> Any:
@@ -169,4 +203,6 @@ def _replace(text: str, spans: Iterable[tuple[int, int]], by: Callable[[str], st
 
 def _spellings(secret: str) -> set[str]:
     escaped = repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(os.fsencode(secret), safe="")
-    return {secret, unquote(secret), *escaped}
+    # Output is copied line by line, and a script may strip the line break off a secret's end.
+    lines = [line.strip() for line in secret.splitlines()]
+    return {secret, unquote(secret), *escaped, *lines}

@@ -121,6 +121,10 @@ class MultiSeedBatchLoader(BatchLoader):
         super().__init__(job, data, rank, device)
         self._seeds = seeds
 
+    def keep(self, seeds: Sequence[int]) -> None:
+        """Call this between two calls of `updates`."""
+        self._seeds, self._order = seeds, None
+
     def _order_of(self, epoch: int) -> torch.Tensor:
         return torch.stack([self._shuffled(seed, epoch) for seed in self._seeds])
 

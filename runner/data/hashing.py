@@ -1,17 +1,17 @@
 """Hashes of a dataset's contents, to notice changed data and to find equal examples."""
 
 import hashlib
-import math
 import os
+from array import array as packed
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset
 from xxhash import xxh3_64, xxh3_64_intdigest
 
@@ -22,16 +22,23 @@ from runner.data.array_datasets import (
     MemoryMappedDataset,
     in_chunks,
 )
+from runner.data.array_hashing import (
+    Hashes,
+    as_array,
+    combine,
+    hash_arrow_rows,
+    hash_rows,
+    single_precision,
+)
 from runner.data.hold_out import Rows
-
-Hashes = NDArray[np.uint64]
 
 # Reading a larger dataset item by item would take minutes, so its attributes are hashed instead.
 _MAX_ITEMS_READ, _MAX_BYTES_READ = 250_000, 2**30
 # Of files that together are larger than this, only the sizes and the first blocks are hashed.
 _MAX_FILE_BYTES, _BLOCK = 20 * 10**9, 2**16
-# The usual odd factor for mixing the bits of a 64-bit hash.
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+# Named once: building a union takes longer than hashing a small item.
+_ARRAY = torch.Tensor | np.ndarray | np.generic | float
+_SEQUENCE, _NAME = list | tuple, str | PurePath
 
 
 class DatasetHashes(NamedTuple):
@@ -45,8 +52,12 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
     """Of these rows, which are sorted and distinct, or of all."""
     rows = np.arange(len(dataset)) if rows is None else rows
     if type(dataset) is Subset:
-        distinct, places = np.unique(np.asarray(dataset.indices)[rows], return_inverse=True)
         source: Any = dataset.dataset
+        indices = subset_indices(dataset)[rows]
+        if _holds_arrays(source):
+            found = combine(*map(hash_rows, source.tensors))[indices]
+            return DatasetHashes(found, hash_value(found))
+        distinct, places = np.unique(indices, return_inverse=True)
         inner = hash_dataset(source, distinct % len(source))
         return DatasetHashes(inner.rows[places], hash_value([inner.whole, places]))
     if type(dataset) is ConcatDataset:
@@ -56,8 +67,9 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
         each = [hashed[id(part)] for part in parts if len(part)]
         every = np.concatenate([part.rows for part in each])
         return DatasetHashes(every[rows], hash_value([[part.whole for part in each], rows]))
-    if isinstance(dataset, InMemoryDataset | MemoryMappedDataset) or type(dataset) is TensorDataset:
-        found = combine(*map(hash_rows, dataset.tensors))[rows]
+    if _holds_arrays(dataset):
+        found = combine(*map(hash_rows, dataset.tensors))
+        found = found if len(rows) == len(found) else found[rows]
     elif hasattr(dataset, "hash_examples"):
         found = dataset.hash_examples()[rows]
     elif isinstance(dataset, BatchedDataset) or _is_too_large_to_read(dataset, rows):
@@ -70,44 +82,33 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
     return DatasetHashes(found, hash_value(found))
 
 
-def combine(*columns: NDArray[Any]) -> Hashes:
-    """One hash for each row, from several columns of whole numbers."""
-    found = np.zeros(len(columns[0]), np.uint64)
-    for column in columns:
-        found ^= column.astype(np.uint64, copy=False)
-        found *= _GOLDEN_RATIO
-        found ^= found >> np.uint64(32)
-    return found
+def subset_indices(subset: Any) -> Rows:
+    # Faster than np.asarray for the long list that random_split makes.
+    is_list = isinstance(indices := subset.indices, list)
+    return np.fromiter(indices, np.intp, len(indices)) if is_list else np.asarray(indices, np.intp)
 
 
-def is_among(hashes: Hashes, known: Hashes) -> NDArray[np.bool_]:
-    """As np.isin, but many times faster, since `known` is sorted."""
-    if not len(known):
-        return np.zeros(len(hashes), bool)
-    return np.asarray(known[np.searchsorted(known, hashes) % len(known)] == hashes)
+def _holds_arrays(dataset: Any) -> bool:
+    ours = isinstance(dataset, InMemoryDataset | MemoryMappedDataset)
+    return ours or type(dataset) is TensorDataset
 
 
 def hash_files(paths: Sequence[Any]) -> Hashes:
     """For each file, a hash of its bytes. One that cannot be read gets a hash of its name."""
-    sizes = [Path(path).stat().st_size if _is_file(path) else 0 for path in paths]
+    # Not pathlib, which takes as long as reading a small file.
+    sizes = [os.path.getsize(path) if _is_file(path) else 0 for path in paths]  # noqa: PTH202
     found, whole = np.zeros(len(paths), np.uint64), sum(sizes) <= _MAX_FILE_BYTES
     for index, (path, size) in enumerate(zip(paths, sizes, strict=True)):
         try:
-            with Path(path).open("rb") as file:
+            with open(path, "rb", _BLOCK) as file:  # noqa: PTH123
                 digest = xxh3_64(file.read(_BLOCK), seed=size)
-                for block in iter(partial(file.read, 16 * _BLOCK), b"") if whole else ():
+                more = whole and size > _BLOCK
+                for block in iter(partial(file.read, 16 * _BLOCK), b"") if more else ():
                     digest.update(block)
         except OSError:
-            digest = xxh3_64(os.fsencode(Path(path).name))
+            digest = xxh3_64(os.fsencode(PurePath(path).name))
         found[index] = digest.intdigest()
     return found
-
-
-def hash_arrow_rows(dataset: Any) -> Hashes:
-    """Of a dataset of the datasets library, as it is stored: nothing is decoded."""
-    batches = dataset.with_format("arrow").iter(batch_size=1000)
-    rows = (repr(row).encode() for batch in batches for row in batch.to_pylist())
-    return np.fromiter(map(xxh3_64_intdigest, rows), np.uint64)
 
 
 def hash_attributes(dataset: Any, rows: Rows | None = None) -> int:
@@ -162,7 +163,7 @@ def _is_arrow(dataset: Any) -> bool:
 
 def _hash_items(dataset: Any, rows: Rows) -> Hashes:
     if _is_arrow(dataset):
-        return hash_arrow_rows(dataset.select(rows))
+        return hash_arrow_rows(dataset)[rows]
     # Seeding takes as long as reading a small item, so it is done only where it matters.
     random, found, first_rows = is_random(dataset, rows), [], dict[int, int]()
     for row in rows.tolist():
@@ -175,7 +176,8 @@ def _hash_items(dataset: Any, rows: Rows) -> Hashes:
             # Part of it is unknown, so it equals only itself.
             place = first_rows.setdefault(id(item), row) if type(dataset) is list else row
             pieces.append(b"%d of %d" % (place, len(dataset)))
-        found.append(_hash_pieces(pieces))
+            pieces = list(filter(None, pieces))
+        found.append(xxh3_64_intdigest(b"".join(pieces)))
     return np.array(found, np.uint64)
 
 
@@ -202,18 +204,25 @@ def is_random(dataset: Any, rows: Rows) -> bool:
 
 def _pieces(value: Any, files: list[Any]) -> Iterator[Any]:
     """Its bytes, with None for an object of unknown contents. Paths of files go to `files`."""
-    if isinstance(value, torch.Tensor | np.ndarray | np.generic | float):
-        array = _as_array(value)
+    if type(value) is int:
+        yield b"%d," % value
+    elif isinstance(value, _ARRAY):
+        array = as_array(value)
         if array.dtype.hasobject:
             yield from _pieces(array.tolist(), files)
         elif array.nbytes < 2**20:
-            yield _single_precision(array).tobytes()
+            yield single_precision(array).tobytes()
         else:
-            yield from (_single_precision(chunk).tobytes() for _, chunk in in_chunks(array, 2**19))
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _pieces(part, files)
-    elif isinstance(value, str | PurePath) and _is_file(value):
+            yield from (single_precision(chunk).tobytes() for _, chunk in in_chunks(array, 2**19))
+    elif isinstance(value, _SEQUENCE):
+        if numbers := len(value) > 8 and _packed(value):
+            yield numbers
+        else:
+            for part in value:
+                yield from _pieces(part, files)
+    elif isinstance(value, str) and not _may_be_a_path(value):
+        yield value.encode(errors="surrogatepass") + b"\xff"
+    elif _is_file(value):
         files.append(value)
     elif isinstance(value, int | str | bytes | PurePath | None):
         yield ascii(_without_folder(value)).encode() + b","
@@ -227,37 +236,22 @@ def _pieces(value: Any, files: list[Any]) -> Iterator[Any]:
         yield None
 
 
-def hash_rows(array: Any) -> Hashes:
-    """Each row's words times random factors, summed: universal hashing, which NumPy does fast."""
-    array = _as_array(array)
-    size = _single_precision(array[:1]).nbytes
-    word = math.gcd(size, 4)
-    factors = np.frombuffer(hashlib.shake_128(b"rows").digest(8 * size // word), np.uint64)
-    found = np.empty(len(array), np.uint64)
-    for start, chunk in in_chunks(array, 2**17):
-        rows = np.ascontiguousarray(_single_precision(chunk)).reshape(len(chunk), -1)
-        found[start : start + len(chunk)] = rows.view(f"u{word}") @ factors
-    return found
+def _packed(values: Sequence[Any]) -> bytes | None:
+    """A list of numbers, such as token ids, all at once."""
+    for code in "Iqf" if type(values[0]) in (int, float) else "":
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            return packed(code, values).tobytes() + b"]"
+    return None
 
 
-def _as_array(value: Any) -> NDArray[Any]:
-    if isinstance(value, torch.Tensor):
-        value = value if value.layout == torch.strided else value.to_dense()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
-    return np.asarray(value)
-
-
-def _single_precision(array: NDArray[Any]) -> NDArray[Any]:
-    """Machines differ in the last digits of the doubles that they generate."""
-    if array.dtype.kind != "f" or array.dtype == np.float32:
-        return array
-    with np.errstate(over="ignore"):
-        return array.astype(np.float32)
+def _may_be_a_path(text: str) -> bool:
+    """Saves asking the file system about each text. No file's name has over 255 characters."""
+    return (len(text) < 256 or "/" in text[:256]) and "\n" not in text
 
 
 def _is_file(path: Any) -> bool:
     # Unlike Path.is_file, it never raises for a long text.
-    return isinstance(path, str | PurePath) and os.path.isfile(path)  # noqa: PTH113
+    return isinstance(path, _NAME) and os.path.isfile(path)  # noqa: PTH113
 
 
 def _without_folder(value: Any) -> Any:
@@ -274,8 +268,8 @@ def content_hashes(item: Any) -> Iterator[bytes]:
         item = _without_folder(item)
     if isinstance(item, Mapping):
         item = list(item.values())
-    if isinstance(item, torch.Tensor | np.ndarray | np.generic | float):
-        item = _single_precision(_as_array(item))
+    if isinstance(item, _ARRAY):
+        item = single_precision(as_array(item))
         item = item.tolist() if item.dtype.hasobject else item
     if isinstance(item, list | tuple):
         for part in item:

@@ -14,6 +14,8 @@ from runner.data.files import first_few
 
 POSITIVE_WORDS = ("yes", "y", "true", "t", "positive", "pos", "+")
 _USUAL_VOIDS = (255, 65535)
+# Surveys write these for `no answer`.
+_NINES = (9, 99, 999)
 USE_REGRESSION = "To predict numbers, use task=regression."
 
 
@@ -37,7 +39,7 @@ def class_order(labels: Mapping[Any, Sequence[Any]], void: Collection[Any] = ())
 
 
 def void_label(labels: Collection[Any]) -> int | None:
-    """A label that seems to mark examples which have none, as -1 or 255 do beside 0, 1 and 2."""
+    """A label that seems to mark examples which have none, as -1, 9 or 255 do beside 0, 1 and 2."""
     ordered = sorted(label for label in labels if isinstance(label, int))
     negative, rest = [n for n in ordered if n < 0], [n for n in ordered if n >= 0]
     if negative and len(rest) >= 2:
@@ -49,6 +51,11 @@ def void_label(labels: Collection[Any]) -> int | None:
         if len(others) >= 2:
             far = rest[len(others)] >= 2 * others[-1] + 50
             if far or (rest[-1] in _USUAL_VOIDS and rest[len(others)] > others[-1] + 10):
+                return rest[-1]
+            # After classes that are numbered in turn, a smaller gap is enough.
+            in_turn = others[0] <= 1 and others[-1] - others[0] == len(others) - 1
+            least = others[-1] + 2 if rest[-1] in _NINES else 2 * others[-1] + 3
+            if in_turn and rest[len(others)] >= least:
                 return rest[-1]
     return None
 

@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from runner.data.array_datasets import in_chunks
-from runner.data.hashing import hash_rows, is_among
+from runner.data.array_hashing import hash_rows, is_among
 
 # So many equal tokens in a row are a copy, and no coincidence.
 _SPAN = 64

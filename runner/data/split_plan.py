@@ -11,16 +11,10 @@ from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
 from runner.data import repeated_text
 from runner.data.array_datasets import InMemoryDataset, MemoryMappedDataset
+from runner.data.array_hashing import Hashes, as_array, is_among
 from runner.data.builtin.text import TokenWindows
-from runner.data.hashing import (
-    Hashes,
-    hash_attributes,
-    hash_dataset,
-    hash_value,
-    is_among,
-    is_random,
-)
-from runner.data.hold_out import Rows, duplicate_groups, held_out_size, hold_out
+from runner.data.hashing import hash_attributes, hash_dataset, hash_value, is_random
+from runner.data.hold_out import Rows, duplicate_groups, held_out_size, hold_out, possible_copies
 
 # Rows of more inputs than this are not equal by chance.
 _MAX_CHANCE_COLUMNS = 64
@@ -51,7 +45,7 @@ def plan_splits(
     datasets = {"train": plain} | {name: parts[name] for name in ("test", "val") if name in parts}
     hashes = {name: hash_dataset(dataset) for name, dataset in datasets.items()}
     warnings: list[str] = []
-    has_copies = not np.diff(np.sort(hashes["train"].rows)).all()
+    suspects = possible_copies(hashes["train"].rows)
     if isinstance(plain, TokenWindows):
         # Neighbouring windows of a text are alike, so its end is held out.
         rows = hold_out(np.arange(size)[::-1], fractions)
@@ -59,8 +53,8 @@ def plan_splits(
             rows["train"], warnings = _without_repeated_text(plain, rows["train"], group_duplicates)
     else:
         groups = None
-        if group_duplicates and fractions and has_copies:
-            groups = duplicate_groups(hashes["train"].rows, _input_columns(plain))
+        if group_duplicates and fractions:
+            groups = duplicate_groups(hashes["train"].rows, suspects, _input_columns(plain))
         rows = hold_out(permutation(size, "held out").numpy(), fractions, groups=groups)
 
     for name in (name for name in ("test", "val") if name in parts or name in rows):
@@ -71,8 +65,9 @@ def plan_splits(
                 f"Reading a {name} item twice gave different values, as augmentation would. Its "
                 f"noise is held fixed. Return '{name if given else 'train_eval'}' without it."
             )
-        if not isinstance(plain, TokenWindows) and (has_copies or given):
-            train = hashes["train"].rows[rows["train"]]
+        if not isinstance(plain, TokenWindows) and (len(suspects) or given):
+            trained = rows["train"] if given else suspects[is_among(suspects, rows["train"])]
+            train = hashes["train"].rows[trained]
             warnings += _overlap_warning(name, hashes[source].rows[own], train)
     wholes = [each.whole for each in hashes.values()]
     digest = hash_value([wholes, rows, list(map(hash_attributes, streams.values()))])
@@ -95,7 +90,7 @@ def _input_columns(dataset: Any) -> Iterator[Any]:
     if isinstance(dataset, InMemoryDataset | MemoryMappedDataset | TensorDataset):
         inputs = dataset.tensors[0].reshape(len(dataset), -1)
         if inputs.shape[1] <= _MAX_CHANCE_COLUMNS:
-            yield from (np.array(column.tolist()) for column in inputs.T)
+            yield from as_array(inputs).T
 
 
 def _without_repeated_text(text: TokenWindows, train: Rows, remove: bool) -> tuple[Rows, list[str]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +13,7 @@ from runner.base.errors import ConfigError
 from runner.base.seeding import reseed
 from runner.data.array_datasets import BatchedDataset, InMemoryDataset
 from runner.data.check_datasets import check_datasets
+from runner.data.hashing import subset_indices
 from runner.data.labels import labels_in, targets_in, tensor_in
 from runner.data.split_plan import SplitPlan, plan_splits
 from runner.data.stream_reader import first_items
@@ -142,11 +143,12 @@ def make_splits(
     parts |= {name: first_items(part, name) for name, part in streams.items()}
     collate = parts.get("collate_fn")
     wrapped: dict[int, InMemoryDataset] = {}
+    indices_of = cache(subset_indices)
 
     def split(dataset: Any, rows: torch.Tensor | None = None) -> Split:
         rows = torch.arange(len(dataset)) if rows is None else rows
         while type(dataset) is Subset:
-            dataset, rows = dataset.dataset, torch.as_tensor(dataset.indices)[rows]
+            dataset, rows = dataset.dataset, torch.from_numpy(indices_of(dataset)[rows.numpy()])
         if type(dataset) is TensorDataset:
             dataset = wrapped.setdefault(id(dataset), InMemoryDataset(dataset.tensors))
         return Split(dataset, rows, collate)

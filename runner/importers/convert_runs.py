@@ -55,11 +55,16 @@ class RunConverter:
         batch = names_ending_in(column_names.BATCH, table.key_names())
         groups = table.groups([*self._columns.setting, *batch])
         longest: dict[tuple[str, ...], float] = defaultdict(float)
-        for group, log in zip(groups, table.runs, strict=True):
+        furthest = longest.copy()
+        reached = [max(log.steps.values(), default=0) for log in table.runs]
+        for group, log, end in zip(groups, table.runs, reached, strict=True):
+            furthest[group] = max(furthest[group], end)
             longest[group] = max(longest[group], log.steps.get(metric, 0))
         for row, log in enumerate(table.runs):
             run, why = self._run(row), log.ending
             step, most = log.steps.get(metric, math.inf), longest[groups[row]]
+            if self._awaits_its_first_score(row):
+                step, most = reached[row], furthest[groups[row]]
             if not why and step < FULL_LENGTH * most:
                 why = f"stopped short, at {step:,g} of the others' {most:,g}"
             if skipped := self._why_skipped(row):
@@ -68,6 +73,13 @@ class RunConverter:
                 yield Excluded(log.path, "unfinished", why, self._labels[row])
             else:
                 yield run
+
+    def _awaits_its_first_score(self, row: int) -> bool:
+        """A log with a NaN in it is of a run that will never have one."""
+        if self._table.is_file or any(values[row] is not None for values in self._scores.values()):
+            return False
+        logged = map(self._table.numbers.parse, self._table.runs[row].metrics.values())
+        return all(math.isfinite(value or 0) for value in logged)
 
     def _score_columns(self) -> dict[str, str]:
         """The report also shows the metric on the test split, and loss and accuracy."""

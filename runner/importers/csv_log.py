@@ -37,6 +37,9 @@ class CsvLog(NamedTuple):
         if rows[1:] and not text.endswith("\n") and len(rows[-1]) < len(rows[-2]):
             warn_half_written(path)
             rows.pop()
+        # Beside decimal commas, step 1.500 is fifteen hundred.
+        found = NumberFormat.detect((cell for row in rows[:200] for cell in row), None)
+        numbers = found if found.marks else NumberFormat()
         log, names, step_column = RunLog(folder, self.trainer), [], 0
         for number, row in enumerate(rows, start=1):
             # A resumed run writes its header again, perhaps with other columns.
@@ -46,7 +49,7 @@ class CsvLog(NamedTuple):
                 cells = f"{len(row)} cells under {len(names)} names"
                 raise ValueError(f"in {self.file}, line {number:,} has {cells}")
             elif names and row[step_column:] and row[step_column]:
-                if (step := NumberFormat().parse(row[step_column])) is None:
+                if (step := numbers.parse(row[step_column])) is None:
                     raise ValueError(f"in {self.file}, line {number:,} has no number for its step")
                 log.add_metrics(dict(zip(names, row, strict=False)), step)
         return log

@@ -91,6 +91,10 @@ _IgnoringTags.add_constructor(None, _IgnoringTags.construct_undefined)
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    require_within_limits(text := read_text(path), path, LimitKeys.config_values)
-    values = yaml.load(text, _IgnoringTags)
+    try:
+        require_within_limits(text := read_text(path), path, LimitKeys.config_values)
+        values = yaml.load(text, _IgnoringTags)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path.name}, line {line}, is not valid YAML: {error.problem}") from None
     return values if isinstance(values, dict) else {}

@@ -2,8 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from runner.base import console
 from runner.base.errors import ConfigError, show
@@ -16,7 +16,7 @@ from runner.tabular.parse_numbers import is_missing
 
 @dataclass(frozen=True)
 class ImportOptions:
-    """`compare`'s flags, and its keys compare.by and compare.tune."""
+    """`compare`'s flags, and its keys compare.by, compare.tune and compare.forecast."""
 
     metric: str | None = None
     entry: str | None = None
@@ -26,6 +26,7 @@ class ImportOptions:
     decimal: str | None = None
     by: Sequence[str] | None = None
     tune: Sequence[str] = ()
+    forecast: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def guess_columns(table: RunTable, options: ImportOptions) -> Columns:
         setting = list(filter(table.varies, names_ending_in(column_names.SETTING, keys)))
     else:
         setting = [name for key in options.by for name in matching_names(key, names)]
+    if options.forecast:
+        setting = [*dict.fromkeys([*setting, *_forecast_columns(table, options.forecast, keys)])]
     if asked := options.entry:
         parts = [asked] if matching_names(asked, names) else asked.split(",")
         entry = [_look_up(table, "entry", part.strip(), names) for part in parts]
@@ -59,6 +62,8 @@ def guess_columns(table: RunTable, options: ImportOptions) -> Columns:
         entry = list(filter(None, [_guess_key(table, "entry", None, usual)]))
     setting = [name for name in setting if name not in (*entry, *tuned)]
     columns = Columns(metric, entry, lr, seed, setting, tuned)
+    if options.forecast and lr:
+        _refuse_checkpoints(table, lr, [*setting, *entry, *filter(None, [seed])], keys)
     _require_true_repeats(table, columns, keys, options)
 
     guesses = {"metric": metric, "entry": ",".join(entry), "lr": lr, "seed": seed}
@@ -67,6 +72,31 @@ def guess_columns(table: RunTable, options: ImportOptions) -> Columns:
         flags += f", with no {lacking}"
     console.say(f"{table.name}: {console.count(len(table.runs), 'run')}, read as {flags}.")
     return columns
+
+
+def _forecast_columns(table: RunTable, asked: Mapping[str, float], keys: list[str]) -> list[str]:
+    """Those that the forecast follows, and a batch size that varies: it holds for only one."""
+    names = table.key_names()
+    for key in asked:
+        if len(matching_names(key, names)) != 1:
+            raise ConfigError(
+                f"compare.forecast holds {key}, which is not one column or key of {table.name}.",
+                f"Use one of: {_listed(names)}.",
+            )
+    batch = filter(table.varies, names_ending_in(column_names.BATCH, keys))
+    return [*(matching_names(key, names)[0] for key in asked), *batch]
+
+
+def _refuse_checkpoints(table: RunTable, lr: str, known: Sequence[str], keys: list[str]) -> None:
+    """A name that goes with one rate, but with several rows, is one run's."""
+    for name in names_ending_in(f"{column_names.NAME}|^(run_)?id", keys):
+        runs = len(set(table.column(name)))
+        if name not in known and 1 < runs == len(set(table.groups([name, lr]))) < len(table.runs):
+            raise ConfigError(
+                f"In {table.name}, one {name} has rows at several sizes, like one run's "
+                "checkpoints. Those say little about a run whose schedule ends there.",
+                f"Give the final scores of whole runs. If these are, remove the column {name}.",
+            )
 
 
 def _guess_metric(table: RunTable, asked: str | None) -> str:
@@ -162,7 +192,9 @@ def _require_true_repeats(
         )
     if others:
         console.warn(f"Runs that are taken as repeats differ in: {_listed(others)}.")
-    elif not columns.entry and groups[1:] and (seed_repeats or columns.setting or not columns.seed):
+    elif columns.entry or (options.forecast and not seed_repeats):
+        return
+    elif groups[1:] and (seed_repeats or columns.setting or not columns.seed):
         raise ConfigError(
             f"Nothing in {table.name} says which entry each run belongs to.",
             f"Give --entry one of: {_listed(table.key_names())}. Or take it from the paths: "

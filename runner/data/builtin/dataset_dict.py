@@ -10,9 +10,9 @@ import torch
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.extras import optional_module, pretrained
+from runner.data.array_hashing import Hashes, combine, hash_arrow_rows
 from runner.data.check_datasets import is_unlabelled
 from runner.data.files import split_named, unknown_column
-from runner.data.hashing import Hashes, combine, hash_arrow_rows
 from runner.data.labels import class_order, void_label
 
 

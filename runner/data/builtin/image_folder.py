@@ -14,6 +14,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from runner.base import console
 from runner.base.errors import ConfigError
+from runner.data.array_hashing import Hashes, combine
 from runner.data.files import (
     existing_path,
     files_under,
@@ -24,7 +25,7 @@ from runner.data.files import (
     warn_left_out,
     without_duplicates,
 )
-from runner.data.hashing import Hashes, combine, hash_files
+from runner.data.hashing import hash_files
 
 _SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".avif"}
 _SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}

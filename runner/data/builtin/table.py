@@ -13,10 +13,10 @@ from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
 from runner.data.array_datasets import InMemoryDataset
+from runner.data.array_hashing import combine
 from runner.data.builtin.table_checks import reading_warnings, usable_columns
 from runner.data.files import existing_path, splits_by_name, unknown_column, visible_children
-from runner.data.hashing import combine
-from runner.data.hold_out import Rows, duplicate_groups, hold_out
+from runner.data.hold_out import Rows, duplicate_groups, hold_out, possible_copies
 from runner.data.labels import POSITIVE_WORDS, USE_REGRESSION, class_numbers, class_order
 from runner.data.table_columns import Column, means_missing, name_key
 from runner.data.table_encoding import MAX_ROWS, TableEncoding, fit_input
@@ -150,7 +150,7 @@ def _labelled_rows(
 def _duplicate_groups(inputs: Sequence[Column], rows: Rows) -> Rows | None:
     """Rows count as copies if their inputs are equal, whatever their targets."""
     codes = [np.where(c.filled | (not c.is_numeric(rows)), c.codes, -1)[rows] for c in inputs]
-    return duplicate_groups(combine(*codes), codes)
+    return duplicate_groups(hashes := combine(*codes), possible_copies(hashes), codes)
 
 
 def _split(

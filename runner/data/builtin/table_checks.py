@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from runner.base import console
 from runner.base.errors import ConfigError
 from runner.base.seeding import permutation
-from runner.data.hashing import combine
+from runner.data.array_hashing import combine
 from runner.data.hold_out import Rows
 from runner.data.table_columns import Column
 
@@ -26,7 +26,7 @@ _DECORATED_NUMBER = re.compile(
 )
 # 2001 to 2039, in seconds since 1970.
 _UNIX_TIMES = 1e9, 2.2e9
-# With fewer distinct values than this, a column is not taken for row numbers.
+# With fewer distinct values than this, a column is not taken for an id or a time stamp.
 _MIN_DISTINCT = 12
 
 
@@ -49,19 +49,20 @@ def usable_columns(
         to_keep = f"'data.keep=[{column.name}]'"
         if column.name not in keep:
             _refuse_unreadable_numbers(column, rows, to_keep)
-            if _numbers_the_rows(column, distinct_rows, sorted_by, classify):
-                console.warn(
-                    f"The column {column.name} is left out: it only numbers the rows, as an id or "
-                    f"a time stamp does.\nIf it is a real input, add {to_keep}."
-                )
-                continue
-            for target in targets:
+            is_id = _numbers_the_rows(column, distinct_rows, sorted_by, classify)
+            for target in () if is_id else targets:
                 if _is_copy(column, target, rows, len(distinct_rows), classify):
                     raise ConfigError(
                         f"The column {column.name} gives {target.name} away, as a copy would.",
                         f"Leave it out with 'data.drop=[{column.name}]'. If it will be known when "
                         f"the model is used, add {to_keep}.",
                     )
+            if is_id or _is_batch_number(column, distinct_rows, sorted_by):
+                console.warn(
+                    f"The column {column.name} is left out: it only numbers the rows, as an id, a "
+                    f"batch number or a time stamp does.\nIf it is a real input, add {to_keep}."
+                )
+                continue
         usable.append(column)
     return usable
 
@@ -124,6 +125,25 @@ def _numbers_the_rows(
     # A real input that the table is also sorted by leaves the targets mixed.
     by_value = rows[np.lexsort([permutation(len(rows), "ties").numpy(), numbers])]
     return in_order and bool(named or any(_is_sorted_by(t, by_value, classify) for t in sorted_by))
+
+
+def _is_batch_number(column: Column, rows: Rows, sorted_by: Sequence[Column]) -> bool:
+    """Whether each of its values fills one block of rows, as each of the target's does.
+
+    Sorting by a real input leaves the target a little mixed, and sorting by the target mixes it.
+    """
+    if not any(_count_blocks(target.codes[rows]) for target in sorted_by):
+        return False
+    blocks = _count_blocks(column.codes[rows[column.filled[rows]]])
+    # A real flag makes two blocks, if only one class has it and the table is sorted by both.
+    fewest = 2 if "batch" in column.name.casefold() else 3
+    return fewest <= blocks <= len(rows) / 5
+
+
+def _count_blocks(codes: NDArray[Any]) -> int:
+    """The stretches of equal values, or 0 if a value has several."""
+    blocks = np.count_nonzero(np.diff(codes)) + 1
+    return int(blocks) if blocks == len(np.unique(codes)) else 0
 
 
 def _are_unix_times(numbers: NDArray[Any]) -> bool:

@@ -118,7 +118,7 @@ def _holds_ids(file: Path) -> bool:
 def no_text_fix(files: Sequence[Path], otherwise: str) -> str:
     for file in files:
         if not _holds_ids(file) and not _is_text(file):
-            return f"{file} holds zero bytes. If it is text, it is likely {UNMARKED_UTF_16}"
+            return f"{file} has NUL characters in it. If it is text, it is likely {UNMARKED_UTF_16}"
     return otherwise
 
 
