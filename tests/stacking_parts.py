@@ -48,6 +48,58 @@ class Attends(nn.Module):
         return self.head(self.layer(x + y.transpose(1, 2).flatten(2)))
 
 
+def padded_tokens():
+    """Token 0 pads. In training it is only at the ends, and in one held-out batch also before."""
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(1, 7, (20, 6), generator=generator)
+    ids *= torch.arange(6) < torch.randint(2, 7, (20, 1), generator=generator)
+    ids[-1, 0] = 0
+    targets = torch.arange(20) % 3
+    return {
+        "train": TensorDataset(ids[:12], targets[:12]),
+        "val": TensorDataset(ids[12:], targets[12:]),
+    }
+
+
+class Encodes(nn.Module):
+    """Its mean takes in the padding, for which torch's encoder gives zeros only in evaluation."""
+
+    def __init__(self, dropout=0.1, batch_first=True):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(8, 2, 8, dropout, batch_first=batch_first)
+        self.tokens, self.batch_first = nn.Embedding(7, 8, padding_idx=0), batch_first
+        self.encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8), batch_first)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, ids):
+        x = self.tokens(ids if self.batch_first else ids.t())
+        x = self.encoder(x, src_key_padding_mask=ids == 0)
+        return self.head(x.mean(int(self.batch_first)))
+
+
+class CountsEvaluations(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("evaluations", torch.zeros(()))
+
+    def forward(self, x):
+        self.evaluations.add_(not self.training)
+        return super().forward(x) * (1 + self.evaluations / 10)
+
+
+class DiesAtOnce(nn.Linear):
+    """Only the first batch gives its bias a gradient."""
+
+    def __init__(self):
+        super().__init__(5, 3)
+        self.register_buffer("alive", torch.ones(()))
+
+    def forward(self, x):
+        alive = self.alive.clone()
+        self.alive.mul_(not self.training)
+        return nn.functional.linear(x, self.weight, self.bias * alive)
+
+
 class Noises(nn.Linear):
     """Each way to draw that a recording gives to each row, and frozen weights from the seed."""
 

@@ -2,11 +2,13 @@
 
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from pytest import approx
 
+from runner.cli import program
 from runner.training import eager_engine
 from runner.training.devices import Placement
 
@@ -224,3 +226,17 @@ def test_the_recipes_agree_with_the_plain_cpu_path(train, ahead, more):
     run, plain = ahead(*words), train(*words)
     assert run.summary["metrics"] == approx(plain.summary["metrics"], abs=1e-6)
     assert largest_gap(run.weights, plain.weights) < 1e-8
+
+
+@pytest.mark.parametrize(
+    ("given", "spins"),
+    [({}, "30000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, None)],
+)
+def test_the_command_shortens_spinning_unless_the_user_has_chosen(monkeypatch, given, spins):
+    monkeypatch.setattr("os.environ", dict(given))
+    for name in ("gc", "console"):
+        monkeypatch.setattr(f"runner.cli.{name}", Mock())
+    monkeypatch.setattr("runner.cli.main", lambda words: os.environ.get("GOMP_SPINCOUNT"))
+    with pytest.raises(SystemExit) as ended:
+        program()
+    assert ended.value.code == spins

@@ -174,11 +174,6 @@ def test_runs_that_train_together_stop_and_select_as_they_do_alone(sweep, how, t
         assert ours.summary["metrics"] == approx(theirs.summary["metrics"], abs=1e-6)
 
 
-def test_the_plan_says_why_averaged_runs_are_not_stacked(sweep):
-    result = sweep("trainer.ema=0.9", "optimizer.lr=0.1,0.2", "sweep.stack=true")
-    assert "Not stacked: runs with trainer.ema train alone" in result.out
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "data", [DRAWN, ("data._target_=cooking.stream", "task.class_weights=[1,3]")]

@@ -14,6 +14,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from runner.stacking.conv1d import conv1d
+from runner.stacking.optimizer import StackedOptimizer
 from runner.training.run import Run
 
 from support import finish, largest_gap, launch, slow, start, toy
@@ -267,6 +268,21 @@ def test_a_signal_does_not_wait_for_the_compiler(tmp_path, workers):
     assert "Traceback" not in finish(process).err
 
 
+def test_a_stack_drops_a_momentum_that_would_become_denormal(sweep, monkeypatch):
+    momenta, export = [], StackedOptimizer.export
+
+    def spy(self, row):
+        saved = export(self, row)
+        momenta.append(saved[""]["state"][1]["momentum_buffer"].abs().max().item())
+        return saved
+
+    monkeypatch.setattr(StackedOptimizer, "export", spy)
+    words = ("model._target_=stacking_parts.DiesAtOnce", "optimizer=sgd", "trainer.max_steps=128")
+    sweep(*words, "optimizer.momentum=0.5,0.9", STACK)
+    # The first gradient times 0.5**127 = 6e-39, and times 0.9**127 = 2e-6.
+    assert momenta[-2] == 0 and 1e-9 < momenta[-1] < 2e-6
+
+
 def test_a_sweep_without_a_report_keeps_its_tables(sweep):
     result = sweep("seed=0,1", "scheduler=cosine,wsd", "sweep.report=false")
     made = {path.name for path in result.folder.iterdir() if path.is_file()}
@@ -274,10 +290,10 @@ def test_a_sweep_without_a_report_keeps_its_tables(sweep):
     assert not made & {"report.html", "comparison.png"}
 
 
-@given(*(st.integers(1, most) for most in (9, 5, 4)), st.integers(0, 5))
-def test_a_convolution_as_a_matrix_product_equals_torchs(length, kernel, stride, padding):
+@given(*(st.integers(1, most) for most in (9, 5, 4)), st.integers(0, 5), st.booleans())
+def test_a_convolution_as_a_matrix_product_equals_torchs(length, kernel, stride, padding, bias):
     assume(length + 2 * padding >= kernel)
-    layer = torch.nn.Conv1d(2, 3, kernel, stride, padding).double()
+    layer = torch.nn.Conv1d(2, 3, kernel, stride, padding, bias=bias).double()
     x = torch.randn(4, 2, length, dtype=torch.float64, requires_grad=True)
 
     def with_gradients(y):
@@ -285,3 +301,9 @@ def test_a_convolution_as_a_matrix_product_equals_torchs(length, kernel, stride,
 
     ours = conv1d(x, layer.weight, layer.bias, stride, padding)
     torch.testing.assert_close(with_gradients(ours), with_gradients(layer(x)))
+
+    with torch.no_grad():
+        rows = torch.stack([x, -x], dim=2)
+        own = partial(conv1d, weight=layer.weight, bias=layer.bias, stride=stride, padding=padding)
+        torch.testing.assert_close(own(x), layer(x))
+        torch.testing.assert_close(torch.vmap(own, 2)(rows), torch.stack([layer(x), layer(-x)]))

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from runner.base import idle_imports
 from runner.config.job import read_job
 from runner.sweep.capacity import Capacity
 from runner.sweep.driver import Sweep
+from runner.sweep.job_checks import check_with_data
 from runner.sweep.launch_context import LaunchContext
+from runner.sweep.packing import Packer
 from runner.training.shared_services import Services
 
 from support import TESTS, at
@@ -41,6 +44,44 @@ def test_a_round_can_follow_from_the_results_of_the_last(tmp_path, train):
     assert at("sweep").run(2).record == train(*words).record
 
 
+def train_round(sweep, jobs):
+    numbers = sweep.add(jobs)
+    left = sweep.updates_left()
+    sweep.pack(spread=True)
+    list(sweep.train(left))
+    return numbers
+
+
+def test_a_round_reads_no_earlier_job_and_tries_no_model_again(tmp_path, monkeypatch):
+    keys = {"sweep": {"stack": True}}
+    with Sweep(LaunchContext(tmp_path / "sweep")) as sweep:
+        train_round(sweep, [job(seed=seed, **keys) for seed in (0, 1)])
+        monkeypatch.setattr("runner.sweep.packing.probe", None)
+        monkeypatch.setattr("runner.store.sweep_manifest.parse_config", None)
+        assert train_round(sweep, [job(seed=seed, **keys) for seed in (2, 1, 3)]) == [2, 1, 3]
+    assert [run.summary["stack"]["runs"] for run in at("sweep").runs] == [2] * 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_small_round_gives_each_worker_a_stack_of_one_that_equals_the_lone_run(tmp_path):
+    trainer = {"max_steps": 20, "batch_size": 4, "device": "cpu", "precision": "fp64"}
+    for name, keys in {"stacks": {"stack": True, "workers": 2}, "alone": {"stack": False}}.items():
+        with Sweep(LaunchContext(tmp_path / name)) as sweep:
+            for seeds in [(0, 1), (2,)]:
+                train_round(sweep, [job(seed=s, sweep=keys, trainer=trainer) for s in seeds])
+    for ours, theirs in zip(at("stacks").runs, at("alone").runs, strict=True):
+        assert (ours.summary["stack"], theirs.summary["stack"]) == ({"runs": 1, "slot": 0}, None)
+        assert ours.rows == [pytest.approx(row, abs=1e-10) for row in theirs.rows]
+
+
+def test_a_study_starts_workers_for_a_first_round_that_would_not_repay_them(monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    services, trainer = Services(), {"max_steps": 90, "batch_size": 4, "device": "cpu"}
+    jobs = {n: check_with_data(job(seed=n, trainer=trainer), services) for n in range(10)}
+    plans = [Packer(jobs, services).plan(jobs, spread) for spread in (False, True)]
+    assert [plan.workers for plan in plans] == [1, 2]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_workers_stay_from_round_to_round(tmp_path):
     keys = {"sweep": {"workers": 2}, "callbacks": {"a": {"_target_": "parts.NotesItsProcess"}}}
@@ -52,6 +93,21 @@ def test_workers_stay_from_round_to_round(tmp_path):
     assert len(processes) == 5
     assert len(set(processes)) == 2
     assert not any(Path("/proc", str(process)).exists() for process in processes)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_wait_for_workers_is_spent_on_imports(tmp_path, monkeypatch):
+    (tmp_path / "wanted_later.py").write_text("open('imported', 'w').close()\nraise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(idle_imports, "_wanted", [])
+    monkeypatch.setenv("PAUSE", "0.05")
+    idle_imports.import_when_idle("wanted_later")
+    keys = {"sweep": {"workers": 2}, "callbacks": {"a": {"_target_": "parts.Slow"}}}
+    with Sweep(LaunchContext(tmp_path / "sweep")) as sweep:
+        sweep.add([job(seed=seed, **keys) for seed in (0, 1)])
+        sweep.run()
+    assert Path("imported").exists()
+    assert [run.summary["status"] for run in at("sweep").runs] == ["completed"] * 2
 
 
 @pytest.mark.parametrize(
@@ -71,15 +127,20 @@ def test_a_sweep_on_slurm_is_planned_for_the_node_that_it_asks_for(device, keys,
 
 
 @pytest.mark.slow
-def test_it_imports_no_hydra():
+def test_it_imports_neither_hydra_nor_the_compiler_and_leaves_no_thread():
     code = f"""
-import sys
+import sys, threading
 sys.path.insert(0, {str(TESTS)!r})
 from test_sweep_driver import LaunchContext, Path, Sweep, job
 with Sweep(LaunchContext(Path("sweep").absolute())) as sweep:
-    sweep.add([job()])
+    adamw = {{"_target_": "runner.optim.torch_adamw", "lr": 0.1}}
+    sweep.add([job(optimizer=adamw)])
     sweep.run()
-    print(sweep.result(0).status, sorted({{"hydra", "omegaconf"}} & sys.modules.keys()))
+    sweep.add([job(seed=seed, sweep={{"stack": True}}) for seed in (1, 2)])
+    sweep.run()
+    loaded = {{"hydra", "omegaconf", "torch._dynamo", "sympy"}} & sys.modules.keys()
+    stack = sweep.result(1).summary.stack["runs"]
+    print(sweep.result(0).status, stack, sorted(loaded), threading.active_count())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.stdout.endswith("completed []\n"), done.stderr
+    assert done.stdout.endswith("completed 2 [] 1\n"), done.stdout + done.stderr

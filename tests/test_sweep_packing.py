@@ -35,8 +35,8 @@ TWO_SEEDS = ("seed=0,1", "optimizer.lr=0.003", "lr_scale=1,3")
 
 
 def assert_stacked_runs_equal_lone_ones(sweep, *words):
-    stacked = sweep(*words, *EXACT, STACK)
-    alone = sweep(*words, *EXACT, "sweep.stack=false", "sweep.share_prefix=false")
+    stacked = sweep(*EXACT, *words, STACK)
+    alone = sweep(*EXACT, *words, "sweep.stack=false", "sweep.share_prefix=false")
     warnings = stacked.err.replace("warning: Reading", "")
     if not torch.version.cuda:
         # A CPU that imitates a GPU has no graphs.
@@ -47,6 +47,7 @@ def assert_stacked_runs_equal_lone_ones(sweep, *words):
         assert theirs.summary["stack"] is None
         assert largest_gap(ours.weights, theirs.weights) < 1e-8
         assert ours.rows == [approx(row, abs=1e-8) for row in theirs.rows]
+        assert ours.summary["metrics"] == approx(theirs.summary["metrics"], abs=1e-8)
     return stacked
 
 

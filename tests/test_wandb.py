@@ -1,9 +1,11 @@
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
 import wandb
 
+from runner.config.sections import LoggerKeys
 from runner.tracking import wandb_logger
 
 from forked_command import run_forked
@@ -37,6 +39,30 @@ def test_only_the_first_run_takes_a_given_id(train, monkeypatch):
     assert first == "given" != second
 
 
+@pytest.mark.parametrize("remote", ["", "../elsewhere.git"])
+def test_each_run_of_a_sweep_has_the_commit_though_git_is_asked_once(remote, monkeypatch):
+    def git(*words):
+        return subprocess.check_output(["git", *words], text=True).strip()
+
+    def recorded(name):
+        (folder := Path(name).absolute()).mkdir()
+        names = {"name": name, "group": None, "config": {}, "stands_alone": False}
+        run = connection.open(LoggerKeys(mode="offline"), folder, **names)
+        run.close({}, 0)
+        run.settle()
+        found = read_runs(folder)[0].info.git
+        return found.commit, found.remote_url
+
+    git("init", "-q")
+    git("-c", "user.name=a", "-c", "user.email=a@b", "commit", "--allow-empty", "-m", "first")
+    if remote:
+        git("remote", "add", "origin", remote)
+    connection, commit = wandb_logger.Wandb(), git("rev-parse", "HEAD")
+    assert recorded("0") == (commit, remote)
+    monkeypatch.setenv("PATH", "")
+    assert recorded("1") == (commit, remote)
+
+
 def test_wandb_can_be_turned_off(train, monkeypatch):
     assert not (train("logger=none").folder / "wandb").exists()
     monkeypatch.setenv("WANDB_MODE", "disabled")
@@ -65,6 +91,12 @@ def test_a_sweep_is_one_group_with_a_run_for_each_job_and_one_for_the_comparison
     assert comparison.info.run_group.startswith(result.folder.name)
     assert comparison.history[0]["table.nrows"] == 2
     assert comparison.history[0]["comparison._type"] == "image-file"
+    (files,) = result.folder.glob("wandb/offline-run-*/files")
+    image = files / comparison.history[0]["comparison.path"]
+    assert image.read_bytes() == (result.folder / "comparison.png").read_bytes()
+    assert list(result.folder.rglob("offline-run-*/files/requirements.txt")) == [
+        files / "requirements.txt"
+    ]
 
 
 def test_a_resumed_run_keeps_its_id_and_sends_each_step_once(train, cli, monkeypatch):

@@ -15,6 +15,7 @@ import torch
 _DEEPEST, _WIDEST = 6, 1000
 MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"training"}
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_PLAIN = {int, float, str}
 # Their state is derived from where a run is.
 _GLOBAL = (torch.default_generator, np.random.mtrand._rand, random._inst)
 
@@ -26,7 +27,8 @@ def state_of(owner: Any) -> list[Any]:
 
 def generators_of(owner: Any) -> list[Any]:
     """A snapshot of the random generators that it holds, other than the global ones."""
-    return [_mark(v) for v in _held(owner, _DEEPEST, set()) if isinstance(v, _GENERATORS)]
+    held = _held(owner, _DEEPEST, set())
+    return [_mark(v) for v in held if type(v) not in _PLAIN and isinstance(v, _GENERATORS)]
 
 
 def code_of(model: torch.nn.Module, task: Any) -> list[Any]:
@@ -51,7 +53,11 @@ def _held(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
         seen.add(id(value))
         yield len(parts)
         for part in islice(parts, _WIDEST):
-            yield from _held(part, depth - 1, seen)
+            # A dataset's lists of token ids hold a million of these.
+            if type(part) in _PLAIN:
+                yield part
+            else:
+                yield from _held(part, depth - 1, seen)
 
 
 def _parts(value: Any) -> Any:

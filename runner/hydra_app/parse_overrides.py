@@ -20,6 +20,7 @@ from runner.config.sections import LimitKeys
 from runner.config.suggestions import option_named
 from runner.schema.yaml_limits import MAX_DEPTH, too_deep
 
+_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
 # What marks a value as more than plain text to Hydra.
 _SYNTAX = re.compile(r"""^['"\[{]|^\w+\(|\$\{""")
 _QUOTED = re.compile(r"""'[^']*'|"[^"]*\"""")
@@ -43,7 +44,8 @@ def normalize_override(word: str) -> str:
     if key.count(".") + max(nesting, default=0) > MAX_DEPTH:
         raise too_deep(f"{word[:40]}...")
     # Python's spelling, which wandb's agent writes.
-    value = _NONE.sub(lambda match: "null" if match[0] == "None" else match[0], value)
+    if key.lstrip("+") not in _FOLDER_KEYS:
+        value = _NONE.sub(lambda match: "null" if match[0] == "None" else match[0], value)
     word = key + equals + value
     if key in ("experiment", "param_groups") and not value.startswith("{"):
         word = f"+{word}"
@@ -61,11 +63,15 @@ def normalize_override(word: str) -> str:
 
 
 def _is_one_path(key: str, value: str) -> bool:
-    """Whether the value is a path, whose commas and brackets are not Hydra's syntax."""
-    if re.fullmatch(r"[\w./-]*", value, re.ASCII) or value[0] in "'\"":
+    """Whether the value is a path, whose commas, brackets and digits are not Hydra's syntax."""
+    if not value or value[0] in "'\"":
         return False
-    if key.lstrip("+") in ("hydra.run.dir", "hydra.sweep.dir"):
-        return True
+    plain = re.fullmatch(r"[\w./-]*", value, re.ASCII)
+    if key.lstrip("+") in _FOLDER_KEYS:
+        # Hydra would read 007 as 7, and 1e3 as 1000.0.
+        return not plain or parse(f"key={value}").value() != value
+    if plain:
+        return False
     names_path = key.endswith(("path", "dir", "root", "branch_from"))
     return names_path and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 

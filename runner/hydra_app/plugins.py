@@ -19,7 +19,8 @@ from runner.hydra_app.external_launcher import score
 from runner.hydra_app.parse_overrides import expand
 from runner.hydra_app.run_job import result_of
 from runner.hydra_app.secrets import hide_words
-from runner.hydra_app.sweep_composer import SLURM_LAUNCHER, SweepComposer
+from runner.hydra_app.slurm_keys import SLURM_LAUNCHER
+from runner.hydra_app.sweep_composer import SweepComposer
 from runner.store.results import Result
 from runner.sweep.job_checks import overview, warn_once
 

@@ -11,12 +11,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from runner.base import console
 from runner.base.errors import ConfigError, UnknownKeyError
-from runner.base.secrets import hide
 from runner.config.job import Job
 from runner.config.overrides import key_of, without
 from runner.config.same_experiment import within
-from runner.hydra_app.config_to_job import flags_of, folder_at, job_overrides, make_job, resolving
+from runner.hydra_app.config_to_job import flags_of, folder_at, job_overrides, make_job
 from runner.hydra_app.run_job import as_hydra_job, result_of
+from runner.hydra_app.slurm_keys import slurm_keys
 from runner.store.old_defaults import keep_old_defaults, old_job_in
 from runner.sweep.job_checks import check_with_data, require_comparable
 from runner.sweep.launch_context import LaunchContext, Wrapper, moved
@@ -24,15 +24,13 @@ from runner.sweep.launch_context import LaunchContext, Wrapper, moved
 if TYPE_CHECKING:
     from runner.training.shared_services import Services
 
-SLURM_LAUNCHER = "hydra_plugins.hydra_submitit_launcher.submitit_launcher.SlurmLauncher"
-
 _ANNOUNCE_CHECKS_ABOVE = 200
 
 
 class SweepComposer(LaunchContext):
     def __init__(self, context: HydraContext, master: DictConfig) -> None:
         folder = folder_at(master, "hydra.sweep.dir")
-        super().__init__(folder, _slurm_keys(master, folder))
+        super().__init__(folder, slurm_keys(master, folder))
         self._context, self._master = context, master
         self._old_job = old_job_in(folder)
         # These settings of Hydra's work on one job at a time.
@@ -86,6 +84,10 @@ class SweepComposer(LaunchContext):
         config = self._configs[tuple(job.origin.overrides)]
         return partial(_under_hydra, self._context, config, job.folder)
 
+    def forget_jobs(self) -> None:
+        """A job must be composed again before it is placed or wrapped."""
+        self._configs.clear()
+
     def _require_each_key_used(self, jobs: Sequence[Job]) -> None:
         """A key applies to the options that have it, and is a mistake only if none does."""
         kept = {key_of(override) for job in jobs for override in job.origin.overrides}
@@ -121,18 +123,6 @@ class SweepComposer(LaunchContext):
         for key in keys:
             self._dropped.setdefault(key, error)
         return self.compose(without(overrides, *keys))
-
-
-def _slurm_keys(master: DictConfig, folder: Path) -> dict[str, Any] | None:
-    if master.hydra.launcher._target_ != SLURM_LAUNCHER:
-        return None
-    with resolving(master):
-        keys: Any = OmegaConf.to_container(master.hydra.launcher, resolve=True)
-    del keys["_target_"]
-    # Relative to the sweep's folder if it lies there, so that the folder can be moved.
-    logs = folder_at(master, "hydra.launcher.submitit_folder")
-    logs = logs.relative_to(folder) if logs.is_relative_to(folder) else logs
-    return {**hide(keys), "submitit_folder": str(logs)}
 
 
 def _under_hydra(

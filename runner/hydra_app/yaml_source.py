@@ -1,7 +1,9 @@
 """A Hydra config source that reads a folder of YAML files, however they were saved."""
 
 import io
+import pickle
 import re
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +58,7 @@ class ConfigFolder(ConfigSource):
             raise too_large(str(path), self.max_values)
         text = read_text(path)
         try:
-            require_within_limits(text, path, self.max_values)
-            config = OmegaConf.load(io.StringIO(text))
+            config = pickle.loads(_parse(text, path, self.max_values))
             # Hydra stops looking for `# @package` at the first other comment.
             bare = re.sub(r"(?m)^(---|#(?!\s*@package\b).*)$", "", text)
             header = self._get_header_dict(bare)
@@ -85,6 +86,13 @@ class ConfigFolder(ConfigSource):
             return None
         paths = (Path(self.path, stem + suffix) for suffix in _SUFFIXES)
         return next((path for path in paths if path.is_file()), None)
+
+
+@lru_cache(maxsize=64)
+def _parse(text: str, path: Path, max_values: int) -> bytes:
+    """Hydra reads each file anew for each choice of options. Unpickling is the quickest copy."""
+    require_within_limits(text, path, max_values)
+    return pickle.dumps(OmegaConf.load(io.StringIO(text)))
 
 
 def _yaml_error(path: Path, text: str, error: yaml.YAMLError) -> ConfigError:

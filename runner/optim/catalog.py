@@ -34,7 +34,11 @@ TRAITS = {
     "torch_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay"), direct=True),
     "reference_adamw": Traits(per_row=("lr", "betas", "eps", "weight_decay")),
     "sgd": Traits(per_row=("lr", "momentum", "weight_decay")),
-    "muon": Traits(takes_model=True, needs_whole=True),
+    "muon": Traits(
+        per_row=("lr", "momentum", "betas", "eps", "weight_decay"),
+        takes_model=True,
+        needs_whole=True,
+    ),
     "adafactor": Traits(
         package="transformers", has_momentum=False, relative_step=True, needs_whole=True
     ),
@@ -53,14 +57,13 @@ def torch_adamw(
     amsgrad: Flag = False,
 ) -> "Optimizer":
     """torch's AdamW, fused where it can be."""
-    import torch
-
+    from runner.optim.eager_adamw import EagerAdamW
     from runner.optim.fused_layout import is_dense
 
     tensors = [p for item in params for p in (item["params"] if isinstance(item, dict) else [item])]
     fused = all(p.is_floating_point() and p.device.type in ("cpu", "cuda") for p in tensors)
     fused = fused and all(map(is_dense, tensors))
-    return torch.optim.AdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
+    return EagerAdamW(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
 
 
 def reference_adamw(

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import nn
 
+Groups = list[dict[str, Any]]
+
 
 class MuonWithAdamW(torch.optim.Optimizer):
     def __init__(
         self, params: Any, model: nn.Module, muon: dict[str, Any], adamw: dict[str, Any]
     ) -> None:
-        suited = _suited(model)
         groups = params if isinstance(params[0], dict) else [{"params": params}]
-        matrices = [{**g, "params": [p for p in g["params"] if p in suited]} for g in groups]
-        others = [{**g, "params": [p for p in g["params"] if p not in suited]} for g in groups]
+        matrices, others = split_for_muon(groups, model)
         # torch's Muon takes two dimensions only, so it is given each kernel as a matrix.
         self._views: list[tuple[torch.Tensor, torch.Tensor]] = []
         for group in matrices:
@@ -22,14 +22,8 @@ class MuonWithAdamW(torch.optim.Optimizer):
                 (p, v) for p, v in zip(group["params"], views, strict=True) if v is not p
             ]
             group["params"] = views
-        self._parts = [
-            kind(used, **keys)
-            for kind, all_groups, keys in (
-                (torch.optim.Muon, matrices, muon),
-                (torch.optim.AdamW, others, adamw),
-            )
-            if (used := [group for group in all_groups if group["params"]])
-        ]
+        parts = (torch.optim.Muon, matrices, muon), (torch.optim.AdamW, others, adamw)
+        self._parts = [kind(own, **keys) for kind, own, keys in parts if own]
         super().__init__([g for part in self._parts for g in part.param_groups], defaults={})
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -42,6 +36,17 @@ class MuonWithAdamW(torch.optim.Optimizer):
             # Loading a state replaces these, so they are handed over each time.
             part.state, part.param_groups = self.state, [next(groups) for _ in part.param_groups]
             part.step()
+
+
+def split_for_muon(groups: Groups, model: nn.Module) -> tuple[Groups, Groups]:
+    """The parts of these parameter groups that Muon takes, and those that AdamW takes."""
+    suited = _suited(model)
+
+    def parts(for_muon: bool) -> Groups:
+        each = [[p for p in group["params"] if (p in suited) == for_muon] for group in groups]
+        return [group | {"params": own} for group, own in zip(groups, each, strict=True) if own]
+
+    return parts(True), parts(False)
 
 
 def _suited(model: nn.Module) -> set[nn.Parameter]:

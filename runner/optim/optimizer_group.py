@@ -30,6 +30,20 @@ def ratio(rate: Any, peak: float) -> float:
     return 1.0 if (not rate and not peak) or abs(rate / peak - 1) < 1e-6 else float(rate) / peak
 
 
+def rate_ratio(group: Mapping[str, Any], peak: float) -> float:
+    """What a parameter group's scheduled rate is multiplied by."""
+    return ratio(group["lr"], peak) if peak and group["lr"] is not None else 1.0
+
+
+def ema_share(ema: float, step: int, bias_correction: bool) -> float:
+    """How far the average moves towards the weights after update number `step`.
+
+    With Adam's bias correction, the weights of `k` updates ago count `ema**k`. Without it, as in
+    torch.optim.swa_utils, those of the first update also stand for all earlier times.
+    """
+    return (1 - ema) / (1 - ema**step if bias_correction or step == 1 else 1)
+
+
 class ScheduledOptimizer:
     """One optimizer. Parameter groups that a user's optimizer made keep their rates' ratios."""
 
@@ -47,10 +61,7 @@ class ScheduledOptimizer:
         self._layout = FusedLayout(optimizer)
         self._built = [dict(group) for group in optimizer.param_groups]
         self._keys = {*keys, "weight_decay", "fused", TAG}
-        self._ratios = [
-            ratio(group["lr"], peak) if peak and group["lr"] is not None else 1.0
-            for group in self._built
-        ]
+        self._ratios = [rate_ratio(group, peak) for group in self._built]
         # Schedule-free optimizers step at one point and are evaluated at another.
         self.has_modes = hasattr(optimizer, "train") and hasattr(optimizer, "eval")
         if self.has_modes:
@@ -130,15 +141,11 @@ class OptimizerGroup:
             member.step(skip)
 
     def update_average(self, step: int, bias_correction: bool) -> None:
-        """Move the EMA towards the weights after update number `step`.
-
-        With Adam's bias correction, the weights of `k` updates ago count `ema**k`. Without it, as
-        in torch.optim.swa_utils, those of the first update also stand for all earlier times.
-        """
+        """Move the EMA towards the weights after update number `step`."""
         if self._ema is None:
             return
         if self._average:
-            share = (1 - self._ema) / (1 - self._ema**step if bias_correction else 1)
+            share = ema_share(self._ema, step, bias_correction)
             torch._foreach_lerp_(self._average, [p.detach() for p in self.parameters], share)
         else:
             self._average = self.training_weights()

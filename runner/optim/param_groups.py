@@ -26,29 +26,38 @@ def require_trainable(job: Job, model: nn.Module) -> list[nn.Parameter]:
 
 
 def build_optimizers(job: Job, model: nn.Module) -> OptimizerGroup:
+    members = [_member(*each, model) for each in optimizer_arguments(job, model)]
+    if job.trainer.ema is not None and any(member.has_modes for member in members):
+        raise ConfigError(
+            f"trainer.ema={job.trainer.ema:g}, but the optimizer averages the weights itself.",
+            "Leave that key out, or use another optimizer.",
+        )
+    return OptimizerGroup(members, require_trainable(job, model), job.trainer.ema)
+
+
+def optimizer_arguments(job: Job, model: nn.Module) -> list[tuple[str, Part, list[dict[str, Any]]]]:
+    """Each optimizer's name, its config, and its parameter groups in torch's form."""
     trainable = require_trainable(job, model)
     _require_shapes(job, trainable)
     taken = sort_parameters(job.param_groups, model)
     named = {parameter for parameters in taken.values() for parameter in parameters}
     rest = [parameter for parameter in trainable if parameter not in named]
     shared: list[dict[str, Any]] = [{"params": rest}] if rest else []
-    members = []
+    found = []
     for name, group in job.param_groups.items():
         keys: dict[str, Any] = {"params": taken[name], TAG: name}
         if group.keys.weight_decay is not None:
             keys["weight_decay"] = group.keys.weight_decay
         if group.optimizer:
-            members.append(_member(name, group.optimizer, [keys], model, job))
+            found.append((name, group.optimizer, [keys]))
         else:
             shared.append(keys)
     if shared:
-        members.insert(0, _member(MAIN, job.optimizer, shared, model, job))
-    if job.trainer.ema is not None and any(member.has_modes for member in members):
-        raise ConfigError(
-            f"trainer.ema={job.trainer.ema:g}, but the optimizer averages the weights itself.",
-            "Leave that key out, or use another optimizer.",
-        )
-    return OptimizerGroup(members, trainable, job.trainer.ema)
+        found.insert(0, (MAIN, job.optimizer, shared))
+    for _, part, groups in found:
+        if job.layer_decay:
+            groups[:] = by_layer(groups, model, job.layer_decay, part.keys["lr"])
+    return found
 
 
 def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
@@ -63,10 +72,8 @@ def _require_shapes(job: Job, parameters: Sequence[nn.Parameter]) -> None:
 
 
 def _member(
-    name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module, job: Job
+    name: str, part: Part, groups: list[dict[str, Any]], model: nn.Module
 ) -> ScheduledOptimizer:
-    if job.layer_decay:
-        groups = by_layer(groups, model, job.layer_decay, part.keys["lr"])
     # A plain list where that says it all, since a user's target may make groups of its own.
     plain = len(groups) == 1 and not groups[0].keys() & {"weight_decay", "lr"}
     plain = plain and groups[0].get(TAG, MAIN) == name

@@ -19,12 +19,12 @@ class CudaGraph:
     def __init__(self, program: Program, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> None:
         self._graph, self._inputs = torch.cuda.CUDAGraph(), inputs
         # Find a kernel that waits for the host now, since it would abort the capture.
-        with _restored(state), _refusing_to_wait():
+        with restored(state), _refusing_to_wait():
             expected = program(*inputs)
         with _capturing(self._graph, state[0].device):
             self._outputs = program(*inputs)
         # A graph that has missed its kernels replays without an error, and trains nothing.
-        with _restored(state):
+        with restored(state):
             for ours, theirs in zip(self(*inputs), expected, strict=True):
                 if not torch.allclose(ours, theirs, rtol=0.05, equal_nan=True):
                     raise RuntimeError("the graph gives other results than its kernels")
@@ -66,7 +66,7 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 @contextmanager
-def _restored(tensors: Sequence[Tensor]) -> Iterator[None]:
+def restored(tensors: Sequence[Tensor]) -> Iterator[None]:
     copies = [tensor.clone() for tensor in tensors]
     try:
         yield

@@ -36,7 +36,7 @@ class FastOps(TorchFunctionMode):
         result = substitute(*args, **kwargs) if substitute and args else NotImplemented
         result = func(*args, **kwargs) if result is NotImplemented else result
         if self._fast_layers and getattr(func, "__name__", "") in _VIEWS_OR_COPIES and args:
-            self._reshaped += [(t, t._version) for t in map(_below_vmap, (args[0], result))]
+            self._reshaped += [(t, t._version) for t in map(below_vmap, (args[0], result))]
         return result
 
     def __exit__(self, *error: Any) -> None:
@@ -45,7 +45,7 @@ class FastOps(TorchFunctionMode):
             raise Unstackable("it writes to a reshaped tensor")
 
 
-def _below_vmap(tensor: Tensor) -> Tensor:
+def below_vmap(tensor: Tensor) -> Tensor:
     functorch = torch._C._functorch
     return functorch.get_unwrapped(tensor) if functorch.is_batchedtensor(tensor) else tensor
 

@@ -1,19 +1,22 @@
 """The models of several runs as one: each tensor has a row for each run, and vmap calls it."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from runner.base.metrics import Totals
 from runner.base.mutation_check import code_of, state_of
 from runner.config.job import Job
 from runner.data.splits import Data
 from runner.stacking.fast_ops import FastOps
-from runner.stacking.optimizer import columns
+from runner.stacking.optimizer import groups_of
 from runner.stacking.recording import Unstackable
+from runner.stacking.transformer_encoder import without_nested_tensors
+from runner.stacking.update_rules import columns
 from runner.training.batch_results import checked_sums
 from runner.training.build_parts import build_model, build_task
 from runner.training.captured_values import PythonState
@@ -23,7 +26,8 @@ from runner.training.devices import Placement
 class StackedModel:
     """`rows` is a matrix of the trainable weights, with one run in each row.
 
-    `others` are the buffers, and any frozen weights that differ between the runs.
+    `evaluated` is the same matrix, or under `trainer.ema` its average. `others` are the buffers,
+    and any frozen weights that differ between the runs.
     """
 
     def __init__(
@@ -31,7 +35,7 @@ class StackedModel:
     ) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self._placement, self._fast_layers, built, states = placement, fast_layers, {}, []
+        self.placement, self._fast_layers, built, states = placement, fast_layers, {}, []
         first = None
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
@@ -56,10 +60,18 @@ class StackedModel:
                 trained[own] = torch.stack(each).detach().reshape(len(each), -1)
             elif not parameter or not all(t is own or torch.equal(t, own) for t in each):
                 others[own] = torch.stack(each).detach()
-        self.rows = torch.cat(list(trained.values()), dim=1)
-        self.others, self.shapes = list(others.values()), [own.shape for own in trained]
-        self._own = [*trained, *others]
+        by_group = [p for group in groups_of(members[0], model) for p in group.parameters]
+        self.rows = torch.cat([trained[own] for own in by_group], dim=1)
+        self.averages = members[0].trainer.ema is not None
+        self.evaluated = self.rows.clone() if self.averages else self.rows
+        self.others, self.shapes = list(others.values()), [own.shape for own in by_group]
+        self._own: list[Tensor] = [*by_group, *others]
         self._places = _slots_in_modules(model, self._own)
+        self._encoders = [m for m in model.modules() if isinstance(m, nn.TransformerEncoder)]
+
+    def keep(self, rows: list[int]) -> None:
+        self.rows, self.others = self.rows[rows], [other[rows] for other in self.others]
+        self.evaluated = self.evaluated[rows] if self.averages else self.rows
 
     def score(
         self, tensors: Sequence[Tensor], batch: Any, batch_per_row: bool, predict: bool = False
@@ -73,7 +85,7 @@ class StackedModel:
             in_dims=(0, 0 if batch_per_row else None),
             randomness="different" if batch_per_row else "same",
         )
-        with self._placement.autocast():
+        with self.placement.autocast(), without_nested_tensors(self._encoders):
             return each_row(list(tensors), batch)
 
     def _one_row(
@@ -83,7 +95,7 @@ class StackedModel:
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            with FastOps(self._placement.device, self._fast_layers, one_seed):
+            with FastOps(self.placement.device, self._fast_layers, one_seed):
                 result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")
@@ -103,7 +115,17 @@ class StackedModel:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [*columns(self.rows, self.shapes), *self.others]
+        """Those that are evaluated and saved."""
+        return [*columns(self.evaluated, self.shapes), *self.others]
+
+    def stacked(self, own: Tensor) -> Tensor:
+        """The rows of one of the model's tensors."""
+        return dict(zip(self._own, self.tensors, strict=True))[own]
+
+    def trained(self, row: int) -> list[Tensor]:
+        """Views of the weights that a row trains, in the order of the model's parameters."""
+        views = dict(zip(self._own, columns(self.rows[row], self.shapes), strict=False))
+        return [views[own] for own in self.model.parameters() if own in views]
 
     def row_to_model(self, row: int) -> None:
         for own, stacked in zip(self._own, self.tensors, strict=True):
@@ -113,6 +135,15 @@ class StackedModel:
     def model_to_row(self, row: int) -> None:
         for own, stacked in zip(self._own, self.tensors, strict=True):
             stacked[row].copy_(own.detach())
+
+
+def row_totals(count: Tensor, sums: Mapping[str, Tensor]) -> Totals:
+    """What `score` returned, as totals in which an empty batch counts nothing."""
+    empty = count == 0
+    return Totals(
+        count.detach().double(),
+        {k: v.detach().double().masked_fill(empty, 0) for k, v in sums.items()},
+    )
 
 
 def _shared_state(model: nn.Module, task: Any) -> list[Any]:

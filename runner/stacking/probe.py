@@ -16,6 +16,7 @@ from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.schedules.group_schedules import MAIN, GroupRate
+from runner.schema.parts import read_part
 from runner.stacking.engine import StackedEngine, build_stack
 from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit
@@ -25,7 +26,7 @@ from runner.training.captured_values import PythonState, changes_undone
 from runner.training.devices import Placement
 from runner.training.engine import Step
 
-# The weights, their gradient, two moments, and a copy while a checkpoint is written.
+# The weights, their gradient, two moments, and their average or a copy for a checkpoint.
 _COPIES = 5
 _MAX_STEPS = 20
 # Relative tolerances for a value, and for a gradient, which jumps where rounding flips a ReLU.
@@ -91,10 +92,10 @@ class _LoneRun:
     """What a lone run computes from the first batch of each of its first updates."""
 
     def __init__(self, job: Job, data: Data, placement: Placement, cleanup: ExitStack) -> None:
-        # With no rate, momentum, decay or clipping, the optimizer's state is the last gradient.
-        optimizer = replace(job.optimizer, keys=job.optimizer.keys | {"weight_decay": 0})
-        trainer = replace(job.trainer, clip_grad_norm=None, num_workers=0)
-        job = replace(job, optimizer=optimizer, trainer=trainer)
+        # With no rate, momentum, decay or clipping, SGD's state is the last gradient.
+        optimizer = read_part("optimizer", {"_target_": "runner.optim.sgd"})
+        trainer = replace(job.trainer, clip_grad_norm=None, num_workers=0, ema=None)
+        job = replace(job, optimizer=optimizer, trainer=trainer, param_groups={}, layer_decay=None)
         self.job, self.data, self.placement, self.step = job, data, placement, 0
         self._loader = BatchLoader(job, placement.data(data), 0, placement.device)
         self._model = model = placement.module(build_model(job, data))
@@ -169,7 +170,7 @@ def _mismatch(alone: _LoneRun, unit: Unit) -> str | None:
             cleanup.enter_context(changes_undone(code_of(engine.model, engine.task)))
             updates = zip(steps, loader.updates(steps), strict=True)
             made = engine.advance(Step(n, 1, batches[:1], rates) for n, batches in updates)
-            totals = made[0][-1].totals, engine.evaluate([alone.batch])[0]
+            totals = made[0][-1].totals, engine.evaluate([alone.batch], [0])[0]
     except Unstackable as error:
         return str(error)
     except Exception as error:
@@ -178,7 +179,7 @@ def _mismatch(alone: _LoneRun, unit: Unit) -> str | None:
         return f"it {what} ({textwrap.shorten(reason, 120, placeholder='...')})"
     states = engine.export(0)["optimizers"][MAIN]["state"].values()
     found = {
-        "gradient": [next(iter(state.values())) for state in states],
+        "gradient": [state["momentum_buffer"] for state in states],
         "loss": [torch.tensor(each.means("")["loss"], dtype=torch.float64) for each in totals],
         "state": list(engine.model.buffers()),
     }

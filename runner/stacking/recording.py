@@ -102,7 +102,7 @@ class KernelRecorder(TorchDispatchMode):
             op = aten.clone.default
         given = tree_map_only(Tensor, self._node, (args, kwargs))
         result = op(*args, **kwargs)
-        if op.is_view and isinstance(result, Tensor) and _layout(result) == _layout(args[0]):
+        if op.is_view and isinstance(result, Tensor) and layout_of(result) == layout_of(args[0]):
             self._nodes[result] = self._nodes[args[0]]
             return result
         node = self._graph.call_function(op, *given)
@@ -143,7 +143,7 @@ class KernelRecorder(TorchDispatchMode):
         return self._nodes[tensor if tensor in self._nodes else self._add(tensor, self._constants)]
 
 
-def _layout(tensor: Tensor) -> tuple[Any, ...]:
+def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, tensor.is_conj()
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, fx
 from runner.base import console
 from runner.base.errors import first_line
 from runner.stacking.cuda_graph import CudaGraph, Program
+from runner.stacking.preallocation import preallocate
 from runner.stacking.recording import Recording
 
 # Compiled programs by their source, since the stacks of a sweep are mostly alike.
@@ -25,8 +26,13 @@ class Replay:
         source = recording.program.code + str([(t.shape, t.dtype) for t in recording.inputs])
         if compiled and source not in _compiled:
             _compiled[source] = _compile(recording)
-        program = (_compiled[source] if compiled else None) or _direct(recording.program)
-        self._program: Program = partial(program, *fixed)
+        if compiled and (program := _compiled[source]):
+            self._program: Program = partial(program, *fixed)
+        elif all(device.type == "cpu" for device in recording.devices):
+            module, places = preallocate(recording, fixed)
+            self._program = torch.inference_mode()(partial(_direct(module), *places))
+        else:
+            self._program = partial(_direct(recording.program), *fixed)
         if all(device.type == "cuda" for device in recording.devices):
             try:
                 self._program = CudaGraph(self._program, recording.inputs[len(fixed) :], state)

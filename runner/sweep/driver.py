@@ -19,10 +19,12 @@ from runner.store.run_folder import locked, previous_run, require_same_data
 from runner.store.sweep_manifest import Manifest, Unit
 from runner.sweep.job_checks import check_with_data, distinct, named
 from runner.sweep.launch_context import LaunchContext, moved
+from runner.sweep.packing import Probes
 from runner.sweep.planning import plan
 from runner.sweep.progress import show_progress
-from runner.sweep.run_folders import assign_folders, earlier_manifest
-from runner.sweep.slurm import SlurmQueue, require_no_jobs
+from runner.sweep.run_folders import Identities, assign_folders, earlier_manifest
+from runner.sweep.slurm import SlurmQueue
+from runner.sweep.slurm_jobs import require_no_jobs
 from runner.sweep.work_item import Outcomes, WorkItem
 from runner.sweep.worker_pool import WorkerPool
 from runner.training.data_cache import grouped_by_data
@@ -44,6 +46,8 @@ class Sweep(ExitStack):
         self._context, self._command = context, list(command)
         self._manifest, self._locked = Manifest(), False
         self._workers: WorkerPool | None = None
+        self._identities: Identities = {}
+        self._probes: Probes = {}
 
     @property
     def wandb_group(self) -> str:
@@ -61,10 +65,10 @@ class Sweep(ExitStack):
             new = named(distinct(jobs))
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
-                assign_folders(new, self._context, self._earlier_manifest(), whole)
+                assign_folders(new, self._context, self._earlier_manifest(), whole, {})
                 self.lock()
                 self._manifest = self._earlier_manifest()
-            placed = assign_folders(new, self._context, self._manifest, whole)
+            placed = assign_folders(new, self._context, self._manifest, whole, self._identities)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         if whole:
             self._require_same_code()
@@ -116,15 +120,16 @@ class Sweep(ExitStack):
         manifest = self._manifest
         with self.services.processes.sharing_errors():
             # Runs that an earlier round or command packed stay as they were.
-            numbers, launcher = manifest.unpacked(self.jobs), self._context.slurm
+            numbers = manifest.unpacked(self.jobs)
+            in_process, launcher = self._context.in_process, self._context.slurm
             units, workers, lines, notes = plan(
-                self.jobs, numbers, self.services, self._context.in_process, launcher, spread
+                self.jobs, numbers, self.services, in_process, launcher, spread, self._probes
             )
             if not manifest.units:
                 manifest.workers = workers
                 if workers > 1:
                     manifest.threads = max(1, torch.get_num_threads() // workers)
-            manifest.in_process, manifest.slurm = bool(self._context.in_process), launcher
+            manifest.in_process, manifest.slurm = bool(in_process), launcher
             self._save(units)
         if manifest.workers > 1:
             lines.append(f"{manifest.workers} workers.")

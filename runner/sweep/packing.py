@@ -20,7 +20,7 @@ import torch
 from runner.base import console
 from runner.config.job import Job
 from runner.config.key_roles import Role, keys_with
-from runner.config.param_groups import traits
+from runner.config.param_groups import LAYER_DECAY, traits
 from runner.config.same_experiment import experiment_of, within
 from runner.stacking.probe import Probe, probe
 from runner.store.sweep_manifest import Form, Unit
@@ -36,13 +36,19 @@ _WORK_TO_COMPILE = 100_000 * MB
 # This much in all, about two seconds of training, repays starting workers.
 _WORK_FOR_WORKERS = 2500 * MB
 _FEWEST_UPDATES_TO_STACK = 200
+_LARGEST_STACK_OF_ONE = 4 * MB
 # A tree that computes less than this share of its runs' updates beats a stack.
 _TREE_BEATS_STACK = 0.4
 _FEWEST_UPDATES_FOR_WORKERS = 5000
+# A study keeps the workers of its first round, and trains about this many times that round.
+_ROUNDS = 8
 
 _SCHEDULE = keys_with(Role.SCHEDULE)
 # Schedule keys that a share of the run turns into different numbers of steps.
 _DURATION_KEYS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
+
+# By model and data: the size below which stacks were tried, and what was found.
+Probes = dict[str, tuple[float, Probe]]
 
 
 class Plan(NamedTuple):
@@ -60,24 +66,31 @@ class Packer:
         services: Services,
         in_process: str | None = None,
         slurm: Mapping[str, Any] | None = None,
+        probes: Probes | None = None,
     ) -> None:
-        """`jobs` are by number. `in_process` says why each must train alone and in this process."""
+        """`jobs` are by number. `in_process` says why each must train alone and in this process.
+
+        `probes` are those of earlier rounds, and new ones are added to them.
+        """
         self._jobs, self._services, self._in_process = jobs, services, in_process
         self._first = next(iter(jobs.values()))
         self._capacity = Capacity(self._first, services, slurm)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
         self._differences = dict(zip(jobs, differences(list(jobs.values())), strict=True))
-        self._probes: dict[str, Probe] = {}
+        self._probes = {} if probes is None else probes
+        self._stacks_of_one = False
         self._notes: list[str] = []
 
     def plan(self, numbers: Collection[int], spread: bool) -> Plan:
         """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle."""
+        self._stacks_of_one = spread and not self._capacity.on_gpu
         units = self._units(numbers)
         if spread or (units and self._workers(self._spread(units)) > 1):
             units = self._spread(units)
         notes = list(dict.fromkeys(self._notes))
-        return Plan(units, self._workers(units), self._describe(units), notes)
+        workers = self._workers(units, _ROUNDS if spread else 1)
+        return Plan(units, workers, self._describe(units), notes)
 
     def _units(self, numbers: Collection[int]) -> list[Unit]:
         """Divide these jobs into stacks, trees and lone runs."""
@@ -99,19 +112,38 @@ class Packer:
         return sorted(units, key=lambda unit: unit.runs[0])
 
     def _spread(self, units: list[Unit]) -> list[Unit]:
-        """Halve the widest stacks until every worker gets the same number of units."""
+        """Halve the largest stacks until every worker gets the same number of units."""
         max_workers = self._capacity.max_workers
         while len(units) % max_workers and len(units) < 2 * max_workers:
-            widest = max(units, key=lambda unit: len(unit.runs) if unit.stacked else 0)
-            if not widest.stacked or len(widest.runs) < 4:
+            stacks = [unit for unit in units if unit.stacked]
+            wide = [s for s in stacks if self._gains(replace(s, runs=s.runs[1::2]))]
+            if not wide:
                 break
-            units = [unit for unit in units if unit is not widest]
-            halves = _split(widest.runs, (len(widest.runs) + 1) // 2)
-            units += [replace(widest, runs=half) for half in halves]
+            largest = max(wide, key=lambda unit: self._length(unit.runs))
+            units = [unit for unit in units if unit is not largest]
+            halves = [replace(largest, runs=own) for own in self._halves(largest.runs)]
+            units += [half if self._gains(half) else Unit(half.runs) for half in halves]
         # The longest first, so that the workers end together.
         return sorted(units, key=lambda unit: -self._length(unit.runs))
 
-    def _workers(self, units: Collection[Unit]) -> int:
+    def _gains(self, stack: Unit) -> bool:
+        """In a study even a stack of one may: a small run's recording is faster than its model."""
+        if len(stack.runs) != 1 or not self._stacks_of_one or stack.form != "recorded":
+            return len(stack.runs) > 1
+        return self._probe(stack.runs[0], 0).size < _LARGEST_STACK_OF_ONE
+
+    def _halves(self, stack: list[int]) -> tuple[list[int], list[int]]:
+        """Two stacks with about as many updates each. `stack` has its longest runs first."""
+        halves: tuple[list[int], list[int]] = [], []
+        for length, alike in groupby(stack, lambda number: self._length([number])):
+            own, (lighter, heavier) = list(alike), sorted(halves, key=self._length)
+            behind = (self._length(heavier) - self._length(lighter)) / length
+            cut = math.ceil((len(own) + behind) / 2)
+            lighter += own[:cut]
+            heavier += own[cut:]
+        return halves
+
+    def _workers(self, units: Collection[Unit], rounds: int = 1) -> int:
         job = self._first
         if self._in_process or self._capacity.slurm or job.processes > 1:
             return 1
@@ -125,7 +157,8 @@ class Packer:
             return 1
         sizes = [self._probe(number, 0).size for number in valid]
         work = sum(size * self._length([n]) for size, n in zip(sizes, valid, strict=True))
-        long = self._length(valid) >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
+        updates, work = rounds * self._length(valid), rounds * work
+        long = updates >= _FEWEST_UPDATES_FOR_WORKERS or work >= _WORK_FOR_WORKERS
         return workers if long and max(sizes) < self._capacity.memory_per_worker else 1
 
     def _cost(self, tree: list[int]) -> int:
@@ -173,43 +206,40 @@ class Packer:
         return trees
 
     def _stacks(self, numbers: Iterable[int]) -> list[Unit]:
-        def free(job: Job) -> tuple[str, ...]:
-            scalars = traits(job.optimizer).per_row or ("lr",)
-            own = (*_SCHEDULE, "seed", "trainer.clip_grad_norm")
-            return (*own, *(f"optimizer.{key}" for key in scalars))
-
-        stacks = []
-        for family in self._families(numbers, free, by_length=True):
-            if len(family) == 1:
+        stacks: list[Unit] = []
+        for family in self._families(numbers, _free_in_a_stack):
+            if len(family) == 1 and not self._stacks_of_one:
                 continue
             if obstacle := self._obstacle(family):
                 self._notes.append(f"Not stacked: {obstacle}.")
                 continue
             trial = self._probe(family[0], self._capacity.largest)
             # Rows of one seed share the work of making their batches and their dropout.
-            family.sort(key=lambda number: self._jobs[number].seed)
+            place = {n: (-self._length([n]), self._jobs[n].seed) for n in family}
+            family.sort(key=place.__getitem__)
             groups = [family]
             if trial.unrecordable:
-                groups = [list(own) for _, own in groupby(family, lambda n: self._jobs[n].seed)]
+                # By length too: without a recording, a stack's last run is slower than a lone one.
+                groups = [list(own) for _, own in groupby(family, place.__getitem__)]
             if len(groups) > 1:
+                keys = ("lengths", "seeds")
+                across = [k for i, k in enumerate(keys) if len({p[i] for p in place.values()}) > 1]
                 why = f"{self._model_label(family[0])}: {trial.unrecordable}"
-                self._notes.append(f"Not stacked across seeds: {why}.")
+                self._notes.append(f"Not stacked across {' or '.join(across)}: {why}.")
             form = self._form(family, trial)
             width = max(2, min(_MAX_RUNS_TOGETHER, self._capacity.rows(trial)))
-            parts = [part for group in groups for part in _split(group, width) if len(part) > 1]
-            stacks += [Unit(part, True, form, trial.fast_layers) for part in parts]
+            parts = [part for group in groups for part in _split(group, width)]
+            stacks += filter(self._gains, [Unit(p, True, form, trial.fast_layers) for p in parts])
         return stacks
 
     def _obstacle(self, family: list[int]) -> str | None:
         """Why none of these runs may go into a stack."""
         job = self._jobs[family[0]]
-        trainer, optimizer = job.trainer, job.optimizer
+        trainer = job.trainer
         short = self._length(family) < _FEWEST_UPDATES_TO_STACK
         obstacles = {
             "runs with callbacks train alone": job.callbacks,
-            "runs with param_groups train alone": job.param_groups or job.layer_decay,
-            "runs with trainer.ema train alone": trainer.ema is not None,
-            f"{optimizer} has no stacked form": not traits(optimizer).per_row,
+            **{f"{part} has no stacked form": not traits(part).per_row for part in job.optimizers},
             "each fp16 run has its own loss scale": trainer.precision == "fp16",
             "each run takes every process": job.processes > 1,
             "the runs are too short to gain": short and not self._first.sweep.stack,
@@ -217,8 +247,9 @@ class Packer:
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
         trial, model = self._probe(family[0], self._capacity.largest), self._model_label(family[0])
-        evaluations = {self._resolved[number]["trainer.eval_every"] for number in family}
-        if trial.stateful and (len(evaluations) > 1 or trainer.early_stopping):
+        evaluations = {(self._length([n]), self._resolved[n]["trainer.eval_every"]) for n in family}
+        differ = len(evaluations) > len(dict(evaluations)) or trainer.early_stopping
+        if trial.stateful and (differ or trainer.ema is not None):
             return f"{model}: calling it changes a Python value, and the runs' evaluations differ"
         if obstacle := trial.obstacle or (trial.unrecordable if trainer.compile else None):
             return f"{model}: {obstacle}"
@@ -248,20 +279,18 @@ class Packer:
         keys = ("data", "model", "task", "trainer.precision")
         resolved = {k: v for k, v in self._resolved[number].items() if within(k, keys)}
         key = json.dumps([resolved, job.trainer.batch_size])
-        if key not in self._probes:
+        if key not in self._probes or self._probes[key][0] < stack_below:
             try:
                 data, placement = self._services.data(job), self._capacity.placement(job)
-                self._probes[key] = probe(job, data, placement, stack_below)
+                found = probe(job, data, placement, stack_below)
             except Exception as error:
                 # The run itself will report it.
-                self._probes[key] = Probe(2**62, f"a trial batch raised {type(error).__name__}")
-        return self._probes[key]
+                found = Probe(2**62, f"a trial batch raised {type(error).__name__}")
+            self._probes[key] = stack_below, found
+        return self._probes[key][1]
 
     def _families(
-        self,
-        numbers: Iterable[int],
-        free: Callable[[Job], tuple[str, ...]],
-        by_length: bool = False,
+        self, numbers: Iterable[int], free: Callable[[Job], tuple[str, ...]]
     ) -> list[list[int]]:
         """Group the runs that differ only in the keys that `free` returns."""
         families = defaultdict(list)
@@ -271,8 +300,9 @@ class Packer:
             fixed = {k: v for k, v in self._resolved[number].items() if not within(k, names)}
             how = attrgetter(*keys_with(Role.ROUNDING), "trainer.save", "trainer.num_workers")(job)
             how += (job.config.get("metrics"),)
-            length = self._length([number]) if by_length else None
-            families[json.dumps([fixed, how, length], sort_keys=True)].append(number)
+            # What an optimizer's state holds, and in which order.
+            how += (list(job.param_groups), not job.layer_decay, job.trainer.ema is None)
+            families[json.dumps([fixed, how], sort_keys=True)].append(number)
         return list(families.values())
 
     def _suggest_a_warmup_in_steps(self, numbers: Iterable[int]) -> None:
@@ -308,6 +338,17 @@ class Packer:
                 f"{computed:,} are computed for their {whole:,}."
             )
         return lines
+
+
+def _free_in_a_stack(job: Job) -> tuple[str, ...]:
+    """The keys that may differ among the runs of a stack."""
+    free = [*_SCHEDULE, "seed", "trainer.clip_grad_norm", "trainer.ema"]
+    free += ["trainer.ema_bias_correction", f"param_groups.{LAYER_DECAY}.factor"]
+    for group in job.param_groups.values():
+        free += [f"{group.path}.{key}" for key in ("lr", "weight_decay", "scheduler")]
+    for part in job.optimizers:
+        free += [f"{part.path}.{key}" for key in traits(part).per_row or ("lr",)]
+    return tuple(free)
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from runner.base.signals import SIGNALS, serve_parent
 from runner.config.job import Job
-from runner.sweep.packing import Packer, Plan
+from runner.sweep.packing import Packer, Plan, Probes
 from runner.training.data_cache import DataCache
 from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
@@ -20,9 +20,10 @@ def plan(
     in_process: str | None,
     slurm: Mapping[str, Any] | None,
     spread: bool,
+    probes: Probes,
 ) -> Plan:
     if slurm or in_process or not _has_gpu_workers(next(iter(jobs.values()))):
-        return Packer(jobs, services, in_process, slurm).plan(numbers, spread)
+        return Packer(jobs, services, in_process, slurm, probes).plan(numbers, spread)
     # A process keeps its CUDA context, with its memory, until it ends.
     start = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, start, serve_parent, SIGNALS) as helper:

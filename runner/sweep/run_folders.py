@@ -1,5 +1,6 @@
 """Giving a sweep's jobs their folders, beside any that an earlier command left there."""
 
+import hashlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,28 +17,36 @@ from runner.sweep.launch_context import LaunchContext
 
 _ELSEWHERE = "Use another folder (hydra.sweep.dir=...), or leave that key out to get a new one."
 
+# For each size of the data, in examples and tokens: those of a manifest's first jobs, in order.
+Identities = dict[tuple[int | None, int | None], list[bytes]]
+
 
 def assign_folders(
-    jobs: Sequence[Job], context: LaunchContext, manifest: Manifest, whole: bool
+    jobs: Sequence[Job], context: LaunchContext, manifest: Manifest, whole: bool, known: Identities
 ) -> dict[int, Job]:
     """Add the jobs to the manifest. Earlier jobs keep their numbers, and new ones follow.
 
-    If they are the `whole` sweep, they must include every earlier job.
+    If they are the `whole` sweep, they must include every earlier job. `known` is kept from one
+    call to the next, so that a round of a study need not read all the earlier rounds' jobs.
     """
-    earlier = manifest.jobs(context.folder, manifest.processes)
+    numbers: dict[bytes, int] = {}
     # The earlier jobs are measured against today's data. Each run's own folder checks that too.
-    numbers = {
-        experiment_of(job.sized(*sizes)).identity: number
-        for sizes in {(job.examples, job.tokens) for job in jobs}
-        for number, job in enumerate(earlier)
-    }
+    for sizes in {(job.examples, job.tokens) for job in jobs}:
+        own = known.setdefault(sizes, [])
+        for number in range(len(own), len(manifest.runs)):
+            job = manifest.job(number, context.folder, manifest.processes)
+            own.append(_identity(job.sized(*sizes)))
+        numbers |= {identity: number for number, identity in enumerate(own)}
+    earlier = manifest.jobs(context.folder, manifest.processes) if whole else []
     placed: dict[int, Job] = {}
-    count = len(earlier)
+    count = len(manifest.runs)
     for job in jobs:
-        number = numbers.get(experiment_of(job).identity, count)
+        number = numbers.get(identity := _identity(job), count)
+        if number == len(own := known[job.examples, job.tokens]):
+            own.append(identity)
         count = max(count, number + 1)
         placed[number] = replace(context.place(job, number), wandb_group=manifest.group)
-    for number, lost in enumerate(earlier if whole else []):
+    for number, lost in enumerate(earlier):
         if number not in placed:
             new = [job for n, job in placed.items() if n >= len(earlier)] or placed.values()
             pairs = [(lost.sized(job.examples, job.tokens), job) for job in new]
@@ -57,6 +66,10 @@ def assign_folders(
             # This refuses a folder that holds another run.
             previous_run(job)
     return placed
+
+
+def _identity(job: Job) -> bytes:
+    return hashlib.sha256(experiment_of(job).identity.encode()).digest()
 
 
 def earlier_manifest(folder: Path) -> Manifest:

@@ -49,7 +49,7 @@ class WorkItem:
     def _train(self, services: Services) -> Trained:
         jobs = list(self.jobs.values())
         whole = not self.stack or services.processes.on_rank_zero(partial(_stack_is_intact, jobs))
-        if len(jobs) > 1 and whole:
+        if (self.stack or len(jobs) > 1) and whole:
             stacker = partial(build_checked_stack, self.stack) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
@@ -59,7 +59,10 @@ class WorkItem:
             except Exception as error:
                 # Alone, a run that is not at fault finishes, and one that is gets its own error.
                 reason = first_line(error) or type(error).__name__
-                console.warn(f"{len(jobs)} runs that trained together go on alone: {reason}")
+                if len(jobs) > 1:
+                    console.warn(f"{len(jobs)} runs that trained together go on alone: {reason}")
+                else:
+                    console.warn(f"A run goes on without its recording: {reason}")
             if _cuda_is_broken(services):
                 return {}, self.separately(self.jobs)
         outcomes: Outcomes = {}

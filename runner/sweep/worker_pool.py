@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from runner.base import console
+from runner.base import console, idle_imports
 from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
 from runner.sweep.work_item import Outcomes, WorkItem
@@ -58,6 +58,8 @@ class WorkerPool:
                         for index in busy:
                             self._workers[index].process.terminate()
                     ready = wait([self._workers[index].pipe for index in busy], timeout=0.1)
+                    if not (ready or stop.requested):
+                        idle_imports.import_next()
                     for index in [i for i in busy if self._workers[i].pipe in ready]:
                         reply = self._receive(index, busy.pop(index))
                         if isinstance(reply, Exception):

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
-from io import BytesIO
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute, display_path
+from runner.base.idle_imports import import_when_idle
 from runner.base.secrets import hide, redact
 from runner.config.sections import LoggerKeys
 from runner.store import summary
@@ -40,12 +41,16 @@ class Wandb:
     def __init__(self) -> None:
         self.unusable: set[str] = set()
         self._taken: set[str] = set()
+        # By a sweep's folder: what its first run learnt from git, which the others need not ask.
+        self._git: dict[Path, dict[str, Any]] = {}
 
     def load(self, keys: LoggerKeys) -> None:
         """Import it now, so that forked workers need not. `open` reports a failure."""
         if (mode := _most_private(keys.mode, os.environ.get("WANDB_MODE"))) != "disabled":
             with suppress(Exception):
                 _import_wandb(mode)
+            # wandb imports it to log the comparison's table.
+            import_when_idle("pandas")
 
     @_argv_without_secrets()
     def open(
@@ -71,6 +76,8 @@ class Wandb:
             record["id"] = given
             self._taken.add(given)
         wanted, problem = _most_private(keys.mode, os.environ.get("WANDB_MODE")), None
+        # Most of the time that a run takes to open. A sweep's comparison has the requirements.
+        in_a_sweep = {"x_save_requirements": False, **self._git.get(folder.parent, {})}
         for mode in (mode for mode in ("online", "offline") if mode not in self.unusable):
             asked = False
             try:
@@ -109,6 +116,7 @@ class Wandb:
                         # Console capture would store every redraw of the progress bars.
                         console="off",
                         silent=True,
+                        **({} if stands_alone else in_a_sweep),
                         init_timeout=_SECONDS_TO_OPEN,
                         finish_timeout=_SECONDS_TO_CLOSE,
                         finish_timeout_raises=True,
@@ -122,10 +130,20 @@ class Wandb:
                 continue
             if problem:
                 console.warn(f"wandb could not go online ({problem}). Logging offline instead.")
+            if not stands_alone and folder.parent not in self._git:
+                self._git[folder.parent] = _git_settings(run.settings)
             return WandbRun(run, _new_record(record, run, mode, folder), self)
         if problem:
             console.warn(f"wandb failed ({problem}). Going on without it.")
         return WandbRun(None, dict(earlier) if earlier else None, self)
+
+
+def _git_settings(found: Any) -> dict[str, Any]:
+    """With these, wandb records the same commit and remote, and starts no git process."""
+    if not (found.git_commit or found.git_remote_url):
+        return {"disable_git": True}
+    remote = found.git_remote_url or ""
+    return {"git_root": found.git_root, "git_commit": found.git_commit, "git_remote_url": remote}
 
 
 def _release_id(run_id: str) -> None:
@@ -181,13 +199,16 @@ class WandbRun:
             return
         with self._dropped_on_error():
             import wandb
-            from PIL import Image
 
             media: dict[str, Any] = {
                 name: wandb.Table(list(columns), rows) for name, (columns, rows) in tables.items()
             }
-            media |= {name: wandb.Image(Image.open(BytesIO(png))) for name, png in images.items()}
-            self.log(media, step)
+            with TemporaryDirectory() as folder:
+                for number, (name, png) in enumerate(images.items()):
+                    # It copies a file, but would encode an image again.
+                    (path := Path(folder, f"{number}.png")).write_bytes(png)
+                    media[name] = wandb.Image(str(path))
+                self.log(media, step)
 
     def close(self, results: Mapping[str, Any], exit_code: int) -> None:
         """Send the rest in the background, so that the other runs of a stack need not wait."""

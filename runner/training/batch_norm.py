@@ -14,6 +14,10 @@ from runner.training.batch_results import evaluating
 _BATCHES = 32
 
 
+def training_norms(model: nn.Module) -> list[_BatchNorm]:
+    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
+
+
 @contextmanager
 def recomputed_statistics(
     model: nn.Module, train: Split, batch_size: int, forward: Callable[[Any], object]
@@ -22,7 +26,7 @@ def recomputed_statistics(
 
     `forward` calls the model on a batch. Afterwards the statistics are those of training again.
     """
-    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
+    norms = training_norms(model)
     momenta = [norm.momentum for norm in norms]
     buffers = {buffer: buffer.clone() for norm in norms for buffer in norm.buffers()}
     try:

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import PackedSequence
 from runner.base import ranks
 from runner.base.console import count
 from runner.base.errors import ConfigError, RunnerError
+from runner.base.malloc_tuning import keep_freed_memory
 from runner.config.sections import TrainerKeys
 from runner.data.splits import Data
-from runner.training.malloc_tuning import keep_freed_memory
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -51,7 +51,7 @@ class EagerEngine:
         learner.callbacks.after_epoch(context)
         return context.logged
 
-    def evaluate(self, batches: Iterable[Any]) -> list[Totals]:
+    def evaluate(self, batches: Iterable[Any], slots: Sequence[int]) -> dict[int, Totals]:
         learner, totals, metrics = self._learner, Totals(), EvalMetrics(self._learner.job)
         placement, processes = learner.placement, learner.processes
 
@@ -65,7 +65,7 @@ class EagerEngine:
             for result, scores in self.strategy.evaluations(batches, score):
                 totals.add(scores)
                 metrics.add(result.predictions, result.targets)
-        return [metrics.compute(processes.total(on_host(totals)), processes)]
+        return {0: metrics.compute(processes.total(on_host(totals)), processes)}
 
     def weights(self, slot: int) -> dict[str, Any]:
         with self._averaged():

@@ -65,8 +65,8 @@ class Engine(Protocol):
     def end_epoch(self, row: Row) -> Mapping[str, float]:
         """Tell the callbacks that this row's update ended an epoch. Returns what they logged."""
 
-    def evaluate(self, batches: Iterable[Any]) -> Sequence[Totals]:
-        """Each slot's totals over these batches."""
+    def evaluate(self, batches: Iterable[Any], slots: Sequence[int]) -> Mapping[int, Totals]:
+        """The totals of each of these slots over these batches."""
 
     def weights(self, slot: int) -> dict[str, Any]:
         """What goes into model.pt."""
@@ -78,3 +78,8 @@ class Engine(Protocol):
         """A slot's state for a checkpoint, in a form that every engine can load."""
 
     def load(self, slot: int, state: Mapping[str, Any]) -> None: ...
+
+
+class Stack(Engine, Protocol):
+    def keep(self, slots: Sequence[int]) -> None:
+        """No other slot will be used again, so the stack may shrink to these."""

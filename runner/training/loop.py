@@ -7,7 +7,7 @@ from typing import Any
 from runner.data.batch_loader import BatchLoader
 from runner.store.history import Row
 from runner.training.engine import Engine, Step
-from runner.training.run import Run
+from runner.training.run import Run, leaves_after
 
 
 def advance(
@@ -20,8 +20,9 @@ def advance(
 ) -> None:
     """Train runs that are at the same step and share their batches, up to step `until`.
 
-    A run that diverges drops out, and the others go on. When one stops early this returns, so that
-    the caller can test and close it. Runs whose updates are identical may share a slot.
+    A run that diverges drops out, and the others go on. This returns when a run leaves, so that the
+    caller can test and close it, and shrink its stack. Runs whose updates are identical may share a
+    slot.
     """
 
     def block(updates: Iterator[list[Any]]) -> Iterator[Step]:
@@ -48,7 +49,8 @@ def advance(
                 for run in alive:
                     run.add(logged)
             if loader.data.val and (due := [run for run in alive if run.evaluates_after(run.step)]):
-                totals = engine.evaluate(loader.held_out(loader.data.val, capped=True))
+                batches = loader.held_out(loader.data.val, capped=True)
+                totals = engine.evaluate(batches, [run.slot for run in due])
                 for run in due:
                     run.add_validation(totals[run.slot])
 
@@ -62,4 +64,5 @@ def advance(
             if any(run.checkpoint_due() for run in runs):
                 for run in runs:
                     run.save(engine, loader)
+            until = min([until, *(leaves_after(r.job, r.step) for r in runs if r.divergence)])
             runs = [run for run in runs if not run.divergence]

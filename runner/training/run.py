@@ -23,6 +23,16 @@ from runner.training.engine import Engine, Outcome
 _SECONDS_BETWEEN_CHECKPOINTS = 180
 
 
+def leaves_after(job: Job, last_step: int) -> int:
+    """The step after which a run that has ended at `last_step` gives up its slot in a stack.
+
+    That is its next evaluation. A block of updates always ends there, whereas its other ends depend
+    on the clock, and the width of a stack affects its rounding.
+    """
+    every = job.timeline.between_evaluations(job.trainer.eval_every)
+    return min(last_step + -last_step % every, job.timeline.total_steps)
+
+
 class Run:
     def __init__(
         self, job: Job, schedules: Schedules, recorder: Recorder, processes: Processes

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from math import inf
 
 import torch
 
@@ -25,11 +26,11 @@ from runner.training.checks.job import check_job, data_warnings
 from runner.training.checks.model import check_batch_norm, model_warnings, sanity_check_evaluation
 from runner.training.devices import Placement, place
 from runner.training.eager_engine import EagerEngine
-from runner.training.engine import Engine
+from runner.training.engine import Engine, Stack
 from runner.training.export_model import export_model
 from runner.training.loop import advance
 from runner.training.resume import find_starts, restore
-from runner.training.run import Run
+from runner.training.run import Run, leaves_after
 from runner.training.shared_prefix import group_by_prefix, shared_until
 from runner.training.shared_services import Services
 from runner.training.startup_message import startup_message
@@ -38,7 +39,7 @@ from runner.training.startup_message import startup_message
 _STEPS_COMPARED_AT_ONCE = 20_000
 
 # Makes an engine with a slot for each job, and its loader.
-Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Engine, BatchLoader]]
+Stacker = Callable[[Sequence[Job], Data, Placement], tuple[Stack, BatchLoader]]
 
 
 def train(
@@ -150,20 +151,34 @@ class _Trainer:
 
     def _train_stack(self, stacker: Stacker) -> None:
         runs, services = list(self._runs.values()), self._services
-        # Finished runs keep their slots, since the width of a stack affects its rounding.
+        # Finished runs keep their slots at first, since the width of a stack affects its rounding.
         members = [
             self._runs[index].job if index in self._runs else check_job(job, services)
             for index, job in enumerate(self._jobs)
         ]
         with services.stop.obeying():
             engine, loader = stacker(members, self._data, self._placement)
-        with self._checked(runs[0].job, engine, loader):
+        with self._checked(max(runs, key=lambda run: run.end).job, engine, loader):
             for run in runs:
                 restore(run, engine, loader, services, fill_slot=True)
             while runs:
-                self._advance(runs, engine, loader, max(run.end for run in runs))
+                leaving, step = self._leaving(members), runs[0].step
+                engine.keep([slot for slot in range(len(members)) if leaving.get(slot, inf) > step])
+                ends = [end for end in leaving.values() if end > step]
+                self._advance(runs, engine, loader, min([max(run.end for run in runs), *ends]))
                 _close_ended(runs, engine, loader)
                 runs = [run for run in runs if run.continues and not services.stopping()]
+
+    def _leaving(self, members: Sequence[Job]) -> dict[int, int]:
+        """For the slot of each finished run, the step after which it leaves the stack.
+
+        After a kill, the others may go on from a checkpoint of before that step.
+        """
+        return {
+            slot: leaves_after(members[slot], summary.steps)
+            for slot, summary in enumerate(self.summaries())
+            if summary and summary.finished
+        }
 
     def _train_sharing_prefixes(self) -> None:
         """Train each stretch that several runs share once. They then fork from its checkpoint.
@@ -283,7 +298,7 @@ def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
     for run in runs:
         run.restore_best(engine)
     if runs and loader.data.test:
-        totals = engine.evaluate(loader.held_out(loader.data.test))
+        totals = engine.evaluate(loader.held_out(loader.data.test), [run.slot for run in runs])
         for run in runs:
             run.add_test(totals[run.slot])
             run.update_summary()

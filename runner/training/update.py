@@ -95,5 +95,5 @@ def _backward(learner: Learner, loss_sum: torch.Tensor, before: Any, count: Any)
     elif isinstance(count, torch.Tensor):
         (loss_sum / count).backward()
     else:
-        # The same gradient, without a division for autograd to go back through.
-        loss_sum.backward(torch.full_like(loss_sum, 1 / count))
+        # Not as the gradient to start from: to check its shape, torch would import sympy.
+        (loss_sum * (1 / count)).backward()

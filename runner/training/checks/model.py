@@ -7,7 +7,6 @@ from itertools import islice
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from runner.base.errors import ConfigError
@@ -15,6 +14,7 @@ from runner.config.job import Job
 from runner.data.batch_loader import BatchLoader
 from runner.data.splits import Data
 from runner.tasks import Task
+from runner.training.batch_norm import training_norms
 from runner.training.batch_results import evaluating
 from runner.training.build_parts import first_example
 from runner.training.devices import Placement
@@ -43,7 +43,7 @@ def model_warnings(job: Job, model: nn.Module, task: Task) -> Iterator[str]:
 def check_batch_norm(job: Job, engine: Engine, data: Data, placement: Placement) -> None:
     """Refuse a batch of one example if batch norm would get one value for each channel."""
     model = engine.model
-    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training]
+    norms = training_norms(model)
     size, timeline = job.trainer.batch_size, job.timeline
     last = timeline.examples % timeline.examples_per_update
     shares = {last // job.processes, -(-last // job.processes)}
@@ -75,7 +75,7 @@ def sanity_check_evaluation(job: Job, engine: Engine, loader: BatchLoader) -> No
     if not (split and needed) or any(map(is_lazy, engine.model.parameters())):
         return
     with closing(loader.held_out(split)) as batches:
-        totals = engine.evaluate(islice(batches, 2))[0]
+        totals = engine.evaluate(islice(batches, 2), [0])[0]
     # A callback may log anything, and a task other things while it trains.
     if not job.callbacks and not job.trainer.monitor.startswith("train/"):
         require_monitor_among(job.trainer, totals.means("val/"))

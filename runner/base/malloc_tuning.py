@@ -1,9 +1,10 @@
-"""Tuning glibc's malloc, which by default returns large freed blocks to the system.
+"""When glibc's malloc returns freed memory to the system.
 
-Every update would then have to fault its memory pages in again.
+By default it does so for every large block, and each update must then fault its pages in again.
 """
 
 import ctypes
+import gc
 import os
 import platform
 from functools import cache
@@ -20,3 +21,10 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * _MB)
         libc.mallopt(_M_TRIM_THRESHOLD, 256 * _MB)
+
+
+def release_freed_memory() -> None:
+    """Collect garbage and return every free page. With torch loaded it takes about 0.1 s."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
