@@ -75,9 +75,11 @@ compare:
 
 study:
   margin: auto  # the smallest difference that matters: 0.01, or 1% of the best score; auto is twice the standard deviation over seeds near the best settings
-  max_runs: null  # the budget in full-length runs, which is never exceeded; by default 25 for each entry
+  max_runs: null  # the budget in full-length runs, which is never exceeded; by default 25 for each entry, and 15 for each of its tuned keys
   max_time: null  # such as 90min or 8h: no run starts that is not expected to end by then
   min_length: 0.0625  # the shortest run, as a share of the full length; 1 turns short runs off
+  max_length: 1  # the longest run, as a share of the full length; below 1, the answer is a forecast
+  proxy: null  # a key and smaller values for it, like {model.width:[32,64,128]}; the answer is then a forecast
   lr_range: null  # [low,high]: no rate outside it is tried
   reuse: []  # folders of earlier runs to learn from
   report: true  # false leaves out the figures and report.html
@@ -112,4 +114,5 @@ hydra:
         python -m runner find-lr                          a range test, and a rate to try
         python -m runner compare PATH...                  compare runs on disk, ours or another trainer's
         python -m runner resume DIR                       finish a run, a sweep or a study
+        python -m runner status DIR                       a study's answer so far, and its time left
         python -m runner COMMAND --help                   a command's keys, and an example

@@ -58,11 +58,13 @@ def alive(pids):
     ("habit", "workers"), [("prints", 1), ("logs", 3), ("folds", 2), ("saves", 2)]
 )
 def test_a_command_and_a_function_give_the_same_study(cli, habit, workers):
-    result = cli("study", *KEYS, SHORT, f"sweep.workers={workers}", *command(habit))
+    # Overlapping runs depend on the order in which others end, so only a decision is sure.
+    budget = [SHORT] if workers == 1 else ["study.margin=0.1"]
+    result = cli("study", *KEYS, *budget, f"sweep.workers={workers}", *command(habit))
+    assert workers == 1 or study()["decided"]
     assert (result.status, study()["recommended"]) == (0, "good")
     for point in study()["points"]:
         assert point["score"] == loss(point["lr"], point["label"], point["seed"])
-    # The number of workers sets the size of a round, and so which runs are chosen.
     assert workers > 1 or study() == as_a_function()
     assert f"scripts.py {study()['entries'][0]['lr']} good 0 " in result.out
     assert "epoch 1" in Path("study/0/output.log").read_text()

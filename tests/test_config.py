@@ -6,8 +6,10 @@ import yaml
 
 from runner.config.job import read_section
 from runner.config.sections import CompareKeys, LoggerKeys, StudyKeys, SweepKeys, TrainerKeys
+from runner.hydra_app.command_line import CommandLine
 from runner.schedules.schedule import SharedKeys
 from runner.schema.parts import read_part
+from runner.study.space import free_space
 
 from support import PROJECT, launch, toy
 
@@ -254,6 +256,13 @@ def test_a_users_option_wins_over_ours_but_their_config_yaml_does_not(cli, folde
 @pytest.mark.parametrize("name", ["größe 1", "~tilde", "a=b"])
 def test_text_needs_no_inner_quotes(cli, name):
     assert shown(cli, f"logger.name={name}")["logger"]["name"] == name
+
+
+@pytest.mark.parametrize("name", ["0.02_0_1", "1_000", "1e3", "0.10", "True", "null", "None"])
+def test_a_folder_is_the_text_as_typed(name):
+    for key in ("hydra.run.dir", "hydra.sweep.dir"):
+        assert CommandLine([f"{key}={name}"]).folder(key) == Path.cwd() / name
+    assert free_space([f"hydra.sweep.dir={name}"]).folder == Path.cwd() / name
 
 
 def test_a_preset_needs_no_package_line(cli):

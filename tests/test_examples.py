@@ -29,7 +29,7 @@ def run_example(script, *more, kind="run", **replaced):
 
 def command_in_the_docs(script):
     lines = (PROJECT / "docs/own-trainer.md").read_text().splitlines()
-    (line,) = (line for line in lines if f" {script}.py " in line)
+    (line,) = (line for line in lines if f" {script}.py " in line and "slurm" not in line)
     return [sys.executable if word == "python" else word for word in shlex.split(line)[3:]]
 
 

@@ -44,6 +44,7 @@ def lines(text):
         "val_loss 0.31 ⏎ val_loss=0.25 (best)",
         "val_loss 0.31 ⏎ Early stopping: val_loss 5 epochs without improvement",
         "val_loss=0.31 ⏎ loading ck/epoch=2-val_loss=0.25.ckpt",
+        "val_loss=0.31 ⏎ loading ck/epoch=2-val_loss=0.25-v1.ckpt",
         "epoch 1 val_loss 0.90 ⏎ epoch 2 | best 0.90 | val_loss 0.31",
         "epoch 1 val_loss 0.90 ⏎ epoch 2 val_loss 0.31 (new best)",
         "epoch 1 val_loss 0.25 (best) ⏎ epoch 2 val_loss 0.31",

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import pytest
 from slurm import PATH, PROGRAMS, running
 
 from forked_command import Forked
-from support import PROJECT, TESTS, at, finish, largest_gap, toy, until
+from support import PROJECT, TESTS, at, finish, largest_gap, launch, start, toy, until
 
 missing = [program for program in PROGRAMS if not shutil.which(program, path=PATH)]
 pytestmark = [
@@ -105,7 +106,7 @@ def test_a_stack_is_one_job_and_so_is_a_tree(slurm, sweep):
         "scheduler.decay=2,4",
         "optimizer.lr=0.01",
     )
-    words += ("optimizer=sgd,muon", "sweep.stack=true")
+    words += ("optimizer=sgd,prodigy", "sweep.stack=true")
     result = finish(submit(slurm, *words), "cluster")
     assert "2 runs train in 1 stack" in result.out
     assert "2 runs share their first updates" in result.out
@@ -124,6 +125,74 @@ def test_a_study_finishes(slurm):
     }
     assert {run.summary["status"] for run in result.runs} == {"completed"}
     assert 0 < len(slurm.jobs()) < len(result.runs)
+
+
+def logged():
+    lines = Path("cluster/runs.jsonl").read_text().splitlines()
+    return {run["number"]: run for run in map(json.loads, lines)}
+
+
+# It notes each start, and waits while there is a file `hold_N` for its run.
+WRAPPER = """echo "$(basename "$1") $SLURM_JOB_ID" >> starts
+trap 'echo val loss 0; exit 0' TERM
+while [ -e "hold_$(basename "$1")" ]; do sleep 0.1; done
+shift; exec "$@"
+"""
+
+
+def script_study(budget, *command):
+    Path("wrapper.sh").write_text(WRAPPER)
+    keys = ("scheduler=cosine", f"study.max_runs={budget}", "sweep.workers=2", "study.report=false")
+    return "study", *keys, *LAUNCHER, "--", "sh", "wrapper.sh", "{dir}", *command
+
+
+def starts():
+    lines = Path("starts").read_text().splitlines() if Path("starts").exists() else []
+    return [tuple(line.split()) for line in lines]
+
+
+def test_a_study_of_a_script_outlives_a_kill_and_a_requeue_and_submits_nothing_twice(slurm):
+    plain = (sys.executable, PROJECT / "examples/own_script/plain.py", "--steps=50")
+    words = script_study(4, *plain, "--lr={lr}", "--seed={seed}", "--schedule={scheduler}")
+    Path("hold_1").touch()
+    first = start(*words, env=slurm.env)
+    job = until(lambda: dict(starts()).get("1"))
+    first.kill()
+    finish(first)
+    # Its command answers SIGTERM with a perfect score, which must not count.
+    slurm("scontrol", "requeue", job)
+    until(lambda: job in slurm.jobs("PENDING"))
+    here = launch("resume", "cluster", "hydra/launcher=runner", env=slurm.env)
+    assert (here.status, "SLURM still has" in here.err) == (2, True)
+
+    second = start("resume", "cluster", env=slurm.env)
+    assert any("in SLURM's queue" in line for line in second.stdout)
+    Path("hold_1").unlink()
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert finish(second).status == 0
+    assert sorted(number for number, _ in starts()) == ["0", "1", "1", "2", "3"]
+    assert len(slurm.jobs()) == 4
+    assert all(run["metrics"]["val/loss"] > 0 for run in logged().values())
+
+
+def test_a_cancelled_job_fails_its_run_and_ctrl_c_cancels_the_others(slurm):
+    for number in range(3):
+        Path(f"hold_{number}").touch()
+    words = script_study(
+        8, "echo", "{lr}", "{seed}", "{scheduler}", "--hf_token=madeup.sesame.word"
+    )
+    setup = 'hydra.launcher.setup=["export HF_TOKEN=open.sesame.x1","printenv HF_TOKEN > got"]'
+    study = start("study", setup, *words[1:], env=slurm.env)
+    until(lambda: len(starts()) == 2)
+    assert until(lambda: Path("got").read_text()) == "open.sesame.x1\n"
+    slurm("scancel", dict(starts())["0"])
+    until(lambda: len(starts()) == 3)
+    study.send_signal(signal.SIGINT)
+    assert "its SLURM job ended first" in finish(study).err
+    until(lambda: len(slurm.jobs("CANCELLED")) == 3)
+    assert [logged()[number]["status"] for number in range(3)] == ["failed", "pending", "pending"]
+    files = [path for path in Path("cluster").rglob("*") if path.is_file()]
+    assert [path.name for path in files if b"sesame" in path.read_bytes()] == [".secrets.json"]
 
 
 def test_the_docs_script_trains_on_two_nodes_and_outlives_a_requeue(slurm, train):

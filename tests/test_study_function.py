@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -237,6 +238,14 @@ def test_a_function_that_ignores_its_seed_is_pointed_out(capsys):
     assert "seed changed no score" not in capsys.readouterr().out
     runner.run_study("scheduler=good,bad", QUIET[0], train=lambda p: loss(p | {"seed": 0}))
     assert "seed changed no score" in capsys.readouterr().out
+
+
+def test_the_answer_says_which_collapses_it_cannot_rule_out(capsys):
+    runner.run_study(*PAIR, *QUIET, "study.max_runs=12", train=loss)
+    said = " ".join(capsys.readouterr().out.split())
+    runs, share = re.search(r"No collapse was seen in the (\d+) .*? up to (\d+)%", said).groups()
+    # At that share, so many runs all escape it one time in twenty.
+    assert int(share) == round(100 * (1 - 0.05 ** (1 / int(runs))))
 
 
 def test_an_accuracys_interval_ends_at_one():

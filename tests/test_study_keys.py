@@ -15,14 +15,17 @@ from pytest import approx
 from threadpoolctl import threadpool_limits
 
 import runner
-from runner.analysis.observations import Observation
+from runner.analysis.observations import Observation, Trial
 from runner.analysis.study_model.answer import conclude
+from runner.analysis.study_model.divergence import breakdowns_in_box
 from runner.analysis.study_model.regret import Fit
+from runner.analysis.study_model.scores import Points
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.study.planner import plan
 
+from benchmarks.problems import MadeUp
 from benchmarks.replay import ask, mark, observe, recommended, replays, run_study
-from benchmarks.surfaces import SURFACES
+from benchmarks.surfaces import IDLE, SURFACES, idle
 from benchmarks.truths import TABLES, Table
 from support import at, toy
 
@@ -271,6 +274,46 @@ def test_a_part_of_the_box_that_cannot_train_is_left_out(status):
     answer = conclude(fit)
     # Entry 1 scores 1.05 there, and entry 0 as much at the other end.
     assert truth.mean(recommended(answer)) - 1.05 <= answer.bound <= answer.margin
+
+
+def after_a_scan(*runs):
+    """Runs of 1/16 are best at a rate of 0.01, where they score 1.3, and diverge from 1 up.
+
+    Each of the runs that follow is a rate, a length, the key's value, and a loss or None.
+    """
+    rates = (10 ** np.arange(-4, 1.1, 0.5)).tolist()
+    scan = [(r, 1 / 16, 0.5, 1.3 + 0.3 * math.log10(r / 0.01) ** 2) for r in rates[:8]]
+    scan += [(rate, 1 / 16, 0.5, None) for rate in rates[8:]]
+    log = []
+    for seed, (rate, length, key, score) in enumerate([*scan, *runs]):
+        trial = Trial(0, rate, seed, length, (("idle", key),))
+        log.append(Observation(trial, "completed" if score else "diverged", score, length))
+    return Fit(ask(MadeUp([idle(1, -2)], box=(IDLE,))), log)
+
+
+@pytest.mark.parametrize(("score", "misled"), [(None, False), (1.9, True)])
+def test_a_full_run_that_falls_off_a_cliff_in_a_box_has_not_overfitted(score, misled):
+    assert after_a_scan((0.01, 1, 0.5, 1.0), (0.01, 1, 0.3, score)).misled == misled
+
+
+@pytest.mark.parametrize(("rate", "overfits"), [(0.01, True), (0.02, False)])
+def test_a_poor_full_run_has_overfitted_only_if_a_short_one_did_well_at_its_rate(rate, overfits):
+    assert after_a_scan((0.01, 0.25, 0.9, 1.1), (rate, 1, 0.9, 1.6)).irregular == overfits
+
+
+@pytest.mark.parametrize(("later", "survives"), [([], False), ([(0.1, 1, 0, 1.2)], True)])
+def test_a_divergence_rules_out_higher_rates_at_its_keys_until_one_runs_well(later, survives):
+    fit = after_a_scan((0.002, 1, 0, None), (0.05, 1, 0.2, 1.1), *later)
+    higher = Points.along(0, np.log2([0.05]), [0.0])
+    assert (breakdowns_in_box(fit.runs, 0, higher).survival[0] > 0.5) == survives
+
+
+def test_where_short_runs_mislead_a_box_is_scanned_again_only_at_rates_that_could_work():
+    fit = after_a_scan((0.01, 1, 0.5, 1.9), (0.01, 1, 0.6, 1.9))
+    fit = replace(fit, question=replace(fit.question, starts=[0.012]))
+    rates = [trial.rate for trial in plan(fit).trials if trial.length == 1]
+    assert min(rates) < 0.01 / 16
+    assert 0.3 < max(rates) < 1.5
 
 
 @pytest.mark.slow

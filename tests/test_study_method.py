@@ -11,6 +11,7 @@ from scipy import stats
 from threadpoolctl import threadpool_limits
 
 from runner.analysis.observations import Observation, Trial
+from runner.analysis.study_model import gaussian_process
 from runner.analysis.study_model.answer import conclude
 from runner.analysis.study_model.curves import curves
 from runner.analysis.study_model.gaussian_process import Process
@@ -231,6 +232,26 @@ def test_scores_that_say_nothing_end_the_study_within_its_budget(score, starts):
     assert sum(each.cost for each in fit.observations) <= 12
     assert "worse" not in [each.verdict for each in conclude(fit).standings]
     assert all(np.isfinite(curve.mean).all() for curve in curves(fit))
+
+
+@pytest.mark.parametrize("truth", [WINNER, SURFACES["four keys"]])
+def test_a_long_studys_model_in_blocks_is_the_whole_one(truth, monkeypatch):
+    question = ask(truth, budget=10)
+    log = run_study(truth, question)[1]
+    log = [replace(each, trial=each.trial._replace(seed=each.trial.seed % 7)) for each in log]
+    whole = Fit(question, log)
+    bound, (mean, covariance) = whole.model_bound, whole.process.predict(whole.grid[:20])
+
+    def of_seven_rows(_, points):
+        return [slice(start, start + 7) for start in range(0, len(points), 7)]
+
+    monkeypatch.setattr(gaussian_process, "_MOST_IN_ONE_BLOCK", 0)
+    monkeypatch.setattr(Process, "_cached_blocks", of_seven_rows)
+    blocks = Fit(question, log)
+    assert blocks.process.hyper.vector == approx(whole.process.hyper.vector, abs=1e-8)
+    found = blocks.process.predict(whole.grid[:20])
+    assert found[0] == approx(mean, abs=1e-8) and found[1] == approx(covariance, abs=1e-8)
+    assert blocks.model_bound == approx(bound)
 
 
 @pytest.mark.parametrize("truth", [WINNER, SURFACES["four keys"]])

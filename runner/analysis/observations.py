@@ -15,10 +15,17 @@ class Trial(NamedTuple):
     # None for an entry that brings its own rates.
     rate: float | None
     seed: int
-    # As a share of the full length.
+    # As a share of the full length or, in a forecast, of the longest run allowed.
     length: float = 1.0
     # The name and the value of each other key that a study tunes for this entry.
     tuned: tuple[tuple[str, float], ...] = ()
+    # In a forecast from smaller models: its value of that key, as a share of the largest allowed.
+    size: float = 1.0
+
+    @property
+    def cost(self) -> float:
+        """In full-length runs of the largest size."""
+        return self.length * self.size
 
 
 @dataclass(frozen=True)

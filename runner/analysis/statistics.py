@@ -32,11 +32,15 @@ def interval(values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
     """Student's t interval for the mean."""
     if (n := len(values)) < 2:
         return None
-    # Here, because importing it takes half a second, which a single seed need not pay.
-    from scipy import stats
+    return _t_interval(fmean(values), stdev(values) / math.sqrt(n), n - 1, alpha)
 
-    half = float(stats.t.isf(alpha / 2, n - 1)) * stdev(values) / math.sqrt(n)
-    return fmean(values) - half, fmean(values) + half
+
+def _t_interval(centre: float, error: float, freedom: float, alpha: float) -> Interval:
+    # Not scipy.stats, which takes most of a second to import.
+    from scipy.special import stdtrit
+
+    half = -float(stdtrit(freedom, alpha / 2)) * error
+    return centre - half, centre + half
 
 
 def score_interval(metric: str, values: Sequence[float], alpha: float = ALPHA) -> Interval | None:
@@ -95,10 +99,13 @@ def _t_test(ours: Mapping[int, float], best: Mapping[int, float], pairs: int, si
     if max(map(stdev, samples)) <= 1e-12 * max(map(abs, a + b)):
         return Gap("inconclusive", len(shared), diff, paired=bool(shared))
 
-    from scipy import stats
+    from scipy.special import stdtr
 
-    test = stats.ttest_rel(a, b) if shared else stats.ttest_ind(a, b, equal_var=False)
-    p_value = min(1.0, pairs * float(test.pvalue))
-    low, high = test.confidence_interval(1 - ALPHA / pairs)
+    errors = [stdev(each) / math.sqrt(len(each)) for each in samples]
+    error = math.hypot(*errors)
+    # Welch and Satterthwaite's degrees of freedom, which are n − 1 for one sample.
+    freedom = 1 / sum((e / error) ** 4 / (len(s) - 1) for e, s in zip(errors, samples, strict=True))
+    p_value = min(1.0, pairs * 2 * float(stdtr(freedom, -abs(diff) / error)))
+    ends = _t_interval(diff, error, freedom, ALPHA / pairs)
     verdict: Call = "worse" if p_value < ALPHA and sign * diff > 0 else "inconclusive"
-    return Gap(verdict, len(shared), diff, (float(low), float(high)), p_value, bool(shared))
+    return Gap(verdict, len(shared), diff, ends, p_value, bool(shared))

@@ -23,6 +23,7 @@ class StudyPoint(TypedDict):
     tuned: dict[str, Any]
     seed: int
     length: float
+    size: float | None
     stage: str
     status: Status
     score: float | None
@@ -34,6 +35,7 @@ class StudyEntry(TypedDict):
     label: str
     params: dict[str, Any]
     lr: float | None
+    lr_ci95: list[float] | None
     lr_range: list[float] | None
     lr_at_edge: bool
     tuned: dict[str, Any]
@@ -52,6 +54,7 @@ class StudyEntry(TypedDict):
     bound: float | None
     test_mean: float | None
     command: list[str] | None
+    left_out: str | None
 
 
 class FittedCurve(TypedDict):
@@ -89,6 +92,41 @@ class Collapses(TypedDict):
     could_be: float
 
 
+class ForecastTarget(TypedDict):
+    key: str
+    is_length: bool
+    value: float
+    largest: float
+    passes: float | None
+
+
+class Estimates(TypedDict):
+    """Each with the ends of its 95% band."""
+
+    median: list[float]
+    low: list[float]
+    high: list[float]
+
+
+class ForecastTrend(TypedDict):
+    """An entry's best rate and score at the sizes that were run, and on to the target."""
+
+    label: str
+    key: str
+    at: list[float]
+    lr: Estimates
+    score: Estimates
+
+
+class ForecastCheck(TypedDict):
+    """For the largest runs: first the forecast made without them, then what they showed."""
+
+    label: str
+    key: str
+    lr: Estimates
+    score: Estimates | None
+
+
 class StudyResult(TypedDict):
     format: int
     status: StudyStatus
@@ -116,6 +154,11 @@ class StudyResult(TypedDict):
     curves: list[FittedCurve]
     tuned_keys: list[KeyInterval]
     key_curves: list[KeyCurve]
+    forecast: bool
+    declined: str | None
+    targets: list[ForecastTarget]
+    trends: list[ForecastTrend]
+    checks: list[ForecastCheck]
     # With several tasks: what sets this one apart, or, for the study as a whole, each one's result.
     task: dict[str, Any]
     tasks: list["StudyResult"]

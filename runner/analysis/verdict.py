@@ -61,6 +61,8 @@ class Entry:
     tuned_unpaired: bool = False
     # In a study: its full-length runs at any rate, all of which inform its mean.
     full_runs: int | None = None
+    # In a forecast: the 95% band of its best rate.
+    lr_interval: Interval | None = None
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ class Ranking:
     @property
     def runs(self) -> list[Observation]:
         return [run for entry in self.entries for each in entry.candidates for run in each.runs]
+
+    @property
+    def forecast(self) -> StudyResult | None:
+        return self.study if self.study and self.study["forecast"] else None
 
     @property
     def pairs(self) -> int:

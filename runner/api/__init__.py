@@ -60,18 +60,20 @@ def compare(
     seed: str | None = None,
     pattern: str | None = None,
     decimal: str | None = None,
+    forecast: dict[str, float] | None = None,
 ) -> Comparison:
     """Compare as `python -m runner compare *paths` does. Returns what comparison.json holds.
 
-    The other arguments are its flags, and `mode` is compare.mode.
+    The other arguments are its flags, `mode` is compare.mode and `forecast` compare.forecast.
     """
     from runner.api.compare_runs import compare_folders
+    from runner.base.errors import show
     from runner.importers.guess_columns import ImportOptions
 
     hints = ImportOptions(metric, entry, lr, seed, pattern, decimal)
     flags = [f"--{flag}={value}" for flag, value in vars(hints).items() if value]
-    given = {"mode": mode} if mode else {}
-    flags += [f"compare.{key}={value}" for key, value in given.items()]
+    given = {key: value for key, value in (("mode", mode), ("forecast", forecast)) if value}
+    flags += [f"compare.{key}={show(value)}" for key, value in given.items()]
     folder = compare_folders(paths, given, None, [*map(str, paths), *flags], hints)
     return _read(folder / "comparison.json")
 

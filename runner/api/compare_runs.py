@@ -32,13 +32,18 @@ def compare_folders(
     """`given` replace the runs' own `compare` keys. Returns the folder of the report."""
     given = dict(given)
     metric = given.pop("metric", hints.metric)
+    targets = {}
+    if (forecast := given.pop("forecast", None)) is not None:
+        from runner.study.forecast_of_runs import read_targets
+
+        targets = read_targets(forecast)
     sources = list(dict.fromkeys(map(absolute, names)))
     folder = absolute(out or f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_comparison")
     require_safe_to_write(folder, "compare")
     found = collect(sources)
-    wanted = given | {"metric": metric} if metric else given
+    wanted = given | {key: v for key, v in (("metric", metric), ("forecast", targets)) if v}
     studies = [_study_verdict(study, wanted) for study in dict.fromkeys(found.studies)]
-    grid = _grid_verdict(found, given, metric, hints)
+    grid = _grid_verdict(found, given, metric, replace(hints, forecast=targets))
     verdict = reduce(Verdict.beside, [grid, *studies] if grid else studies)
     publish(replace(verdict, commands=[*verdict.commands, ["compare", *words]]), folder)
     return folder
@@ -75,6 +80,10 @@ def _grid_verdict(
         spelt = {key for run in found.runs for key in run.experiment.resolved}
         also = (name for key in asked.tune for name in matching_names(key, spelt))
         keys = replace(keys, tune=tuple({*CompareKeys.tune, *also}))
+    if hints.forecast:
+        from runner.study.forecast_of_runs import forecast_of_runs
+
+        return forecast_of_runs(found, keys, hints.forecast)
     return compare(found, keys)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from runner.base import console, ranks
 from runner.base.errors import ConfigError, FailFast, RunnerError, Stopped, WriteError
 from runner.base.files import display_path
+from runner.base.idle_imports import import_when_idle
 from runner.base.metrics import describe
 from runner.config.job import Job
 from runner.config.overrides import command
@@ -21,6 +22,13 @@ from runner.store.run_folder import CURVES, STUDY_PLAN, is_run, previous_run, re
 from runner.store.summary import Summary
 from runner.store.sweep_manifest import wandb_group_of
 from runner.tracking.wandb_logger import wandb_location
+
+# What the report's figures load.
+DRAWING = (
+    "runner.report.page",
+    *(f"matplotlib.backends.backend_{kind}" for kind in ("pdf", "svg")),
+    "fontTools.subset",
+)
 
 
 def launch(words: list[str]) -> int:
@@ -114,6 +122,8 @@ def say_wandb_location(folder: Path, record: dict[str, Any] | None) -> None:
 def conclude_sweep(sweep: Callable[[], None], folder: Path, keys: CompareKeys, report: bool) -> int:
     """Run a sweep, then compare whatever it finished, however it ended."""
     ending: BaseException | None = None
+    import_when_idle("runner.analysis.ranking", "runner.report.write_report", "scipy.special")
+    import_when_idle(*(DRAWING if report else ()))
     try:
         sweep()
     except FailFast:

@@ -5,9 +5,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from runner.analysis.study_result import StudyResult
-from runner.api.launch import resume_hint, say_wandb_location
+from runner.api.launch import DRAWING, resume_hint, say_wandb_location
 from runner.base import console, ranks
 from runner.base.errors import FailFast, Stopped, WriteError
+from runner.base.idle_imports import import_when_idle
 from runner.hydra_app.command_line import CommandLine
 from runner.hydra_app.secrets import hide_words
 from runner.report.write_report import log_to_wandb, print_verdict, publish
@@ -54,6 +55,7 @@ def study_call(words: Sequence[str], train: TrainFunction | None) -> StudyResult
 
 def _run_and_report(backend: Backend) -> StudyResult:
     folder = backend.space.folder
+    import_when_idle(*(DRAWING if backend.space.keys.report else ()))
     try:
         result = run_study(backend)
     except (Stopped, KeyboardInterrupt):

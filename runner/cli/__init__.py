@@ -22,6 +22,10 @@ def program() -> None:
     if ranks.world_size() > 1:
         # Or each rank advises against find_unused_parameters, which is not the user's choice.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # torch's threads would spin for milliseconds after each kernel. If another program has a
+        # core, they then keep the thread that they wait for from running.
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     # Python would otherwise walk torch's million objects again and again, and once more to exit.
     gc.set_threshold(50_000)
     status = main(sys.argv[1:])

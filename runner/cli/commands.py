@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from runner.base.errors import ConfigError, closest
+from runner.base.files import absolute
 from runner.cli.parser import CommandParser, own_words, refuse_mistyped_command, show_help_if_asked
 
 
@@ -93,10 +94,22 @@ def resume(words: list[str]) -> int:
     return resume(arguments.folder, arguments.keys)
 
 
+def status(words: list[str]) -> int:
+    parser = CommandParser("status")
+    parser.add_argument("folder", metavar="DIR")
+    arguments = parser.parse(words)
+
+    from runner.study.status import print_status
+
+    print_status(absolute(arguments.folder))
+    return 0
+
+
 COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "compare": compare,
     "find-lr": find_lr,
     "preview": preview,
     "resume": resume,
+    "status": status,
     "study": study,
 }

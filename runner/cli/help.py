@@ -38,6 +38,7 @@ HELP = {
         (
             "scheduler=cosine,wsd,linear model=mlp study.max_runs=15",
             "optimizer=sgd,muon 'optimizer.weight_decay=tag(log,interval(0.0001,1))' model=mlp,cnn",
+            "trainer.max_steps=50000 study.max_length=0.1",
             "scheduler=a,b -- python train.py --lr {lr} --seed {seed} --schedule {scheduler}",
         ),
     ),
@@ -65,9 +66,21 @@ HELP = {
     "compare": Help(
         "PATH [PATH ...] [key=value ...] [options]",
         "Rank finished runs, ours or another trainer's, and write a report. It trains nothing, and "
-        "runs no code from them.",
+        "runs no code from them. With compare.forecast={KEY:VALUE}, it forecasts the best rate and "
+        "score at that value, from runs at smaller ones.",
         ("compare.mode", "compare.tune", "compare.by"),
-        ("outputs/SWEEP --metric val/acc", "runs.csv --entry scheduler --lr learning_rate"),
+        (
+            "outputs/SWEEP --metric val/acc",
+            "runs.csv --entry scheduler --lr learning_rate",
+            "runs.csv 'compare.forecast={steps:200000}'",
+        ),
+    ),
+    "status": Help(
+        "DIR",
+        "Show where a study stands: its answer so far, its cost, what is running and the time "
+        "left. It changes nothing, and does not disturb a study that is running.",
+        (),
+        ("outputs/STUDY",),
     ),
     "resume": Help(
         "DIR [key=value ...]",

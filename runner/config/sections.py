@@ -1,5 +1,6 @@
 """The config's own sections. docs/config.md says what each key means."""
 
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -82,10 +83,22 @@ def _share(value: Any) -> float:
         above, _, below = show(value).replace("%", "/100").partition("/")
         if 0 < (share := float(above) / float(below or 1)) <= 1:
             return share
-    raise Invalid(
-        "is not a share of the full length",
-        "Write one like 0.25, 1/4 or 25%. 1 turns short runs off.",
-    )
+    raise Invalid("is not a share of the full length", "Write one like 0.25, 1/4, 25% or 1.")
+
+
+def _proxy(value: Any) -> tuple[str, tuple[float, ...]]:
+    fix, names = "Write it like 'study.proxy={model.width:[32,64,128]}'.", []
+    # A YAML file may nest the key's parts.
+    while isinstance(value, dict) and len(value) == 1:
+        ((name, value),) = value.items()
+        names.append(str(name))
+    if not (names and isinstance(value, list | tuple)):
+        raise Invalid("is not one key with a list of values", fix)
+    if not all(type(size) in (int, float) and 0 < size < math.inf for size in value):
+        raise Invalid("holds a value that is not a positive number", fix)
+    if not value or max(value) < 1.5 * min(value):
+        raise Invalid("has no two values that are 1.5 times apart, so it can show no trend", fix)
+    return ".".join(names), tuple(sorted(set(value)))
 
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
@@ -191,6 +204,9 @@ class StudyKeys:
     # In seconds.
     max_time: Annotated[float, PlainValidator(_time)] | None = None
     min_length: Annotated[float, PlainValidator(_share)] = 0.0625
+    max_length: Annotated[float, PlainValidator(_share)] = 1.0
+    # The key, and its values in rising order.
+    proxy: Annotated[tuple[str, tuple[float, ...]], PlainValidator(_proxy)] | None = None
     lr_range: Annotated[Pair[Positive], AfterValidator(_rising)] | None = None
     reuse: ListOf[Text] = ()
     report: Flag = True

@@ -20,6 +20,7 @@ FORMAT = 1
 _COLUMNS = (
     *("setting", "metric", "rank", "label", "scheduler", "lr", "tuned", "lr_at_edge", "n", "mean"),
     *("ci95_low", "ci95_high", "diff", "diff_ci95_low", "diff_ci95_high", "p_value", "verdict"),
+    *("lr_ci95_low", "lr_ci95_high"),
 )
 
 
@@ -63,6 +64,7 @@ def _entry(entry: Entry) -> ComparisonEntry:
         "scheduler": entry.scheduler,
         "lr": chosen.lr if chosen else None,
         "tuned": dict(chosen.tuned) if chosen else {},
+        "lr_ci95": list(entry.lr_interval) if entry.lr_interval else None,
         "lr_at_edge": entry.at_edge,
         "trials": [
             {
@@ -95,7 +97,7 @@ def flat_table(verdict: Verdict) -> tuple[list[str], list[list[Any]]]:
             row: dict[str, Any] = dict(_entry(entry))
             row |= {"setting": title(ranking), "metric": ranking.metric, "rank": rank}
             row["tuned"] = " ".join(f"{key}={show(value)}" for key, value in row["tuned"].items())
-            for name in ("ci95", "diff_ci95"):
+            for name in ("ci95", "diff_ci95", "lr_ci95"):
                 row[f"{name}_low"], row[f"{name}_high"] = row[name] or (None, None)
             rows.append([row[column] for column in _COLUMNS])
     return list(_COLUMNS), rows

@@ -23,6 +23,7 @@ class ComparisonEntry(TypedDict):
     scheduler: str | None
     lr: float | None
     tuned: dict[str, Any]
+    lr_ci95: list[float] | None
     lr_at_edge: bool
     trials: list[ComparisonTrial]
     n: int
@@ -41,6 +42,8 @@ class StudyAnswer(TypedDict):
     decided: bool
     recommended: str | None
     bound: float | None
+    forecast: bool
+    declined: str | None
 
 
 class ComparisonRanking(TypedDict):
@@ -70,3 +73,5 @@ class Comparison(TypedDict):
     decided: NotRequired[bool]
     recommended: NotRequired[str | None]
     bound: NotRequired[float | None]
+    forecast: NotRequired[bool]
+    declined: NotRequired[str | None]

@@ -15,6 +15,7 @@ from runner.analysis.verdict import Entry, Ranking, Verdict
 from runner.base.metrics import is_accuracy
 from runner.config.compare_checks import BUDGET
 from runner.report import study_figures, style
+from runner.report.forecast_figures import draw_trend
 from runner.report.formatting import title
 from runner.report.table import why_unscored
 from runner.report.training_curves import Trace, read_traces
@@ -36,6 +37,11 @@ class Figures:
         self._curves: dict[int, dict[str, dict[str, Trace]]] = {}
 
     def of_ranking(self, ranking: Ranking) -> Iterator[tuple[str, Figure]]:
+        if ranking.forecast:
+            yield "trends", self.trends(ranking)
+            if ranking.forecast["recommended"]:
+                yield "results", self.results(ranking)
+            return
         yield "results", self.results(ranking)
         if ranking.study:
             yield "rates", self.rates(ranking)
@@ -48,6 +54,21 @@ class Figures:
             study_figures.draw_named_schedules(figure.subplots(), curves, self.looks)
             self._legend(figure, [ranking])
             yield "schedules", figure
+
+    def trends(self, ranking: Ranking) -> Figure:
+        """A forecast's best rate and score, with a row for each key."""
+        figure = _new_figure(_trends_height(ranking), [ranking])
+        self._trends(figure, ranking)
+        self._legend(figure, [ranking])
+        return figure
+
+    def _trends(self, figure: FigureBase, ranking: Ranking) -> None:
+        assert ranking.study
+        targets, shown = ranking.study["targets"], (ranking, _drawn(ranking), self.looks)
+        rows = figure.subplots(len(targets), 2, squeeze=False)
+        for (left, right), target in zip(rows, targets, strict=True):
+            draw_trend(left, *shown, target, "lr")
+            draw_trend(right, *shown, target, "score")
 
     def rates(self, ranking: Ranking) -> Figure:
         """A study's runs and fitted curves, with a panel for each length."""
@@ -107,7 +128,7 @@ class Figures:
     def paper(self) -> Figure:
         every, series = self._verdict.rankings, self._budget_series()
         rankings = every[:_ROWS_FOR_A_PAPER]
-        heights = [_height(ranking) + 0.3 for ranking in rankings]
+        heights = [(_trends_height(ranking) or _height(ranking)) + 0.3 for ranking in rankings]
         if series:
             heights.append(3.4)
         figure = _new_figure(sum(heights) or 1, rankings, width=12)
@@ -120,6 +141,9 @@ class Figures:
             if len(every) > len(rankings):
                 heading += f" (one of {len(every)} rankings)"
             row.suptitle(style.wrapped(heading, 120), x=0.005, ha="left", fontweight="bold")
+            if ranking.forecast:
+                self._trends(row, ranking)
+                continue
             *rates, tuning, scores = row.subplots(1, 3 if ranking.built_in else 2)
             for axes in rates:
                 self._history(axes, ranking, "lr")
@@ -130,7 +154,7 @@ class Figures:
             self._scores(scores, ranking)
         if series:
             self._budgets(rows[-1], series)
-        self._legend(figure, rankings, marks_divergence=True)
+        self._legend(figure, rankings, marks_divergence=not rankings[0].forecast)
         return figure
 
     def _scores(self, axes: Axes, ranking: Ranking) -> None:
@@ -138,7 +162,8 @@ class Figures:
         for row, entry in enumerate(entries):
             look = self.looks[entry.label]
             if entry.mean is None:
-                why, place = why_unscored([entry]), axes.get_yaxis_transform()
+                why = "no forecast" if ranking.forecast else why_unscored([entry])
+                place = axes.get_yaxis_transform()
                 axes.text(0.02, row, why, transform=place, va="center", color="#555555")
                 continue
             seeds = list(entry.scores.values())
@@ -149,7 +174,8 @@ class Figures:
         axes.set_yticks(range(len(entries)), [style.wrapped(e.label, 28) for e in entries])
         axes.set(ylim=(len(entries) - 0.4, -0.6), xlabel=ranking.metric)
         mean = "fitted mean" if ranking.study and ranking.study["curves"] else "mean"
-        axes.set_title(f"each seed, {mean} and 95% interval")
+        shown = "forecast" if ranking.forecast else f"each seed, {mean}"
+        axes.set_title(f"{shown} and 95% interval")
         axes.grid(axis="y", visible=False)
         axes.xaxis.set_major_locator(MaxNLocator(5))
         if is_accuracy(ranking.unit):
@@ -279,6 +305,10 @@ def _label_rates(axes: Axes, rates: Sequence[float], limit: float) -> None:
 
 def _height(ranking: Ranking) -> float:
     return max(3.3, 1.0 + 0.3 * len(_drawn(ranking)))
+
+
+def _trends_height(ranking: Ranking) -> float:
+    return 3.8 * len(ranking.study["targets"]) if ranking.study else 0
 
 
 def _new_figure(height: float, rankings: Sequence[Ranking], width: float = 11) -> Figure:

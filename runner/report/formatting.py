@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal
 
-from runner.analysis.study_result import task_label
+from runner.analysis.study_result import ForecastTarget, StudyResult, task_label
 from runner.analysis.verdict import Ranking
 from runner.base import console
 from runner.base.metrics import format_value, is_accuracy
@@ -26,6 +27,18 @@ def title(ranking: Ranking, with_budget: bool = True) -> str:
     if budget and with_budget:
         words.append(f"{budget:,} examples seen")
     return ", ".join(words) or "All runs"
+
+
+def sizes(
+    study: StudyResult, which: Literal["value", "largest"], only: ForecastTarget | None = None
+) -> str:
+    """Of a forecast's target, or its largest runs: `50,000 updates and model.width=512`."""
+
+    def words(key: str, value: float) -> str:
+        number = f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+        return f"{number} {key}" if key in ("updates", "examples") else f"{key}={number}"
+
+    return listing([words(t["key"], t[which]) for t in ([only] if only else study["targets"])])
 
 
 def about(ranking: Ranking, quote: Quote = str) -> str:

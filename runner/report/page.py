@@ -21,22 +21,37 @@ _RANKINGS_WITH_FIGURES = 8
 
 def render(verdict: Verdict) -> tuple[dict[str, bytes], dict[str, bytes], str]:
     """The page's figures by name, the figure for a paper by suffix, and the page."""
-    figures, images = Figures(verdict), {}
+    figures = Figures(verdict)
     with style.drawing(), in_background(lambda: style.for_a_paper(figures.paper())) as paper:
-        for index, ranking in enumerate(verdict.rankings[:_RANKINGS_WITH_FIGURES]):
-            for name, figure in figures.of_ranking(ranking):
-                images[f"{name}/{index}"] = style.png(figure, small=True)
-        if budgets := figures.budgets():
-            images["budgets"] = style.png(budgets, small=True)
+        images = _images(verdict, figures)
         for_a_paper = paper()
-    html = _template().render(
+    return images, for_a_paper, _html(verdict, figures, images)
+
+
+def render_page_only(verdict: Verdict) -> str:
+    figures = Figures(verdict)
+    with style.drawing():
+        return _html(verdict, figures, _images(verdict, figures))
+
+
+def _images(verdict: Verdict, figures: Figures) -> dict[str, bytes]:
+    images = {}
+    for index, ranking in enumerate(verdict.rankings[:_RANKINGS_WITH_FIGURES]):
+        for name, figure in figures.of_ranking(ranking):
+            images[f"{name}/{index}"] = style.png(figure, small=True)
+    if budgets := figures.budgets():
+        images["budgets"] = style.png(budgets, small=True)
+    return images
+
+
+def _html(verdict: Verdict, figures: Figures, images: dict[str, bytes]) -> str:
+    return _template().render(
         verdict=verdict,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         looks=figures.looks,
         most_entries=MOST_ENTRIES,
         commands=[command(words) for words in verdict.commands],
     )
-    return images, for_a_paper, html
 
 
 @cache

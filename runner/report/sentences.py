@@ -1,13 +1,15 @@
 """What is said of a ranking. A grid and a study claim different things, so each has its words."""
 
 from runner.analysis.verdict import Ranking, Verdict
-from runner.report import study_sentences, sweep_sentences
+from runner.report import forecast_sentences, study_sentences, sweep_sentences
 from runner.report.formatting import Quote
 
 _UNFINISHED = ("interrupted", "running", "not started")
 
 
 def headline(ranking: Ranking) -> str:
+    if ranking.forecast:
+        return forecast_sentences.headline(ranking, ranking.forecast)
     if ranking.study:
         return study_sentences.headline(ranking, ranking.study)
     return sweep_sentences.headline(ranking)
@@ -15,7 +17,9 @@ def headline(ranking: Ranking) -> str:
 
 def caveats(ranking: Ranking, verdict: Verdict) -> list[str]:
     """What weakens the result, or could mislead."""
-    if ranking.study:
+    if ranking.forecast:
+        found = list(forecast_sentences.caveats(ranking, ranking.forecast))
+    elif ranking.study:
         found = study_sentences.caveats(ranking, ranking.study)
     else:
         found = sweep_sentences.caveats(ranking, verdict.keys)
@@ -27,6 +31,8 @@ def caveats(ranking: Ranking, verdict: Verdict) -> list[str]:
 
 def methods(ranking: Ranking, quote: Quote = str) -> str:
     """A paragraph for a paper."""
+    if ranking.forecast:
+        return forecast_sentences.methods(ranking, ranking.forecast, quote)
     if ranking.study:
         text = study_sentences.methods(ranking, ranking.study, quote)
     else:
@@ -36,6 +42,8 @@ def methods(ranking: Ranking, quote: Quote = str) -> str:
 
 def legend(ranking: Ranking) -> str:
     """What the words in the table's last column mean."""
+    if ranking.forecast:
+        return forecast_sentences.LEGEND if ranking.forecast["recommended"] else ""
     if ranking.study and ranking.study["tuned_keys"]:
         return f"{study_sentences.LEGEND} {study_sentences.KEYS_LEGEND}"
     return study_sentences.LEGEND if ranking.study else sweep_sentences.LEGEND

@@ -39,7 +39,8 @@ def headline(ranking: Ranking, study: StudyResult) -> str:
     return (
         f"{lead} with 95% confidence, no entry at {anywhere} beats it by more than "
         f"{_with_share(ranking, bound, f' in {ranking.metric}')}. "
-        f"The margin is {_with_share(ranking, margin)}, and the cost was {spent}."
+        f"The margin is {_with_share(ranking, margin)}, and the cost was {spent}. "
+        "This holds at this size of model and this length of run."
     )
 
 
@@ -65,7 +66,8 @@ def _with_share(ranking: Ranking, value: float, unit: str = "") -> str:
 
 def follow_up(study: StudyResult) -> str:
     """What introduces the command that goes on."""
-    return f"For a bound of {WIDE_BOUND:.0%}:" if study["decided"] else "To go on:"
+    narrower = study["decided"] and not study["forecast"]
+    return f"For a bound of {WIDE_BOUND:.0%}:" if narrower else "To go on:"
 
 
 def caveats(ranking: Ranking, study: StudyResult) -> list[str]:

@@ -12,6 +12,7 @@ from typing import Any
 import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
@@ -88,7 +89,9 @@ def new_figure(width: float, height: float) -> Figure:
 def png(figure: Figure, dpi: int = 150, small: bool = False) -> bytes:
     """`small` uses a palette, for a third of the size."""
     buffer = io.BytesIO()
-    settled(figure).savefig(buffer, format="png", dpi=dpi, metadata=PNG_METADATA)
+    # No use compressing what is read back at once.
+    how = {"compress_level": 0} if small else {}
+    settled(figure).savefig(buffer, format="png", dpi=dpi, metadata=PNG_METADATA, pil_kwargs=how)
     if small:
         image = Image.open(buffer).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
         image.save(buffer := io.BytesIO(), "png")
@@ -106,15 +109,18 @@ def for_a_paper(figure: Figure) -> dict[str, bytes]:
 
 def settled(figure: Figure) -> Figure:
     """Laid out for good, and without any tick label that would touch the one before it."""
+    # Without a canvas of its own, a figure makes a renderer for each text that it measures.
+    renderer = FigureCanvasAgg(figure).get_renderer()
     if engine := figure.get_layout_engine():
         engine.execute(figure)
-        figure.set_layout_engine("none")
+        # Not "none", which leaves a stand-in for which each file is drawn twice.
+        figure.set_layout_engine(None)
     for axes in figure.axes:
         for axis in (axes.xaxis, axes.yaxis):
             (low, high), last = sorted(axis.get_view_interval()), None
             kept: list[float] = []
             for place, label in zip(axis.get_ticklocs(), axis.get_ticklabels(), strict=False):
-                box = label.get_window_extent().padded(2 if axis is axes.xaxis else -1)
+                box = label.get_window_extent(renderer).padded(2 if axis is axes.xaxis else -1)
                 if low <= place <= high and not (last and box.overlaps(last)):
                     kept, last = [*kept, place], box
             # Fixed, since another resolution or format would choose its ticks anew.

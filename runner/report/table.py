@@ -20,6 +20,7 @@ def table(ranking: Ranking) -> tuple[list[str], list[list[str]]]:
             {
                 "entry": entry.label,
                 "peak lr": _tuned_values(entry, ranking),
+                "best lr, 95% band": " to ".join(f"{end:.3g}" for end in entry.lr_interval or ()),
                 **(_tuned_keys(ranking.study, number) if ranking.study else {}),
                 "seeds": "" if ranking.study else str(len(entry.scores)),
                 "full runs": "" if entry.full_runs is None else str(entry.full_runs),
@@ -60,7 +61,7 @@ def why_unscored(entries: Sequence[Entry]) -> str:
 
 def _tuned_values(entry: Entry, ranking: Ranking) -> str:
     if not (chosen := entry.chosen):
-        return why_unscored([entry]) or "none"
+        return "no forecast" if ranking.forecast else why_unscored([entry]) or "none"
     words = []
     if chosen.lr is not None:
         words.append(f"{chosen.lr:.4g}")

@@ -5,6 +5,10 @@ from runner.report.formatting import listing, score
 
 
 def headline(study: StudyResult) -> str:
+    return ("Forecast. " if study["forecast"] else "") + _across_tasks(study)
+
+
+def _across_tasks(study: StudyResult) -> str:
     tasks = study["tasks"]
     if study["recommended"]:
         state = "Use" if study["status"] == "completed" else "Not finished. So far,"
@@ -14,12 +18,15 @@ def headline(study: StudyResult) -> str:
         )
     leaders: dict[str, list[StudyResult]] = {}
     for task in tasks:
-        leaders.setdefault(task["recommended"] or "nothing", []).append(task)
+        if not task["declined"]:
+            leaders.setdefault(task["recommended"] or "nothing", []).append(task)
     places = [
         f"{label} {'wins' if all(task['decided'] for task in own) else 'leads'} on "
         + listing([task_label(task["task"]) for task in own], most=None)
         for label, own in leaders.items()
     ]
+    if declined := [task_label(task["task"]) for task in tasks if task["declined"]]:
+        places.append(f"there is no forecast for {listing(declined, most=None)}")
     text = f"No entry has been shown to be within the margin on every task: {'; '.join(places)}."
     worse = [{e["label"] for e in task["entries"] if e["verdict"] == "worse"} for task in tasks]
     if set().union(*worse) == set(_labels(study)):
@@ -35,7 +42,7 @@ def table(study: StudyResult) -> tuple[list[str], list[list[str]]]:
     rows = []
     for label in _labels(study):
         own = [[e for e in task["entries"] if e["label"] == label] for task in study["tasks"]]
-        rows.append([label, *(_cell(study["metric"], *found) if found else "" for found in own)])
+        rows.append([label, *(_cell(study, *found) if found else "" for found in own)])
     return headings, rows
 
 
@@ -51,10 +58,10 @@ def _labels(study: StudyResult) -> list[str]:
     return list(dict.fromkeys(e["label"] for task in study["tasks"] for e in task["entries"]))
 
 
-def _cell(metric: str, entry: StudyEntry) -> str:
+def _cell(study: StudyResult, entry: StudyEntry) -> str:
     if entry["mean"] is None or not entry["ci95"]:
-        return "no score"
+        return "no forecast" if study["forecast"] else "no score"
     # An accuracy above 1 is a percentage already.
-    unit = "" if entry["mean"] > 1 else metric
+    unit = "" if entry["mean"] > 1 else study["metric"]
     mean, low, high = (score(unit, value) for value in (entry["mean"], *entry["ci95"]))
     return f"{mean} ({low} to {high}), {entry['verdict'].replace('_', ' ')}"

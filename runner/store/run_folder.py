@@ -161,7 +161,8 @@ def locked(folder: Path) -> Iterator[None]:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
             with suppress(Timeout):
-                lock.acquire(timeout=0)
+                # `is_locked` holds it for a moment.
+                lock.acquire(timeout=0.1)
         if not lock.is_locked:
             raise ConfigError(
                 f"{display_path(folder)} is being written by another process.",
@@ -171,6 +172,19 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a living process has the folder. This writes nothing."""
+    import fcntl
+
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        # On a disk without flock, the file itself is the lock.
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 def _remove_partial_files(folder: Path) -> None:

@@ -67,7 +67,7 @@ def _require_same_scores(
     def preference(run: LoggedRun) -> tuple[bool, float, float]:
         """Cheap, and at a good rate: a run that learns nothing scores the same with any code."""
         score = run.metrics.get(metric)
-        return score is None, run.length, sign * (score or 0)
+        return score is None, run.trial.cost, sign * (score or 0)
 
     for entry in sorted({run.entry for run in runs}):
         run = min((run for run in runs if run.entry == entry), key=preference)

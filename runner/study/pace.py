@@ -26,8 +26,15 @@ class Pace:
         if trained := [run for run in ended if run.cost and run.status != "failed"]:
             # With fewer runs than workers, the idle ones could have trained more in that time.
             seconds = (time.monotonic() - began) * min(1.0, len(trained) / self._workers)
-            longest, cost = max(run.trial.length for run in trained), sum(r.cost for r in trained)
+            longest, cost = max(run.trial.cost for run in trained), sum(r.cost for r in trained)
             self._rounds[began] = longest, seconds, cost
+
+    def record_one(self, run: Observation, seconds: float | None) -> None:
+        """In place of `record`, where runs overlap. Those of one size count as one round."""
+        if seconds and run.status != "failed":
+            size = run.trial.cost
+            _, before, cost = self._rounds.get(-size, (size, 0.0, 0.0))
+            self._rounds[-size] = size, before + seconds / self._workers, cost + run.cost
 
     def seconds(self, cost: float) -> float | None:
         """For so many full-length runs, with every worker busy. None before any has been timed."""
@@ -55,6 +62,10 @@ class Pace:
         return max(self._workers, int(self._room / 2 / max(lengths)))
 
     @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    @property
     def out_of_time(self) -> bool:
         return self._room < self._workers or time.monotonic() > self._deadline
 
@@ -65,5 +76,5 @@ class Pace:
     @property
     def _room(self) -> float:
         """How many full-length runs there is time for."""
-        left, each = self._deadline - time.monotonic(), self.seconds(1)
+        left, each = self.seconds_left, self.seconds(1)
         return max(0.0, left / each) if each else math.inf

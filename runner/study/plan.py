@@ -22,6 +22,7 @@ from runner.study.store import (
     read_result,
     require_room,
 )
+from runner.study.targets import require_forecastable
 
 
 def plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
@@ -34,7 +35,7 @@ def plan_and_log(backend: Backend) -> tuple[Plan, list[LoggedRun]]:
         logged = []
     elif earlier := earlier_plan(backend.space.folder, plan):
         plan.reused, plan.budget = earlier.reused, backend.space.keys.max_runs or earlier.budget
-        asked = math.fsum(run.cost if run.finished else run.length for run in logged)
+        asked = math.fsum(run.cost if run.finished else run.trial.cost for run in logged)
         if plan.budget < min(asked - 1e-6, earlier.budget):
             raise ConfigError(
                 f"study.max_runs={plan.budget:g} is less than the {asked:.1f} that it has spent.",
@@ -55,6 +56,8 @@ def _new_plan(backend: Backend) -> Plan:
             f"study.max_runs={budget:g} is under one full run for each of {len(entries)} entries.",
             f"Raise it. An answer usually takes about {typical_cost(tuned)}.",
         )
+    for number, task in enumerate(space.tasks):
+        require_forecastable(task.targets, [e.shortest for e in space.only_task(number).entries])
     question = {
         "entries": [entry.label for entry in entries],
         "tasks": [task_label(task.setting) for task in space.tasks if task.setting] or None,
@@ -66,6 +69,8 @@ def _new_plan(backend: Backend) -> Plan:
         "compare.mode": "min" if sign_of(space.compare) > 0 else "max",
         "study.lr_range": keys.lr_range and list(keys.lr_range),
         "study.length": keys.length,
+        "study.max_length": keys.max_length if keys.max_length < 1 else None,
+        "study.proxy": keys.proxy and {keys.proxy[0]: list(keys.proxy[1])},
         "study.reuse": list(keys.reuse),
         "command": backend.command and shlex.join(backend.command),
     }
@@ -91,17 +96,15 @@ def _reused_runs(backend: Backend) -> list[LoggedRun]:
     low, high = keys.lr_range or (0, math.inf)
     found = {}
     for run in backend.finished_in(list(map(absolute, keys.reuse))):
-        entry, rate, seed, length, tuned = run.trial
+        rate = run.trial.rate
         if (metric in run.metrics or run.status == "diverged") and low <= (rate or low) <= high:
             score = run.metrics[metric] if run.status == "completed" else None
-            found[run.trial] = LoggedRun(
-                entry,
-                {"lr": rate, "seed": seed, **dict(tuned)},
-                length,
+            found[run.trial] = LoggedRun.of(
+                run.trial,
+                {"lr": rate, "seed": run.trial.seed, **dict(run.trial.tuned)},
                 stage="reused",
                 status="diverged" if score is None else "completed",
                 metrics={metric: score},
-                tuned=list(dict(tuned)),
             )
     if found:
         console.say(f"Reusing {console.count(len(found), 'earlier run')}.")

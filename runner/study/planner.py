@@ -6,15 +6,18 @@ It keeps nothing between rounds, so it can go on from any log, under any budget 
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, count, repeat
+from itertools import chain, count, repeat, zip_longest
 from typing import NamedTuple
 
 import numpy as np
 
+from runner.analysis.forecast.forecast import Forecast
+from runner.analysis.forecast.scaling import Scaling
 from runner.analysis.observations import Trial
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Points
 from runner.study.acquisition import most_informative, most_promising
+from runner.study.trend_runs import trend_runs
 
 # A scan at full length may spend the budget up to this share.
 _SCAN_SHARE = 0.65
@@ -24,15 +27,13 @@ _SEARCH_SHARE = 0.5
 _AROUND = (0.0, -1.2, 0.8)
 # After so many crashes, an entry that has no full-length score is left without one.
 _ATTEMPTS = 3
-# In the model's units: a setting that is expected this far behind the best is likely to be poor.
-_POOR = 0.7
 # Sums of lengths such as 0.1 are not exact.
 _ROUNDING = 1e-9
 
 
 @dataclass(frozen=True)
 class Round:
-    # `scan`, `refine` (both mostly short runs) or `confirm` (full-length runs).
+    # `scan`, `refine` (both mostly short runs), `confirm` (full-length runs) or `trend`.
     stage: str
     trials: list[Trial]
 
@@ -44,6 +45,7 @@ class _Setting(NamedTuple):
     length: float = 1.0
     # The places of the tuned keys. None is the middle of each.
     keys: Iterable[float] | None = None
+    size: float = 1.0
 
 
 def _settings(points: Points, length: float = 1.0) -> list[_Setting]:
@@ -53,6 +55,9 @@ def _settings(points: Points, length: float = 1.0) -> list[_Setting]:
 
 def plan(fit: Fit) -> Round | None:
     """The runs to train next, or None when the study is over."""
+    # A forecast will be declined, whatever more runs show.
+    if any(target.is_length for target in fit.question.targets) and fit.misled:
+        return None
     for stage, settings in _stages(fit):
         if trials := _trials(fit, settings):
             return Round(stage, trials)
@@ -68,13 +73,14 @@ def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
     yield "confirm", _first_full_runs(fit)
     yield "confirm", _settings(fit.leads) if fit.choices else []
     yield "confirm", _probe(fit)
+    yield "trend", _trend(fit)
     yield "confirm", _narrow(fit)
     yield "scan", _scan(fit, 1.0)
     yield "scan", _fill(fit, 1.0)
 
 
 def _left(fit: Fit) -> float:
-    return fit.question.budget - math.fsum(each.cost for each in fit.observations) + _ROUNDING
+    return fit.question.budget - math.fsum(each.cost for each in fit.log) + _ROUNDING
 
 
 def _without_full_run(fit: Fit) -> list[int]:
@@ -196,25 +202,40 @@ def _probe(fit: Fit) -> list[_Setting]:
     return [p for e in fit.keyed for p in [each for each in probes if each.entry == e][:most]]
 
 
+def _trend(fit: Fit) -> list[_Setting]:
+    """In turns, so that a tight budget leaves no entry or size without a run."""
+    rows = []
+    for target in fit.question.targets if fit.choices else ():
+        for points, share in trend_runs(fit, Scaling.of(fit.question, target, fit.log)):
+            length, size = (share, 1.0) if target.is_length else (1.0, share)
+            # The largest runs serve both keys.
+            if share < 1 or target == fit.question.targets[0]:
+                rows.append([each._replace(size=size) for each in _settings(points, length)])
+    return [setting for turn in zip_longest(*rows) for setting in turn if setting]
+
+
 def _narrow(fit: Fit) -> list[_Setting]:
     if _left(fit) < 1:
         return []
     if not fit.choices:
         return _retreat(fit)
-    rows = fit.contenders[most_informative(fit, int(_left(fit)))]
-    settings = zip(_settings(fit.grid[rows]), rows, strict=True)
-    return [one._replace(length=_length_for(fit, one.entry, row)) for one, row in settings]
+    if fit.question.targets and not _helps_the_forecast(fit):
+        return []
+    points = most_informative(fit, int(_left(fit)))
+    return [
+        one._replace(length=fit.coverage[one.entry].lengths[-2]) if short else one
+        for one, short in zip(_settings(points), points.length < 0, strict=True)
+    ]
 
 
-def _length_for(fit: Fit, entry: int, row: int) -> float:
-    """A part of a box that is new, and likely to be poor, is first tried with a shorter run."""
-    if entry not in fit.keyed:
-        return 1.0
-    shorter, (mean, _) = fit.coverage[entry].lengths[-2:][0], fit.marginals
-    trials = [o.trial for o in fit.observations if o.trial.entry == entry]
-    tried = Points.of_trials([trial for trial in trials if trial.length >= shorter], fit.question)
-    new = not (fit.grid[[row]].distance(tried) <= 0.5).any()
-    return shorter if new and mean[row] > mean.min() + _POOR else 1.0
+def _helps_the_forecast(fit: Fit) -> bool:
+    """Most of a forecast's doubt is about the trend, and more of the largest runs leave that."""
+    if fit.decided:
+        return False
+    forecast = Forecast(fit.question, fit.log)
+    if not forecast.predictions or forecast.decided:
+        return False
+    return fit.bound is None or fit.bound > forecast.predictions[0].bound / 2
 
 
 def _retreat(fit: Fit) -> list[_Setting]:
@@ -230,7 +251,7 @@ def _retreat(fit: Fit) -> list[_Setting]:
 def _trials(fit: Fit, settings: list[_Setting]) -> list[Trial]:
     """Those that the budget allows, each on a new seed, so that their luck is independent."""
     question, left, trials = fit.question, _left(fit), list[Trial]()
-    seen = {each.trial for each in fit.observations}
+    seen = {each.trial for each in fit.log}
     seeds: Iterator[int] = count(max([question.seed + 1, *(trial.seed + 1 for trial in seen)]))
     if not question.seeded:
         seeds = repeat(question.seed)
@@ -238,14 +259,14 @@ def _trials(fit: Fit, settings: list[_Setting]) -> list[Trial]:
         # A third of the first runs share a seed, which shows up a script that ignores its rate.
         seeds = chain.from_iterable(zip(repeat(question.seed), seeds, seeds, strict=False))
     taken = set() if question.seeded else set(seen)
-    for entry, octaves, length, keys in settings:
+    for entry, octaves, length, keys, size in settings:
         tuned = question.values(entry, question.middle if keys is None else keys)
         rates = _rates(fit, entry, octaves)
-        options = [Trial(entry, rate, question.seed, length, tuned) for rate in rates]
+        options = [Trial(entry, rate, question.seed, length, tuned, size) for rate in rates]
         free = [trial for trial in options if trial not in taken]
-        if free and length <= left:
+        if free and free[0].cost <= left:
             trials.append(free[0]._replace(seed=next(seeds)))
-            left -= length
+            left -= free[0].cost
             if not question.seeded:
                 taken.add(free[0])
     return trials

@@ -9,6 +9,7 @@ from typing import cast
 from runner.analysis.observations import Observation
 from runner.analysis.study_model.answer import Answer, Standing, conclude
 from runner.analysis.study_model.curves import Curve, curves, key_curves, sensitivity
+from runner.analysis.study_model.question import Question
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.analysis.study_result import (
@@ -25,17 +26,13 @@ from runner.analysis.study_result import (
 from runner.base.metrics import is_share
 from runner.store import migrate
 from runner.store.run_folder import STUDY
-from runner.study.space import Space
+from runner.study.space import EntrySpec, Space
 
 
-def study_result(space: Space, fit: Fit, status: StudyStatus) -> StudyResult:
-    """Of one task. The curves take time to work out, so a study that is running has none."""
-    question, observations, answer = fit.question, fit.observations, conclude(fit)
-    along_rates, along_keys = ([], []) if status == "running" else (curves(fit), key_curves(fit))
-    points = [_point(space, run) for run in observations]
-    entries = [_entry(space, fit, each, points, along_keys) for each in answer.standings]
-    best, *others = entries
-    narrow = WIDE_BOUND * abs(best["mean"] or 0)
+def blank_result(
+    space: Space, question: Question, log: Sequence[Observation], status: StudyStatus
+) -> StudyResult:
+    """Of one task: its runs, and no answer."""
     return {
         "format": migrate.current_format(STUDY),
         "status": status,
@@ -43,30 +40,57 @@ def study_result(space: Space, fit: Fit, status: StudyStatus) -> StudyResult:
         "mode": "min" if question.sign > 0 else "max",
         "max_runs": int(question.budget) if question.budget % 1 == 0 else question.budget,
         "subject": space.tasks[0].subject,
+        "margin": None,
+        "decided": False,
+        "recommended": None,
+        "bound": None,
+        "runs": sum(run.stage != "reused" for run in log),
+        "cost": math.fsum(run.cost for run in log),
+        "noise": None,
+        "seeded": question.seeded,
+        "short_runs_misled": False,
+        "collapses": None,
+        "cost_to_decide": None,
+        "cost_to_narrow": None,
+        "contradicted_by": [],
+        "warnings": list(dict.fromkeys(text for run in log for text in run.warnings)),
+        "earlier_method": None,
+        "entries": [],
+        "points": [_point(space, run) for run in log],
+        "curves": [],
+        "tuned_keys": [cast(KeyInterval, vars(key)) for key in space.tuned],
+        "key_curves": [],
+        "forecast": False,
+        "declined": None,
+        "targets": [],
+        "trends": [],
+        "checks": [],
+        "task": space.tasks[0].setting,
+        "tasks": [],
+    }
+
+
+def study_result(space: Space, fit: Fit, status: StudyStatus) -> StudyResult:
+    """Of one task. The curves take time to work out, so a study that is running has none."""
+    result, answer = blank_result(space, fit.question, fit.log, status), conclude(fit)
+    along_rates, along_keys = ([], []) if status == "running" else (curves(fit), key_curves(fit))
+    entries = [_entry(space, fit, each, result["points"], along_keys) for each in answer.standings]
+    (best, *others), sign = entries, fit.question.sign
+    return {
+        **result,
         "margin": answer.margin,
         "decided": answer.decided and status == "completed",
         "recommended": best["label"] if best["verdict"] == "best" else None,
         "bound": answer.bound,
-        "runs": sum(run.stage != "reused" for run in observations),
-        "cost": math.fsum(run.cost for run in observations),
         "noise": answer.noise,
-        "seeded": question.seeded,
         "short_runs_misled": answer.short_runs_misled,
         "collapses": answer.collapses,
         "cost_to_decide": answer.cost_to_reach(answer.margin or 0),
-        "cost_to_narrow": answer.cost_to_reach(narrow),
-        "contradicted_by": [
-            other["label"] for other in others if _ahead_on_test(other, best, answer, question.sign)
-        ],
-        "warnings": list(dict.fromkeys(text for run in observations for text in run.warnings)),
-        "earlier_method": None,
+        "cost_to_narrow": answer.cost_to_reach(WIDE_BOUND * abs(best["mean"] or 0)),
+        "contradicted_by": [o["label"] for o in others if _ahead_on_test(o, best, answer, sign)],
         "entries": entries,
-        "points": points,
         "curves": [_curve(space, curve) for curve in along_rates],
-        "tuned_keys": [cast(KeyInterval, vars(key)) for key in space.tuned],
         "key_curves": [_key_curve(space, curve) for curve in along_keys],
-        "task": space.tasks[0].setting,
-        "tasks": [],
     }
 
 
@@ -106,23 +130,75 @@ def result_of_tasks(tasks: list[StudyResult], budget: float) -> StudyResult:
         "entries": [],
         "curves": [],
         "key_curves": [],
+        "declined": None,
+        "targets": [],
+        "trends": [],
+        "checks": [],
     }
 
 
 def _point(space: Space, run: Observation) -> StudyPoint:
+    length, size = run.trial.length, None
+    for target in space.tasks[0].targets:
+        if target.is_length:
+            length = float(f"{length / target.ratio:.12g}")
+        else:
+            size = target.size(run.trial.size)
     test = run.metrics.get(metric_on_test(space.compare.metric))
     return {
         "label": space.entries[run.trial.entry].label,
         "lr": run.trial.rate,
         "tuned": dict(run.trial.tuned),
         "seed": run.trial.seed,
-        "length": run.trial.length,
+        "length": length,
+        "size": size,
         "stage": run.stage,
         "status": run.status,
         "score": run.score,
         "test": test if run.status == "completed" else None,
         "folder": run.folder,
     }
+
+
+def blank_entry(space: Space, log: Sequence[Observation], entry: int) -> StudyEntry:
+    """What was run of it, and no answer."""
+    spec, own = space.entries[entry], [run for run in log if run.trial.entry == entry]
+    ended = [run.trial for run in own if run.status in ("completed", "diverged")]
+    rates = [trial.rate for trial in ended if trial.rate]
+    return {
+        "label": spec.label,
+        "params": spec.params,
+        "lr": None,
+        "lr_ci95": None,
+        "lr_range": [min(rates), max(rates)] if rates else None,
+        "lr_at_edge": False,
+        "tuned": {},
+        "tuned_at_edge": [],
+        "sensitivity": {},
+        "coarse": False,
+        "cost": math.fsum(run.cost for run in own),
+        "n": 0,
+        "full_runs": sum(trial.cost == 1 for trial in ended),
+        "mean": None,
+        "ci95": None,
+        "diff": None,
+        "diff_ci95": None,
+        "verdict": "inconclusive",
+        "allowance": None,
+        "bound": None,
+        "test_mean": None,
+        "command": None,
+        "left_out": None,
+    }
+
+
+def train_words(
+    spec: EntrySpec, rate: float | None, values: Sequence[tuple[str, float]]
+) -> list[str] | None:
+    """The words after `python -m runner` that train the entry so, if our loop trains it."""
+    if spec.words is None:
+        return None
+    return spec.with_values(spec.words, values) + ([f"optimizer.lr={rate:.12g}"] if rate else [])
 
 
 def _entry(
@@ -141,29 +217,21 @@ def _entry(
     within = {key: sensitivity(fit, curve, tuned[key]) for key, curve in own.items()}
     scores = [point["score"] for point in chosen if point["score"] is not None]
     tests = [point["test"] for point in chosen if point["test"] is not None]
-    interval, command = list(standing.interval or ()), None
+    interval = list(standing.interval or ())
     if mean is not None and is_share(space.compare.metric) and all(0 <= x <= 1 for x in scores):
         mean, *interval = (min(1.0, max(0.0, value)) for value in (mean, *interval))
-    if spec.words is not None and mean is not None:
-        rate = [f"optimizer.lr={standing.rate:.12g}"] if standing.rate else []
-        command = [*spec.with_values(spec.words, standing.tuned), *rate]
-    return {
-        "label": spec.label,
-        "params": spec.params,
+    return blank_entry(space, fit.log, standing.entry) | {
         "lr": standing.rate,
-        "lr_range": list(standing.covered) if standing.covered else None,
         "lr_at_edge": standing.at_edge,
         "tuned": tuned,
         "tuned_at_edge": [
             key.name
             for key in space.tuned
-            if key.name in own and _at_edge(key, own[key.name], within[key.name], fit.question.sign)
+            if key.name in own and _at_edge(key, own[key.name], within[key.name], fit)
         ],
         "sensitivity": within,
         "coarse": standing.coarse,
-        "cost": math.fsum(o.cost for o in fit.observations if o.trial.entry == standing.entry),
         "n": len(scores),
-        "full_runs": standing.full_runs,
         "mean": mean,
         "ci95": interval or None,
         "diff": 0.0 if standing.verdict == "best" else standing.diff,
@@ -172,14 +240,16 @@ def _entry(
         "allowance": standing.allowance,
         "bound": standing.bound,
         "test_mean": fmean(tests) if tests else None,
-        "command": command,
+        "command": None if mean is None else train_words(spec, standing.rate, standing.tuned),
     }
 
 
-def _at_edge(key: TunedKey, curve: Curve, within: list[float], sign: int) -> bool:
+def _at_edge(key: TunedKey, curve: Curve, within: list[float], fit: Fit) -> bool:
     """Whether the fitted score is best at an end of the interval, and not all of it is as good."""
-    scored = zip((sign * mean for mean in curve.mean), curve.values, strict=True)
-    _, best = min(scored, default=(0, None))
+    # A curve that is flat, however unsure, is best somewhere by chance.
+    if not curve.mean or max(curve.mean) - min(curve.mean) <= (fit.margin or 0):
+        return False
+    _, best = min(zip((fit.question.sign * mean for mean in curve.mean), curve.values, strict=True))
     return best in (key.low, key.high) and best in within and within != [key.low, key.high]
 
 

@@ -8,6 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from runner.analysis.observations import Trial
+from runner.analysis.study_model.target import Target
 from runner.analysis.study_model.tuned_key import TunedKey
 from runner.base.errors import ConfigError, show, suggest
 from runner.base.files import absolute
@@ -19,6 +21,7 @@ from runner.hydra_app.parse_overrides import expand, normalize_override, single_
 from runner.importers.column_names import standard_name
 from runner.schema.keys import Natural, Positive, Text, read_value
 from runner.study.intervals import take_intervals
+from runner.study.targets import length_target, size_target, whole_share
 
 _OUR_SECTIONS = ("study", "compare", "sweep")
 _SIZE = re.compile(
@@ -38,7 +41,7 @@ class EntrySpec:
     start: float | None
     # For our trainer: the words after `python -m runner` that train it, but for the rate.
     words: list[str] | None = None
-    # Its shortest run, as a share of the full length, and why that is 1 against the user's wish.
+    # Its shortest run, as a share of the longest, and why that is 1 against the user's wish.
     shortest: float = 1.0
     why_full_length: str | None = None
     # The names of the tuned keys that it has, and of those that are shares of the run.
@@ -64,6 +67,8 @@ class TaskSpec:
     setting: dict[str, Any] = field(default_factory=dict)
     # For our trainer: its models, data, optimizers and budgets.
     subject: dict[str, list[Any]] = field(default_factory=dict)
+    # What is forecast, the length first. Without any, the study runs the task itself.
+    targets: tuple[Target, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,11 @@ class Space:
     fixed: Mapping[str, Any] = field(default_factory=dict)
     # False for a command that takes no seed.
     seeded: bool = True
+
+    def proxy_value(self, trial: Trial) -> dict[str, float]:
+        """The proxy's key and this run's value of it, if the study has one."""
+        targets = self.tasks[self.entries[trial.entry].task].targets
+        return {each.key: each.size(trial.size) for each in targets if not each.is_length}
 
     def only_task(self, number: int) -> "Space":
         entries = [replace(entry, task=0) for entry in self.entries if entry.task == number]
@@ -125,7 +135,10 @@ def free_space(overrides: Sequence[str]) -> Space:
     start = read_value(Positive, first.get("lr", 0.001), "lr")
     default_folder = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}_study"
     keys = read_section(StudyKeys, sections, "study")
-    shortest = max(keys.min_length, 1 / keys.length) if keys.length else 1.0
+    if keys.length:
+        keys = replace(keys, max_length=whole_share(keys.max_length, keys.length))
+    shortest = max(keys.min_length, 1 / keys.length / keys.max_length) if keys.length else 1.0
+    targets = _free_targets(keys, fixed, chosen)
     why = (
         "give study.length to allow short runs" if not keys.length and keys.min_length < 1 else None
     )
@@ -139,10 +152,26 @@ def free_space(overrides: Sequence[str]) -> Space:
         compare=compare,
         sweep=read_section(SweepKeys, sections, "sweep"),
         first_seed=read_value(Natural, first.get("seed", 0), "seed"),
-        tasks=[TaskSpec(setting) for setting in tasks],
+        tasks=[TaskSpec(setting, targets=targets) for setting in tasks],
         tuned=tuned,
         fixed=fixed,
     )
+
+
+def _free_targets(
+    keys: StudyKeys, fixed: Mapping[str, Any], varied: Sequence[str]
+) -> tuple[Target, ...]:
+    targets = []
+    if keys.max_length < 1:
+        if not keys.length:
+            raise ConfigError(
+                "study.max_length is a share of the full length, which is not given.",
+                "Add study.length=N, the length of the run to forecast.",
+            )
+        targets.append(replace(length_target(keys, "length", keys.length), whole=True))
+    if keys.proxy:
+        targets.append(size_target(keys, [fixed.get(keys.proxy[0])], varied))
+    return tuple(targets)
 
 
 def _task_settings(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from runner.analysis.observations import Observation, Status, Trial
 from runner.analysis.study_result import StudyResult
@@ -41,11 +41,19 @@ class LoggedRun:
     warnings: list[str] = field(default_factory=list)
     # The names of the keys in `params` that the study chose, beside the rate and the seed.
     tuned: list[str] = field(default_factory=list)
+    # Its value of study.proxy's key, as a share of the largest.
+    size: float = 1.0
+
+    @classmethod
+    def of(cls, trial: Trial, params: dict[str, Any], **rest: Any) -> Self:
+        tuned = list(dict(trial.tuned))
+        return cls(trial.entry, params, trial.length, tuned=tuned, size=trial.size, **rest)
 
     @property
     def trial(self) -> Trial:
         tuned = tuple((name, self.params[name]) for name in self.tuned)
-        return Trial(self.entry, self.params["lr"], self.params["seed"], self.length, tuned)
+        rate, seed = self.params["lr"], self.params["seed"]
+        return Trial(self.entry, rate, seed, self.length, tuned, self.size)
 
     @property
     def finished(self) -> bool:
@@ -158,13 +166,16 @@ class TrialLog:
     def add_round(self, stage: str, params: Mapping[Trial, dict[str, Any]]) -> list[LoggedRun]:
         round = max((run.round + 1 for run in self), default=0)
         runs = [
-            LoggedRun(
-                trial.entry, own, trial.length, number, round, stage, tuned=list(dict(trial.tuned))
-            )
+            LoggedRun.of(trial, own, number=number, round=round, stage=stage)
             for number, (trial, own) in enumerate(params.items(), start=len(self._runs))
         ]
         self._append(runs)
         return runs
+
+    def reopen(self, runs: Iterable[LoggedRun]) -> None:
+        """Those of these that failed are pending again."""
+        failed = [run for run in runs if run.status == "failed"]
+        self._append([replace(run, status="pending", cost=0.0, error=None) for run in failed])
 
     def record(self, observation: Observation) -> None:
         ended = {name: getattr(observation, name) for name in ("status", "cost", "folder", "error")}

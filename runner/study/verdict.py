@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from runner.analysis.observations import Observation, Trial
 from runner.analysis.statistics import Gap, Interval
@@ -43,11 +44,20 @@ def read_verdict(folder: Path) -> Verdict:
 
 
 def _ranking(result: StudyResult, plan: Plan, folder: Path) -> Ranking:
-    subject, metric = result["subject"], result["metric"]
+    subject = result["subject"]
     if plan.command:
         subject = {"command": [shlex.join(plan.command)]}
     elif plan.function:
         subject = {"function": [plan.function]}
+    return replace(
+        ranking_of(result, folder, subject),
+        built_in=not (plan.command or plan.function),
+        train_command=_train_command(result, plan),
+    )
+
+
+def ranking_of(result: StudyResult, folder: Path, subject: dict[str, list[Any]]) -> Ranking:
+    metric = result["metric"]
     return Ranking(
         setting={name: values[0] for name, values in subject.items() if values} | result["task"],
         subject=subject,
@@ -56,10 +66,9 @@ def _ranking(result: StudyResult, plan: Plan, folder: Path) -> Ranking:
         second_metric=metric_on_test(metric),
         sign=1 if result["mode"] == "min" else -1,
         entries=[_entry(number, result, folder) for number in range(len(result["entries"]))],
-        built_in=not (plan.command or plan.function),
+        built_in=False,
         warnings=result["warnings"],
         study=result,
-        train_command=_train_command(result, plan),
     )
 
 
@@ -69,7 +78,7 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
     for point in result["points"]:
         if point["label"] == entry["label"] and point["status"] != "refused":
             tuned = tuple(point["tuned"].items())
-            by_rate[point["lr"] or 0, point["length"], tuned].append(
+            by_rate[point["lr"] or 0, point["length"], point["size"], tuned].append(
                 Observation(
                     Trial(number, point["lr"], point["seed"], point["length"], tuned),
                     point["status"],
@@ -85,6 +94,10 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
         (c for c in candidates if (c.lr, c.length, c.tuned) == wanted and c.values(metric)), None
     )
     scores = list(chosen.values(metric).items())[-entry["n"] :] if chosen and entry["n"] else []
+    if result["forecast"]:
+        # Nothing was run at the target.
+        rate, scores = entry["lr"], []
+        chosen = Candidate([], rate, rate, tuned=entry["tuned"]) if rate else None
     diff = None if entry["verdict"] == "best" else entry["diff"]
     return Entry(
         entry["label"],
@@ -97,7 +110,8 @@ def _entry(number: int, result: StudyResult, folder: Path) -> Entry:
         interval=_interval(entry["ci95"]),
         gap=Gap(entry["verdict"], entry["n"], diff, _interval(entry["diff_ci95"])),
         second_mean=entry["test_mean"],
-        full_runs=entry["full_runs"],
+        full_runs=None if result["forecast"] else entry["full_runs"],
+        lr_interval=_interval(entry["lr_ci95"]),
     )
 
 
@@ -144,7 +158,10 @@ def _resume_command(result: StudyResult, folder: Path) -> str | None:
     if result["status"] != "completed":
         return command(["resume", display_path(folder)])
     words, more = ["resume", display_path(folder)], result["cost_to_decide"]
-    if result["decided"]:
+    if result["forecast"]:
+        # Only one that the budget cut short can gain from more runs of the same sizes.
+        more = result["max_runs"] / 2 if result["cost"] > result["max_runs"] - 1 else None
+    elif result["decided"]:
         words.append(f"study.margin={WIDE_BOUND:.0%}")
         more = result["cost_to_narrow"]
     elif result["earlier_method"]:

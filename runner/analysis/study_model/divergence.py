@@ -11,7 +11,7 @@ from itertools import product
 import numpy as np
 from scipy.special import expit
 
-from runner.analysis.study_model.scores import Floats, Points, Runs
+from runner.analysis.study_model.scores import KEYS_NEAR, Floats, Points, Runs
 
 _SHARES = (0.02, 0.05, 0.1, 0.2, 0.4)
 # For how many octaves below the cliff runs collapse, and the prior chance of that.
@@ -83,11 +83,21 @@ def breakdowns(runs: Runs, entry: int, rates: Floats) -> Breakdowns:
 def breakdowns_in_box(runs: Runs, entry: int, points: Points) -> Breakdowns:
     """For an entry with tuned keys."""
     own = runs.entry == entry
-    past_cliff = runs[own & runs.broken & ~runs.collapsed]
-    # A short run's cliff may be elsewhere, so it counts as further away.
-    to_good, to_broken = (
-        (points.distance(some) + 0.2 * (some.length < 0)).min(axis=1, initial=far)
-        for some, far in ((runs[own & ~runs.bad], 1.0), (past_cliff, np.inf))
+    good, past_cliff = runs[own & ~runs.bad], runs[own & runs.broken & ~runs.collapsed]
+    diverged = runs[own & ~runs.finite]
+    passed = (diverged.keys_apart(good) <= KEYS_NEAR / 2) & (diverged.rate[:, None] <= good.rate)
+    diverged = diverged[np.flatnonzero(~passed.any(axis=1))]
+    # A divergence speaks for all higher rates at its keys, unless one of them ran well.
+    above = np.where(points.rate[:, None] >= diverged.rate, points.key_distance(diverged), np.inf)
+
+    def nearest(distances: Floats, some: Runs, far: float = np.inf) -> Floats:
+        # A short run's cliff may be elsewhere, so it counts as further away.
+        least: Floats = (distances + 0.2 * (some.length < 0)).min(axis=1, initial=far)
+        return least
+
+    to_good = nearest(points.distance(good), good, far=1.0)
+    to_broken = np.minimum(
+        nearest(points.distance(past_cliff), past_cliff), nearest(above, diverged)
     )
     # Each hypothesis puts the cliff this share of the way from the good run to the broken one.
     shares = np.linspace(0.25, 0.95, 8)

@@ -14,17 +14,18 @@ The process is fitted to a warped loss, linear near the best runs and logarithmi
 that bad runs say where not to look and little more.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg.lapack import dpotri
 from scipy.special import ndtri
 
-from runner.analysis.study_model.kernel import Hyperparameters, Kernel, Name
-from runner.analysis.study_model.scores import Floats, Mask, Points, Runs
+from runner.analysis.study_model.kernel import Derivatives, Hyperparameters, Kernel
+from runner.analysis.study_model.scores import Floats, Points, Runs
 
 # One unit of the warped loss is the largest of these: so many standard deviations over seeds of a
 # typical entry, so many of the noisiest entry, and this share of the runs' `sensitivity`.
@@ -35,6 +36,13 @@ _KNEE, _CAP, _PRIOR_MEAN = 0.3, 4.5, 2.0
 # Beyond the first, the curve need not fit closely. Beyond the second, a run has all but failed.
 _MISFIT_FROM, _DEAD_FROM = 0.5, 2.0
 _NEWTON_STEPS = 3
+# A kernel is fastest in blocks of about so many numbers, which stay in the processor's cache.
+_CACHED = 2**15
+# A kernel and its derivatives take over a dozen matrices. Beyond so many runs they are worked out
+# a block of rows at a time, and only the Cholesky factor and its inverse are ever whole.
+_MOST_IN_ONE_BLOCK = 256
+# How many values of the hyperparameters are drawn, and how many curves for each.
+_PROCESSES, _DRAWS_EACH = 8, 200
 
 
 def _warp(gaps: Floats) -> Floats:
@@ -43,6 +51,14 @@ def _warp(gaps: Floats) -> Floats:
 
 def _unwarp(values: Floats) -> Floats:
     return np.where(values > _KNEE, _KNEE + np.sinh(values - _KNEE), values)
+
+
+class _Block(NamedTuple):
+    """Some rows of the runs' covariance: that of their curves, and that of their seeds' luck."""
+
+    rows: slice
+    kernel: Kernel
+    seeds: Floats
 
 
 @dataclass(frozen=True)
@@ -63,13 +79,16 @@ class Process:
         first = cls(runs, runs.sensitivity / 2, prior)._most_probable()
         noisiest = float(first.entry_noise.max())
         unit = max(_UNIT * first.noise, _UNIT_IF_NOISY * noisiest, _LEAST_UNIT * runs.sensitivity)
-        gaps = first.unit * _unwarp(first._project(first.fitted_runs)[0])
-        return replace(first, unit=unit, expected_gaps=gaps)._most_probable()
+        means = (first.marginals if first._is_large else first._project)(first.fitted_runs)[0]
+        gaps = first.unit * _unwarp(means)
+        # A copy has none of the first one's matrices, which are most of a large study's memory.
+        first = replace(first, unit=unit, expected_gaps=gaps)
+        return first._most_probable()
 
-    @cached_property
+    @property
     def fitted_runs(self) -> Runs:
         """All but those that broke down, which no smooth curve describes."""
-        return self.runs[~self.runs.broken]
+        return self.runs.unbroken
 
     @cached_property
     def entry_noise(self) -> Floats:
@@ -89,23 +108,37 @@ class Process:
         return mean, Kernel(self.hyper, points, points).matrix - explained.T @ explained
 
     def marginals(self, points: Points) -> tuple[Floats, Floats]:
-        """The mean and the standard deviation, of points of one length."""
-        mean, explained = self._project(points)
-        _, first, entry = np.unique(points.entry, return_index=True, return_inverse=True)
-        prior = Kernel(self.hyper, points[first], points[first]).matrix.diagonal()[entry]
-        return mean, np.sqrt(np.maximum(prior - (explained**2).sum(axis=0), 0))
+        """The mean and the standard deviation."""
+        kinds, kind = points.kinds
+        prior = Kernel(self.hyper, kinds, kinds).matrix.diagonal()[kind]
+        mean, known = np.empty((2, len(points)))
+        for rows in self._cached_blocks(points):
+            mean[rows], explained = self._project(points[rows])
+            known[rows] = np.einsum("ij,ij->j", explained, explained)
+        return mean, np.sqrt(np.maximum(prior - known, 0))
 
     def scatter(self, points: Points, values: Floats) -> Floats:
         """The variance of one new run about its mean, if that is at these values."""
         return sum(self._misfits(points, values).values(), self._seed_sd(points, values) ** 2)
 
-    def plausible(self, count: int, random: np.random.Generator) -> list[Self]:
+    def draw(self, points: Points, random: np.random.Generator) -> Floats:
+        """Values from the posterior, over the hyperparameters too: a row for each draw."""
+        normal, values = random.standard_normal((_DRAWS_EACH // 2, len(points))), []
+        for process in self._plausible(_PROCESSES, random):
+            mean, covariance = process.predict(points)
+            covariance[np.diag_indices_from(covariance)] += 1e-7
+            factor = cholesky(covariance, check_finite=False)
+            spread = normal[:, random.permutation(len(points))] @ factor
+            values += [mean + spread, mean - spread]
+        return np.concatenate(values)
+
+    def _plausible(self, count: int, random: np.random.Generator) -> Iterator[Self]:
         """Processes whose hyperparameters are drawn from the Laplace approximation."""
         # A Latin hypercube, so that even a few draws hold high and low values of each.
         levels = ndtri((np.arange(count) + 0.5) / count)
         draws = random.permuted(np.tile(levels / levels.std(), (len(self.hyper.vector), 1)), axis=1)
         steps = cholesky(np.linalg.inv(self._slope_and_curvature[1]), lower=True) @ draws
-        return [self._moved(step) for step in steps.T]
+        return map(self._moved, steps.T)
 
     @cached_property
     def _values(self) -> Floats:
@@ -138,47 +171,67 @@ class Process:
         far = np.tanh(np.maximum(values - _MISFIT_FROM, 0))
         return {name: (self.hyper[name] * far * where) ** 2 for name, where in causes.items()}
 
-    @cached_property
-    def _kernel(self) -> Kernel:
-        return Kernel(self.hyper, self.fitted_runs, self.fitted_runs)
+    def _cached_blocks(self, points: Points) -> list[slice]:
+        step = max(64, _CACHED // len(self.fitted_runs))
+        return [slice(start, start + step) for start in range(0, len(points), step)]
+
+    @property
+    def _is_large(self) -> bool:
+        return len(self.fitted_runs) > _MOST_IN_ONE_BLOCK
+
+    def _blocks(self) -> Iterable[_Block]:
+        if self._is_large:
+            return map(self._block, self._cached_blocks(self.fitted_runs))
+        return [self._only_block]
 
     @cached_property
-    def _seed_covariance(self) -> Floats:
-        runs = self.fitted_runs
-        gaps = self.expected_gaps
+    def _only_block(self) -> _Block:
+        return self._block(slice(0, None))
+
+    def _block(self, rows: slice) -> _Block:
+        runs, gaps = self.fitted_runs, self.expected_gaps
         sd = self._seed_sd(runs, self._values if gaps is None else _warp(gaps / self.unit))
-        correlation = np.where(runs.seed[:, None] == runs.seed, self.hyper["same_seed"], 0.0)
-        np.fill_diagonal(correlation, 1.0)
-        return np.outer(sd, sd) * correlation
+        correlation = np.where(runs.seed[rows, None] == runs.seed, self.hyper["same_seed"], 0.0)
+        np.fill_diagonal(correlation[:, rows], 1.0)
+        kernel = Kernel(self.hyper, runs[rows] if self._is_large else runs, runs)
+        return _Block(rows, kernel, np.outer(sd[rows], sd) * correlation)
 
     @cached_property
     def _factor(self) -> Floats:
-        misfit = np.diag(
-            np.sum(list(self._misfits(self.fitted_runs, self._values).values()), axis=0) + 1e-7
-        )
-        return cholesky(self._kernel.matrix + self._seed_covariance + misfit, lower=True)
+        covariance = np.empty((len(self.fitted_runs),) * 2)
+        for rows, kernel, seeds in self._blocks():
+            np.add(kernel.matrix, seeds, out=covariance[rows])
+        misfits = self._misfits(self.fitted_runs, self._values).values()
+        covariance[np.diag_indices_from(covariance)] += sum(misfits) + 1e-7
+        return cholesky(covariance.T, lower=True, overwrite_a=True)
 
     def _whiten(self, columns: Floats) -> Floats:
         return solve_triangular(self._factor, columns, lower=True, check_finite=False)
 
-    def _project(self, points: Points) -> tuple[Floats, Floats]:
-        explained = self._whiten(Kernel(self.hyper, self.fitted_runs, points).matrix)
-        return _PRIOR_MEAN + explained.T @ self._whiten(self._values - _PRIOR_MEAN), explained
+    @cached_property
+    def _whitened_values(self) -> Floats:
+        return self._whiten(self._values - _PRIOR_MEAN)
 
-    def _derivatives(self) -> Iterator[tuple[Name, Floats]]:
-        """Of the runs' covariance, by each hyperparameter."""
-        yield from self._kernel.derivatives()
-        runs, seeds = self.fitted_runs, self._seed_covariance
-        for cause, variances in self._misfits(runs, self._values).items():
-            yield cause, np.diag(2 * variances)
-        yield "noise", 2 * seeds
-        between_runs = seeds - np.diag(seeds.diagonal())
-        yield "same_seed", between_runs * (1 - self.hyper["same_seed"])
-        groups: dict[Name, Mask] = {"short_noise": runs.length < 0}
-        groups.update({("noise", e): runs.entry == e for e in range(len(self.hyper.tuned))})
-        for name, members in groups.items():
-            scaled = seeds * members[:, None]
-            yield name, scaled + scaled.T
+    def _project(self, points: Points) -> tuple[Floats, Floats]:
+        if self._is_large:
+            prior = np.empty((len(points), len(self.fitted_runs)))
+            for rows in self._cached_blocks(points):
+                prior[rows] = Kernel(self.hyper, points[rows], self.fitted_runs).matrix
+        else:
+            prior = Kernel(self.hyper, points, self.fitted_runs).matrix
+        explained = self._whiten(prior.T)
+        return _PRIOR_MEAN + explained.T @ self._whitened_values, explained
+
+    def _derivatives(self, block: _Block) -> Iterator[Derivatives]:
+        """Of these rows of the runs' covariance, by each hyperparameter."""
+        (rows, kernel, seeds), runs = block, self.fitted_runs
+        yield from kernel.derivatives()
+        diagonal = np.eye(len(seeds), len(runs), rows.start)
+        misfits = self._misfits(runs, self._values)
+        yield diagonal, {name: misfit[rows] for name, misfit in misfits.items()}
+        yield seeds, {"noise": 1, "short_noise": runs.length[rows] < 0}
+        yield seeds, {("noise", e): runs.entry[rows] == e for e in range(len(self.hyper.tuned))}
+        yield seeds - seeds * diagonal, {"same_seed": (1 - self.hyper["same_seed"]) / 2}
 
     @cached_property
     def _slope_and_curvature(self) -> tuple[Floats, Floats]:
@@ -186,18 +239,27 @@ class Process:
 
         The curvature is the average information of Gilmour, Thompson and Cullis (1995).
         """
-        inverse = cho_solve((self._factor, True), np.eye(len(self._values)))
+        inverse = dpotri(self._factor, lower=True)[0].T
+        # LAPACK fills only one triangle.
+        for rows in self._cached_blocks(self.fitted_runs):
+            inverse[rows] += np.tril(inverse.T[rows], rows.start - 1)
         weights = inverse @ (self._values - _PRIOR_MEAN)
         mean, sd = self.hyper.prior_mean, self.hyper.prior_sd
-        slope, pulls = (mean - self.hyper.vector) / sd**2, np.zeros((len(mean), len(weights)))
-        for name, derivative in self._derivatives():
-            index = self.hyper.places[name]
-            pulls[index] = derivative @ weights
-            slope[index] += (pulls[index] @ weights - np.vdot(inverse, derivative)) / 2
+        traces, pulls = np.zeros(len(mean)), np.zeros((len(mean), len(weights)))
+        for block in self._blocks():
+            rows = block.rows
+            for matrix, by_name in self._derivatives(block):
+                pulled, traced = matrix @ weights, np.einsum("ij,ij->i", inverse[rows], matrix)
+                for name, factors in by_name.items():
+                    index = self.hyper.places[name]
+                    pulls[index, rows] += factors * pulled
+                    pulls[index] += (factors * weights[rows]) @ matrix
+                    traces[index] += (factors * traced).sum()
+        slope = (mean - self.hyper.vector) / sd**2 + pulls @ weights / 2 - traces
         return slope, pulls @ inverse @ pulls.T / 2 + np.diag(sd**-2.0)
 
     def _most_probable(self) -> Self:
-        process = self
+        process = replace(self)
         for _ in range(_NEWTON_STEPS):
             slope, curvature = process._slope_and_curvature
             step = np.linalg.solve(curvature, slope)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import expit
 
 from runner.analysis.study_model.question import Question
-from runner.analysis.study_model.scores import Floats, Mask, Points
+from runner.analysis.study_model.scores import Floats, Ints, Mask, Points
 
 # The mean and standard deviation of each normal prior. All are of logarithms but the last two.
 # Heights are in the units of the warped loss, and widths in octaves: factors of 2.
@@ -87,10 +88,15 @@ class Hyperparameters:
     tilt_units: Floats
 
     @classmethod
-    def prior(cls, question: Question, irregular: bool = False) -> Self:
+    def prior(
+        cls,
+        question: Question,
+        irregular: bool = False,
+        drift: tuple[float, float] = _PRIORS["drift"],
+    ) -> Self:
         entries, keys = question.entries, question.keys
         priors: dict[Name, tuple[float, float]] = {}
-        priors.update((_PRIORS | _IRREGULAR if irregular else _PRIORS).items())
+        priors.update((_PRIORS | _IRREGULAR if irregular else _PRIORS).items(), drift=drift)
         priors.update({(n, e): (0.0, sd) for n, sd in _ENTRY_PRIORS.items() for e in entries})
         if keys:
             priors.update((_SURFACE_PRIORS | (_IRREGULAR_SURFACE if irregular else {})).items())
@@ -119,12 +125,15 @@ class Hyperparameters:
         values = self.vector[[self.places[name, entry] for entry in range(len(self.tuned))]]
         return values if name == "shift" else np.exp(values)
 
-    @property
+    def by_key(self, name: str) -> Floats:
+        return np.array([self[name, key] for key in range(len(self.tilt_units))])
+
+    @cached_property
     def keyed(self) -> Mask:
         """For each entry, whether it has a tuned key."""
         return np.asarray(self.has.any(axis=1))
 
-    @property
+    @cached_property
     def tilts(self) -> Floats:
         """In octaves, from one end of each key's interval to the other."""
         places = [self.places["tilt", key] for key in range(len(self.tilt_units))]
@@ -132,8 +141,14 @@ class Hyperparameters:
 
 
 def _matern(distance: Floats) -> Floats:
-    """Matérn 5/2, of √5 times the distance in widths."""
-    return (1 + distance * (1 + distance / 3)) * np.exp(-distance)
+    """Matérn 5/2, (1 + d + d² / 3) exp(-d), where d is √5 times the distance in widths."""
+    # In place: a plan spends most of its time here.
+    decay, shape = np.negative(distance), distance / 3
+    shape += 1
+    shape *= distance
+    shape += 1
+    shape *= np.exp(decay, out=decay)
+    return shape
 
 
 def _matern_slope(distance: Floats) -> Floats:
@@ -141,32 +156,60 @@ def _matern_slope(distance: Floats) -> Floats:
     return (1 + distance) / (3 + distance * (3 + distance))
 
 
+# The derivatives of a covariance by some hyperparameters, which share one matrix. Each has a factor
+# for each row, and is the matrix with its rows so scaled, plus the transpose of that.
+Derivatives = tuple[Floats, dict[Name, Floats | Mask | float]]
+
+
 class Kernel:
-    """The prior covariance of two sets of points, as the sum of its parts."""
+    """The prior covariance of two sets of points, as the sum of its parts.
+
+    A part is a height times a shape. Its height depends only on the two entries and lengths, so it
+    is worked out in a small table, with a row and a column for each kind of point.
+    """
 
     def __init__(self, hyper: Hyperparameters, rows: Points, columns: Points) -> None:
         self._hyper, self._rows, self._columns = hyper, rows, columns
-        self._rates = np.subtract.outer(self._shifted(rows), self._shifted(columns))
-        self._lengths = np.abs(rows.length[:, None] - columns.length)
-        self._one_length = not self._lengths.any()
-        self._same = same = rows.entry[:, None] == columns.entry
-        # By the name of its height.
-        self._parts: dict[Name, Floats] = {}
-        # What `_matern` was given, for each part that varies along the rate.
-        self._distances: dict[str, Floats] = {}
-        both_tuned = np.outer(hyper.tuned[rows.entry], hyper.tuned[columns.entry])
-        own = same * hyper.by_entry("own")[columns.entry] ** 2
-        for name, weight in (("shared", both_tuned), ("own", own)):
-            distance = np.abs(self._rates) * (math.sqrt(5) / hyper[f"{name}_width"])
-            self._parts[name] = weight * self._fading(name, hyper[name]) * _matern(distance)
-            self._distances[name] = distance
-        self._parts["offset"] = same * self._fading("offset", hyper["offset"])
+        ours, theirs = rows.kinds[0], columns.kinds[0]
+        self._lengths = np.abs(ours.length[:, None] - theirs.length)
+        self._same = same = ours.entry[:, None] == theirs.entry
+        both_tuned = hyper.tuned[ours.entry, None] & hyper.tuned[theirs.entry]
+        self._heights = {
+            "shared": both_tuned * hyper["shared"] ** 2,
+            "own": same * (hyper["own"] * hyper.by_entry("own")[theirs.entry]) ** 2,
+            "offset": same * hyper["offset"] ** 2,
+        }
+        shifted = self._shifted(rows), self._shifted(columns)
+        self._rates = np.subtract.outer(*shifted)
+        apart = np.abs(self._rates)
+        # What `_matern` is given, for each part that varies along the rate.
+        self._distances = {
+            name: apart * (math.sqrt(5) / hyper[f"{name}_width"]) for name in ("shared", "own")
+        }
         if hyper.has.size:
-            self._add_surfaces()
-            self._add_late_effects()
+            keyed = hyper.keyed[ours.entry, None] & hyper.keyed[theirs.entry]
+            height = hyper["shared_surface"] ** 2 + same * hyper["own_surface"] ** 2
+            self._heights["surface"] = keyed * height
+            widths = [hyper["surface_width"], *hyper.by_key("width")]
+            scale = math.sqrt(5) / np.array(widths)
+            sides = zip(shifted, (rows.keys, columns.keys), strict=True)
+            self._distances["surface"] = cdist(*(np.column_stack(side) * scale for side in sides))
+        for name, height in self._heights.items():
+            self._heights[name] = height * np.exp(self._lengths / -hyper[f"{name}_memory"])
         # A level for all, one for each length, and one for each entry that shares no curve.
         levels = 1 + 0.25 * (self._lengths == 0) + 4 * (same & ~both_tuned)
-        self.matrix: Floats = sum(self._parts.values(), start=levels)
+        self.matrix = self._spread(levels + self._heights["offset"])
+        self._parts = {name: _matern(distance) for name, distance in self._distances.items()}
+        for name, part in self._parts.items():
+            part *= self._spread(self._heights[name])
+            self.matrix += part
+        if hyper.has.size:
+            self._late_pairs, self._late = self._late_effects()
+            self.matrix[self._late_pairs] += self._late.sum(axis=0)
+
+    def _spread(self, table: Floats) -> Floats:
+        """From a value for each pair of kinds to one for each pair of points."""
+        return table.take(self._columns.kinds[1], axis=1).take(self._rows.kinds[1], axis=0)
 
     def _shifted(self, points: Points) -> Floats:
         """Each rate, less what its length, its entry and its keys move the best rate by."""
@@ -174,61 +217,52 @@ class Kernel:
         moved = hyper["drift"] * points.length + hyper.by_entry("shift")[points.entry]
         return points.rate - moved - (points.keys - 0.5) @ hyper.tilts
 
-    def _fading(self, name: str, height: float) -> Floats | float:
-        """A part's variance, times the correlation of that part between two lengths."""
-        if self._one_length:
-            return height**2
-        return height**2 * np.exp(self._lengths / -self._hyper[f"{name}_memory"])
-
-    def _add_surfaces(self) -> None:
-        hyper, sides = self._hyper, (self._rows, self._columns)
-        widths = [hyper["surface_width"], *(hyper["width", k] for k in range(hyper.has.shape[1]))]
-        ours, theirs = (np.c_[self._shifted(side), side.keys] / widths for side in sides)
-        self._distances["surface"] = distance = math.sqrt(5) * cdist(ours, theirs)
-        keyed = np.outer(hyper.keyed[self._rows.entry], hyper.keyed[self._columns.entry])
-        shape = keyed * self._fading("surface", 1) * _matern(distance)
-        self._parts["shared_surface"] = hyper["shared_surface"] ** 2 * shape
-        self._parts["own_surface"] = hyper["own_surface"] ** 2 * shape * self._same
-
-    def _add_late_effects(self) -> None:
+    def _late_effects(self) -> tuple[tuple[Ints, Ints], Floats]:
+        """The pairs of full-length points of one entry, and for each key their covariances."""
         hyper, rows, columns = self._hyper, self._rows, self._columns
-        row, column = np.nonzero(self._same & np.outer(rows.length == 0, columns.length == 0))
-        for key, factors in enumerate(hyper.has.T * hyper.by_entry("own_late") ** 2):
-            apart = np.abs(rows.keys[row, key] - columns.keys[column, key])
-            shape = _matern(apart * (math.sqrt(5) / _LATE_WIDTH))
-            self._parts["late", key] = part = np.zeros(self._same.shape)
-            part[row, column] = hyper["late", key] ** 2 * factors[rows.entry[row]] * shape
+        ours, theirs = np.flatnonzero(rows.length == 0), np.flatnonzero(columns.length == 0)
+        row, column = np.nonzero(rows.entry[ours, None] == columns.entry[theirs])
+        row, column = ours[row], theirs[column]
+        apart = np.abs(rows.keys.T.take(row, axis=1) - columns.keys.T.take(column, axis=1))
+        heights = hyper.has.T * np.outer(hyper.by_key("late"), hyper.by_entry("own_late")) ** 2
+        shapes = _matern(apart * (math.sqrt(5) / _LATE_WIDTH))
+        return (row, column), heights.take(rows.entry[row], axis=1) * shapes
 
-    def derivatives(self) -> Iterator[tuple[Name, Floats]]:
-        """By each hyperparameter that it depends on, for one set of points with itself."""
-        hyper, points, parts = self._hyper, self._rows, self._parts
-        for height, part in parts.items():
-            yield height, 2 * part
-        fading = {name: parts[name] for name in ("shared", "own", "offset")}
-        if hyper.has.size:
-            fading["surface"] = parts["shared_surface"] + parts["own_surface"]
-        for name, part in fading.items():
-            yield f"{name}_memory", part * self._lengths / hyper[f"{name}_memory"]
-        by_rate = np.zeros_like(self.matrix)
-        slopes = {name: fading[name] * _matern_slope(d) for name, d in self._distances.items()}
+    def derivatives(self) -> Iterator[Derivatives]:
+        """By each hyperparameter that it depends on. The rows are some or all of the columns."""
+        hyper, points, keys = self._hyper, self._rows, range(self._rows.keys.shape[1])
+        parts = self._parts | {"offset": self._spread(self._heights["offset"])}
+
+        def each_entry(name: str) -> dict[Name, Floats | Mask | float]:
+            return {(name, entry): points.entry == entry for entry in range(len(hyper.tuned))}
+
+        yield parts["shared"], {"shared": 1}
+        yield parts["offset"], {"offset": 1}
+        yield parts["own"], {"own": 1} | each_entry("own")
+        lengths = self._spread(self._lengths)
+        for name, part in parts.items():
+            yield part * lengths, {f"{name}_memory": 0.5 / hyper[f"{name}_memory"]}
+        slopes = {name: parts[name] * _matern_slope(d) for name, d in self._distances.items()}
+        by_rate, shifted = np.zeros_like(self.matrix), self._shifted(points)
         for name, slope in slopes.items():
-            falling = slope * self._rates * (5 / hyper[f"{name}_width"] ** 2)
-            yield f"{name}_width", falling * self._rates
+            falling = slope * self._rates
+            falling *= 5 / hyper[f"{name}_width"] ** 2
+            yield falling, {f"{name}_width": shifted}
             by_rate += falling
-        yield "drift", by_rate * np.subtract.outer(points.length, points.length)
-        for entry in range(len(hyper.tuned)):
-            rows = (points.entry == entry)[:, None]
-            moved = by_rate * rows
-            yield ("shift", entry), moved + moved.T
-            yield ("own", entry), parts["own"] * (2.0 * rows)
-        if hyper.has.size:
-            late = sum(parts["late", key] for key in range(hyper.has.shape[1]))
-            for entry in range(len(hyper.tuned)):
-                yield ("own_late", entry), late * (2.0 * (points.entry == entry)[:, None])
+        yield by_rate, {"drift": points.length} | each_entry("shift")
+        if not hyper.has.size:
+            return
+        yield by_rate, {("tilt", key): points.keys[:, key] * hyper.tilt_units[key] for key in keys}
+        shared, own = hyper["shared_surface"] ** 2, hyper["own_surface"] ** 2
+        own_part = parts["surface"] * self._spread(self._same * own / (shared + own))
+        yield own_part, {"own_surface": 1}
+        yield parts["surface"] - own_part, {"shared_surface": 1}
+        late = np.zeros_like(self.matrix)
         for key, places in enumerate(points.keys.T):
-            apart = np.subtract.outer(places, places)
-            yield ("tilt", key), by_rate * apart * hyper.tilt_units[key]
-            yield (
-                ("width", key),
-                slopes["surface"] * (apart**2 * (5 / hyper["width", key] ** 2)),
-            )
+            factors = places * (5 / hyper["width", key] ** 2)
+            apart = np.subtract.outer(places, self._columns.keys[:, key])
+            yield slopes["surface"] * apart, {("width", key): factors}
+            late[self._late_pairs] = self._late[key]
+            yield late, {("late", key): 1}
+        late[self._late_pairs] = self._late.sum(axis=0)
+        yield late, each_entry("own_late")

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from runner.analysis.observations import Trial
+from runner.analysis.study_model.target import Target
 from runner.analysis.study_model.tuned_key import TunedKey
 
 DEFAULT_SHORTEST = 0.0625
@@ -42,6 +44,8 @@ class Question:
     # What is tuned beside the rate, and for each entry the names of those keys that it has.
     keys: tuple[TunedKey, ...] = ()
     entry_keys: list[tuple[str, ...]] | None = None
+    # What a forecast is for, the length first. A "full" run is then the largest allowed.
+    targets: tuple[Target, ...] = ()
 
     @property
     def entries(self) -> range:
@@ -52,21 +56,25 @@ class Question:
         shortest = DEFAULT_SHORTEST if self.shortest is None else self.shortest[entry]
         if shortest >= 1 or self.starts[entry] is None:
             return [1.0]
-        return [shortest, 0.25, 1.0] if shortest <= 0.125 else [shortest, 1.0]
+        middle = [0.25] if shortest <= 0.125 else []
+        for target in (each for each in self.targets if each.is_length):
+            # A forecast needs three, so that it can be checked.
+            return sorted(set(map(target.runnable, [shortest, *(middle or [shortest**0.5]), 1.0])))
+        return [shortest, *middle, 1.0]
 
     def has(self, entry: int) -> list[bool]:
         """For each of the keys, whether the entry has it."""
         return [self.entry_keys is None or key.name in self.entry_keys[entry] for key in self.keys]
 
-    @property
+    @cached_property
     def middle(self) -> list[float]:
         """The places of the keys while the rate is scanned."""
         return [key.place(key.value(0.5)) for key in self.keys]
 
     def places(self, trial: Trial) -> list[float]:
         """A key that the entry does not have counts as in the middle."""
-        values = dict(trial.tuned)
-        return [key.place(values.get(key.name, key.value(0.5))) for key in self.keys]
+        values, each = dict(trial.tuned), zip(self.keys, self.middle, strict=True)
+        return [key.place(values[key.name]) if key.name in values else at for key, at in each]
 
     def values(self, entry: int, places: Iterable[float]) -> tuple[tuple[str, float], ...]:
         """As a trial holds them."""

@@ -6,29 +6,20 @@ Bounds" (2024). The promise is that the true regret is past the bound in at most
 """
 
 import math
-from collections.abc import Sequence, Sized
+from collections.abc import Sized
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import cholesky
-from scipy.special import log_ndtr
 
-from runner.analysis.observations import Observation
-from runner.analysis.study_model.divergence import Breakdowns, breakdowns, breakdowns_in_box
-from runner.analysis.study_model.gaussian_process import Process
-from runner.analysis.study_model.grid import GRID_SPACING, box_grid, rate_grid
-from runner.analysis.study_model.kernel import Hyperparameters
-from runner.analysis.study_model.question import Question
-from runner.analysis.study_model.required_runs import Coverage, coverage
+from runner.analysis.study_model.grid import GRID_SPACING
+from runner.analysis.study_model.posterior import Posterior
 from runner.analysis.study_model.scores import (
     KEYS_NEAR,
     SCAN_SPACING,
     Floats,
-    Ints,
     Mask,
     Points,
-    Runs,
     room_to_improve,
 )
 from runner.analysis.study_model.tuned_key_checks import probes
@@ -42,12 +33,6 @@ CAUTION = 1.5
 LIKELY_TO_SURVIVE = 0.45
 # In octaves: from a short run to a full one that tests it.
 _CLOSE = 0.5
-# About how many settings of the entries' boxes are drawn at, for each dimension of a box.
-_CONTENDERS = 80
-# How many values of the hyperparameters are drawn, and how many curves for each.
-_PROCESSES, _DRAWS_EACH = 8, 200
-# In standard errors: how far from the model's mean a setting's runs must be to contradict it.
-_CONTRADICTION = 3
 # In the model's units: runs that it expects this close to the best show the noise there.
 _NEAR_BEST = 0.75
 # In standard deviations over seeds: a rival that is expected this close to the leader is close.
@@ -55,174 +40,8 @@ _CLOSE_RIVAL = 3
 
 
 @dataclass(frozen=True)
-class Fit:
-    """All that the observations say. Each part is worked out when it is first asked for."""
-
-    question: Question
-    observations: Sequence[Observation]
-
-    @cached_property
-    def all_runs(self) -> Runs:
-        runs = Runs.of(self.observations, self.question)
-        if not self.question.lr_range:
-            return runs
-        low, high = np.log2(self.question.lr_range)
-        return runs[
-            (runs.rate >= low - 1e-9) & (runs.rate <= high + 1e-9) | ~self.tuned[runs.entry]
-        ]
-
-    @cached_property
-    def tuned(self) -> Mask:
-        return np.array([start is not None for start in self.question.starts])
-
-    @cached_property
-    def misled(self) -> bool:
-        """In a box it is for good: later runs find keys at which it is not so, and hide it."""
-        scans = [o.trial for o in self.observations if o.stage == "scan" and o.trial.tuned]
-        short = {trial.entry for trial in scans if trial.length < 1} & set(
-            self.all_runs.entry[self.all_runs.length < 0]
-        )
-        rescanned = any(trial.length == 1 and trial.entry in short for trial in scans)
-        return rescanned or self.all_runs.short_runs_mislead()
-
-    @cached_property
-    def runs(self) -> Runs:
-        """Those that the verdict rests on."""
-        return self.all_runs[self.all_runs.length == 0] if self.misled else self.all_runs
-
-    @cached_property
-    def coverage(self) -> list[Coverage]:
-        return coverage(self.question, self.observations, self.runs, short_runs=not self.misled)
-
-    @cached_property
-    def irregular(self) -> bool:
-        """Whether the runs have shown that their curves are no simple bowls."""
-        return self.misled or self.runs.two_valleys() or self.runs.overfits_somewhere()
-
-    @cached_property
-    def process(self) -> Process:
-        """Needs a run that completed."""
-        return Process.fit(self.runs, Hyperparameters.prior(self.question, self.irregular))
-
-    @cached_property
-    def alive(self) -> list[int]:
-        """The entries with a run that completed."""
-        return sorted(set(self.runs.entry[self.runs.finite].tolist()))
-
-    @cached_property
-    def keyed(self) -> list[int]:
-        """Those of them that have a tuned key."""
-        return [entry for entry in self.alive if any(self.question.has(entry))]
-
-    @cached_property
-    def grid(self) -> Points:
-        """The full-length settings that are compared, by entry and then by rate."""
-        question, spans = self.question, [each.span for each in self.coverage]
-        return Points.join(
-            *(
-                box_grid(question, self.observations, self.process, entry, spans[entry])
-                if entry in self.keyed
-                else rate_grid(question, self.runs, entry, spans[entry])
-                for entry in self.alive
-            )
-        )
-
-    @cached_property
-    def marginals(self) -> tuple[Floats, Floats]:
-        return self.process.marginals(self.grid)
-
-    @cached_property
-    def good_runs(self) -> Ints:
-        """At each point of the grid, how many full-length runs went well."""
-        counts: Ints = self.grid.at(self.runs[~self.runs.bad]).sum(axis=1)
-        return counts
-
-    @cached_property
-    def breakdowns(self) -> dict[int, Breakdowns]:
-        points = {entry: self.grid[self.grid.entry == entry] for entry in self.alive}
-        return {
-            entry: breakdowns_in_box(self.runs, entry, own)
-            if entry in self.keyed
-            else breakdowns(self.runs, entry, own.rate)
-            for entry, own in points.items()
-        }
-
-    @cached_property
-    def survival(self) -> Floats:
-        return np.concatenate([each.survival for each in self.breakdowns.values()])
-
-    @cached_property
-    def contenders(self) -> Ints:
-        """The points of the grid that were run, or that could be the best of their entry."""
-        mean, sd = self.marginals
-        hope = np.concatenate([b.least_hazard.min(axis=0) for b in self.breakdowns.values()]) < 1
-        keep = self.good_runs > 0
-        for entry in self.alive:
-            own = self.grid.entry == entry
-            safe = own & (self.survival >= min(0.5, self.survival[own].max()))
-            best = np.where(safe, mean + sd, np.inf).argmin()
-            hopeful = np.flatnonzero(own & hope & (mean - 3.5 * sd < mean[best] + sd[best]))
-            keep[self._sample(hopeful, mean[best]) if entry in self.keyed else hopeful] = True
-            keep[best] = True
-        return np.flatnonzero(keep)
-
-    def _sample(self, points: Ints, to_beat: float) -> Ints:
-        """A box has too many to draw at. Keep the best, and others by their chance to beat this.
-
-        The chances are capped, since the likeliest all lie together and say the same.
-        """
-        mean, sd = (each[points] for each in self.marginals)
-        chance = np.minimum(log_ndtr((to_beat - mean) / np.maximum(sd, 1e-9)), math.log(0.1))
-        order = chance + np.random.default_rng(0).gumbel(size=len(points))
-        order[np.argsort(mean)[:15]] = np.inf
-        count = max(50, _CONTENDERS * (1 + len(self.question.keys)) // len(self.alive))
-        return points[np.argsort(-order)[:count]]
-
-    @cached_property
-    def draws(self) -> Floats:
-        """The true mean loss of each contender, collapses included: a row for each draw."""
-        random, points = np.random.default_rng(0), self.grid[self.contenders]
-        normal = random.standard_normal((_DRAWS_EACH // 2, len(points)))
-        values = []
-        for process in self.process.plausible(_PROCESSES, random):
-            mean, covariance = process.predict(points)
-            covariance[np.diag_indices_from(covariance)] += 1e-7
-            factor = cholesky(covariance, check_finite=False)
-            spread = normal[:, random.permutation(len(points))] @ factor
-            values += [mean + spread, mean - spread]
-        losses = self.process.losses(np.concatenate(values))
-        self._believe_the_runs(losses, random)
-        for entry, found in self.breakdowns.items():
-            if found.hazard.any():
-                own = points.entry == entry
-                columns = self.contenders[own] - np.argmax(self.grid.entry == entry)
-                hazard = np.where(
-                    self.good_runs[self.contenders[own]] > 0,
-                    found.hazard[:, columns],
-                    found.least_hazard[:, columns],
-                )
-                picks = random.choice(len(hazard), len(losses), p=found.probability)
-                losses[:, own] += hazard[picks] * np.maximum(found.loss - losses[:, own], 0)
-        return losses
-
-    def _believe_the_runs(self, losses: Floats, random: np.random.Generator) -> None:
-        """Where a setting's own runs contradict the model, half the draws are about their mean.
-
-        A valley may be narrower than any curve that the model can draw.
-        """
-        points, runs = self.grid[self.contenders], self.process.fitted_runs
-        for column in np.flatnonzero(self.good_runs[self.contenders]).tolist():
-            own = runs.loss[runs.at(points[[column]])[:, 0] & runs.finite]
-            if len(own) and abs(own.mean() - losses[:, column].mean()) > (
-                _CONTRADICTION * self.process.noise / math.sqrt(len(own))
-            ):
-                error = self.process.entry_noise[points.entry[column]] / math.sqrt(len(own))
-                losses[::2, column] = random.normal(own.mean(), error, len(losses) // 2)
-
-    @cached_property
-    def expected(self) -> Floats:
-        means: Floats = self.draws.mean(axis=0)
-        return means
+class Fit(Posterior):
+    """The recommendation, its bound, and the runs that it is still owed."""
 
     @cached_property
     def choices(self) -> dict[int, int]:

@@ -44,10 +44,11 @@ class Coverage:
 
 
 def coverage(
-    question: Question, observations: Sequence[Observation], runs: Runs, short_runs: bool
+    question: Question, observations: Sequence[Observation], runs: Runs, short: Runs, misled: bool
 ) -> list[Coverage]:
+    """If the `short` runs misled, `runs` are without them."""
     own = [[o for o in observations if o.trial.entry == entry] for entry in question.entries]
-    lengths = [_lengths(question, e, own[e]) if short_runs else [1.0] for e in question.entries]
+    lengths = [[1.0] if misled else _lengths(question, e, own[e]) for e in question.entries]
     tuned = [entry for entry in question.entries if question.starts[entry] is not None]
     in_middle = runs[(runs.keys == question.middle).all(axis=1)]
     scans = {entry: _scan(in_middle, entry, lengths[entry][0]) for entry in tuned}
@@ -78,7 +79,10 @@ def coverage(
     for place, entry in enumerate(tuned):
         scan, (least, most) = scans[entry], allowed[entry]
         good = np.concatenate([promising, _promising(runs[runs.entry == entry], runs)])
-        ends = [low, high, *(good - 1.2 * spacing), *(good + 1.2 * spacing)]
+        near_good = [*(good - 1.2 * spacing), *(good + 1.2 * spacing)]
+        screened = short[(short.entry == entry) & short.keyed & short.finite]
+        worth = np.clip([low, high], *_worth_full_runs(screened, short)).tolist() + near_good
+        ends = worth.copy() if misled else [low, high, *near_good]
         if len(scan) and not scan.finite.any():
             ends.append(_HOPELESS)
         elif len(scan) and flat:
@@ -96,12 +100,29 @@ def coverage(
         if scan.finite.any():
             reach = 2 + max([0, *(key.octaves / 5 for key in question.keys)])
             best = scan.rate[scan.loss.argmin()]
+            if misled and len(screened):
+                # Where short runs did best, full ones overfit. A key may be the cure for that.
+                best, reach = screened.best_rates[entry], SCAN_SPACING
             window = (max(least, best - reach), min(most, best + reach))
         unfilled = _unfilled(question, entry, own[entry], lengths[entry][0], window)
+        span = np.clip([min(worth), max(worth)], first, last) if len(screened) else (first, last)
         found[entry] = Coverage(
-            lengths[entry], (least, most), (first, last), missing, dips, open_ended, unfilled
+            lengths[entry], (least, most), (span[0], span[1]), missing, dips, open_ended, unfilled
         )
     return [found[entry] for entry in question.entries]
+
+
+def _worth_full_runs(own: Runs, short: Runs) -> tuple[float, float]:
+    """The rates that an entry's completed short runs do not rule out, even if they mislead.
+
+    A run that is n times as long gets about as far at 1/n of the rate. So below that share of the
+    lowest rate that did well, at any keys, a full run is too slow. And a rate at which all short
+    runs diverge is too high for long ones.
+    """
+    if not len(own):
+        return -np.inf, np.inf
+    well = own.loss <= own.own_best + short.sensitivity
+    return (own.rate + own.length)[well].min(), own.rate.max() + SCAN_SPACING
 
 
 def _unfilled(

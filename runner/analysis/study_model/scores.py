@@ -20,6 +20,8 @@ Mask = NDArray[np.bool_]
 SCAN_SPACING = 5 / 3
 # Two settings are near each other if no tuned key differs by more than this share of its interval.
 KEYS_NEAR = 0.25
+# This share of an interval is as far as two octaves of the rate.
+_KEY_STEP = 0.35
 # In units of `sensitivity`: how far behind the best of its entry and length a bad run is, and how
 # far a collapse is behind the runs around it.
 _BAD, _COLLAPSE = 1.5, 2.5
@@ -40,19 +42,29 @@ class Points:
     def __len__(self) -> int:
         return len(self.entry)
 
-    def __getitem__(self, rows: Mask | Ints | list[int]) -> Self:
+    def __getitem__(self, rows: Mask | Ints | list[int] | slice) -> Self:
         return type(self)(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    @cached_property
+    def kinds(self) -> tuple["Points", Ints]:
+        """One point of each entry and length, and for every point the index of its kind."""
+        codes = self.entry + 1j * self.length
+        _, first, kind = np.unique(codes, return_index=True, return_inverse=True)
+        return self[first], kind
 
     def keys_apart(self, others: "Points") -> Floats:
         """For each of these and each of the others, the most that a tuned key differs."""
-        apart = np.zeros((len(self), len(others)))
-        for ours, theirs in zip(self.keys.T, others.keys.T, strict=True):
-            apart = np.maximum(apart, np.abs(ours[:, None] - theirs))
-        return apart
+        if not self.keys.shape[1]:
+            return np.zeros((len(self), len(others)))
+        return cdist(self.keys, others.keys, "chebyshev")
+
+    def key_distance(self, others: "Points") -> Floats:
+        """`distance`, were all the rates the same."""
+        return cdist(self.keys / _KEY_STEP, others.keys / _KEY_STEP)
 
     def distance(self, others: "Points") -> Floats:
         """The same for the rate and the keys together. 1 is about one step of a scan."""
-        ours, theirs = (np.c_[each.rate / 2, each.keys / 0.35] for each in (self, others))
+        ours, theirs = (np.column_stack([p.rate / 2, p.keys / _KEY_STEP]) for p in (self, others))
         return cdist(ours, theirs)
 
     def at(self, others: "Points") -> Mask:
@@ -180,6 +192,12 @@ class Runs(Points):
         return self._peers & (self.keys_apart(self) <= 0.05)
 
     @cached_property
+    def best_peer(self) -> Ints:
+        """For each run, the index of the best of its entry and length."""
+        best: Ints = np.where(self._peers, self.loss, np.inf).argmin(axis=1)
+        return best
+
+    @cached_property
     def own_best(self) -> Floats:
         """For each run, the lowest loss of its entry and length."""
         lowest: Floats = np.where(self._peers, self.loss, np.inf).min(axis=1)
@@ -211,6 +229,10 @@ class Runs(Points):
         if self.keyed.any():
             past_cliff = np.where(self.keyed, self._beside_a_good_run(), past_cliff)
         return self.collapsed | past_cliff
+
+    @cached_property
+    def unbroken(self) -> Self:
+        return self[~self.broken]
 
     def _beside_a_good_run(self) -> Mask:
         """Very bad runs close to very good ones. With tuned keys, a cliff may face any way."""
@@ -260,17 +282,19 @@ class Runs(Points):
         full = self[(self.length == 0) & self.keyed & self.finite & ~self.broken]
         short = self[(self.length == longest) & ~self.bad]
         close = (full.entry[:, None] == short.entry) & (full.distance(short) <= 0.7)
-        # A lower rate or a cliff would explain it otherwise.
+        # A rate that is too low, or too high, would explain it otherwise.
         close &= full.rate[:, None] >= short.rate - 0.5
+        as_high = (close & (full.rate[:, None] <= short.rate + 0.3)).any(axis=1)
         worst = np.where(close, short.loss, -np.inf).max(axis=1, initial=-np.inf)
-        return bool((close.any(axis=1) & (full.loss > worst + self.sensitivity / 2)).any())
+        return bool((as_high & (full.loss > worst + self.sensitivity / 2)).any())
 
     def short_runs_mislead(self) -> bool:
         """Whether longer runs end no better than shorter ones, where those did best.
 
         That is the sign of overfitting, under which short runs can point to the worst rates.
         """
-        full = self.length == 0
+        # In a box the best settings often lie along a cliff, and to fall off it is not to overfit.
+        full = (self.length == 0) & (self.finite | ~self.keyed)
         for length in np.unique(self.length[self.finite & ~full]):
             short = np.flatnonzero((self.length == length) & self.finite)
             best = short[np.argsort(self.loss[short])[:4]]

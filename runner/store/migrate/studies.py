@@ -26,12 +26,14 @@ def result_1_to_2(result: Record, folder: Path) -> None:
     result |= {"cost": result["runs"], "seeded": True, "short_runs_misled": False}
     result |= {"warnings": [], "curves": [], "earlier_method": _METHOD}
     result |= {"tuned_keys": [], "key_curves": [], "task": {}, "tasks": []}
+    result |= {"forecast": False, "declined": None, "targets": [], "trends": [], "checks": []}
     for point in result["points"]:
-        point |= {"length": 1, "tuned": {}}
+        point |= {"length": 1, "size": None, "tuned": {}}
     for entry in result["entries"]:
         own = [point for point in result["points"] if point["label"] == entry["label"]]
         entry["full_runs"] = sum(point["status"] in ("completed", "diverged") for point in own)
-        entry |= {"tuned": {}, "tuned_at_edge": [], "sensitivity": {}, "bound": None}
+        entry |= {"tuned": {}, "tuned_at_edge": [], "sensitivity": {}}
+        entry |= dict.fromkeys(("bound", "lr_ci95", "left_out"))
         entry["cost"] = sum(point["stage"] != "reused" for point in own)
 
 

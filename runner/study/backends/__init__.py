@@ -8,6 +8,7 @@ from runner.study.backends.base import Backend, TrainFunction
 # The first that accepts a study trains it. Those after it are not imported.
 BACKENDS = [
     "runner.study.backends.function:FunctionBackend",
+    "runner.study.backends.cluster:ClusterBackend",
     "runner.study.backends.command:CommandBackend",
     "runner.study.backends.builtin:BuiltInBackend",
 ]

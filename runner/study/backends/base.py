@@ -39,11 +39,23 @@ class Backend(ExitStack):
         self.words = None if train else without(words, "study.on_code_change")
         # For each run from `finished_in` that other code trained, the names of what differs.
         self.changed_since_reused: dict[Trial, list[str]] = {}
+        # Where runs overlap, `train` calls this when there is nothing to do until one ends.
+        self.while_waiting: Callable[[], object] = lambda: None
+        # One that `overlaps` puts here how long a run held its worker, before it yields the run.
+        self.seconds: dict[Trial, float] = {}
 
     @property
     def workers(self) -> int:
         """How many runs train at once, and so how many a round should hold."""
         return self.space.sweep.workers or 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether `train` returns as soon as a worker has nothing to do, for more to be chosen.
+
+        The runs that are still training are then among those of the next call.
+        """
+        return False
 
     @staticmethod
     @abstractmethod

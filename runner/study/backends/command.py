@@ -1,7 +1,7 @@
 """A study's runs as a user's command, with each `{key}` filled in."""
 
-import json
 import math
+import time
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,28 +11,39 @@ from runner.analysis.observations import Observation
 from runner.base import console
 from runner.base.code_fingerprint import Fingerprint, changed_files, fingerprint_command, is_source
 from runner.base.errors import ConfigError, show
-from runner.base.files import display_path, json_safe, write_json
+from runner.base.files import display_path, json_safe
 from runner.base.secrets import redact
-from runner.config.overrides import filled, key_of
+from runner.config.overrides import filled, key_of, names_launcher
 from runner.hydra_app.parse_overrides import as_typed
 from runner.store.records import write_record
 from runner.store.run_folder import STUDY_PLAN
 from runner.study.backends.base import TrainFunction
-from runner.study.backends.command_checks import check_command, keys_in, require_effects
+from runner.study.backends.command_checks import (
+    check_command,
+    keys_in,
+    require_effects,
+    require_program,
+)
 from runner.study.backends.command_score import (
     RunOutput,
     ScoreReader,
     UnclearScore,
     raised_about_nan,
 )
-from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
+from runner.study.backends.subprocesses import OUTPUT, UNREAD, Commands, Exit
 from runner.study.backends.user_trainer import ExternalBackend
 from runner.study.space import free_space
 from runner.study.store import LoggedRun, Plan, read_log, read_plan
+from runner.sweep.slurm_jobs import require_no_jobs
 
 _LINES_SHOWN = 12
-# Marks a run that ended well, but whose score has not been read. It need not train again.
-_UNREAD = ".unread.json"
+
+
+def launcher_words(words: Sequence[str]) -> list[str]:
+    """The overrides that say where the command runs. It may have an `experiment` of its own."""
+    end = words.index("--")
+    presets = () if "experiment" in keys_in(words[end:]) else ("experiment=slurm",)
+    return [word for word in words[:end] if names_launcher(word) or word.lstrip("+") in presets]
 
 
 class CommandBackend(ExternalBackend):
@@ -46,23 +57,32 @@ class CommandBackend(ExternalBackend):
         """`words` are the overrides, then `--`, then the command."""
         super().__init__(words, train)
         end = words.index("--")
-        overrides, self.command = words[:end], list(words[end + 1 :])
+        overrides = [word for word in words[:end] if word not in launcher_words(words)]
+        self.command = list(words[end + 1 :])
         space, self.typed = free_space(overrides), as_typed(overrides)
         check_command(self.command, space, seed_given="seed" in map(key_of, overrides))
+        # That may load the program on the cluster's node.
+        if "hydra.launcher.setup" not in map(key_of, words[:end]):
+            require_program(self.command)
         self.space = replace(space, seeded="seed" in keys_in(self.command))
         self._reader = ScoreReader(space.compare.metric, space.keys.score, space.folder)
         self._shown_a_failure = self._a_run_has_ended = False
         # The size and time of each of the user's files, when they were last compared.
         self._file_states: dict[str, object] | None = None
+        self._running: dict[Path, LoggedRun] = {}
+        self._started: dict[Path, float] = {}
 
     def open(self) -> None:
         super().open()
-        commands = Commands(self.space.sweep.workers, self.space.keys.timeout)
-        self._commands = self.enter_context(closing(commands))
+        self._open_workers()
 
     @property
     def workers(self) -> int:
-        return len(self._commands.idle) + len(self._commands.busy)
+        return self._commands.workers
+
+    @property
+    def overlaps(self) -> bool:
+        return self.workers > 1
 
     def fingerprint(self) -> Fingerprint:
         own = [{**self.space.fixed, **entry.params} for entry in self.space.entries]
@@ -91,36 +111,64 @@ class CommandBackend(ExternalBackend):
 
     def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
         self._move_displaced_aside()
-        waiting, running = [run for run in runs if not run.finished], dict[Path, LoggedRun]()
+        running, a_run_ended = self._running, False
+        begun = {run.trial for run in running.values()}
+        waiting = [run for run in runs if not run.finished and run.trial not in begun]
         # It is raised once the runs that have begun have ended, so that they are not lost.
         stop: ConfigError | None = None
         while running or (waiting and not stop):
             try:
-                if waiting and self._commands.idle and not stop:
+                free = len(running) < self.workers and not stop
+                if waiting and free:
                     self._require_same_code()
                     folder = self._make_folder(run := waiting.pop(0))
                     if unread := self._read_unread(run, folder):
+                        a_run_ended = True
                         yield unread
                     else:
+                        self._started[folder] = time.monotonic()
                         self._start(run, folder)
                         running[folder] = run
+                elif free and a_run_ended and not self._has_exit():
+                    break
                 else:
-                    ended = self._commands.next_exit()
+                    if self.overlaps and not self._has_exit(within=1):
+                        self.while_waiting()
+                    ended, a_run_ended = self._next_exit(), True
                     run = running.pop(ended.folder)
+                    if started := self._started.pop(ended.folder, None):
+                        self.seconds[run.trial] = time.monotonic() - started
                     self._forget_written_files()
                     yield self._observe(run, ended)
             except ConfigError as error:
                 stop = stop or error
         if stop:
             raise stop
-        require_effects(read_log(self.space.folder), self.space.compare.metric, self.space.seeded)
+        # The runs that end first may be those that learn nothing, and so score the same.
+        if not any(run.stage == "scan" for run in running.values()):
+            log = read_log(self.space.folder)
+            require_effects(log, self.space.compare.metric, self.space.seeded)
 
     def train_again(self, run: LoggedRun, folder: Path) -> Observation:
         self._start(run, self._make_folder(run, folder))
-        return self._observe(run, self._commands.next_exit())
+        return self._observe(run, self._next_exit())
+
+    def _open_workers(self) -> None:
+        require_no_jobs(self.space.folder)
+        commands = Commands(self.space.sweep.workers, self.space.keys.timeout)
+        self._commands = self.enter_context(closing(commands))
 
     def _start(self, run: LoggedRun, folder: Path) -> None:
-        self._commands.start(filled(self.command, self._params(run, folder), self.typed), folder)
+        self._commands.start(self._words(run, folder), folder, run.trial)
+
+    def _has_exit(self, within: float = 0) -> bool:
+        return self._commands.has_exit(within)
+
+    def _next_exit(self) -> Exit:
+        return self._commands.next_exit()
+
+    def _words(self, run: LoggedRun, folder: Path) -> list[str]:
+        return filled(self.command, self._params(run, folder), self.typed)
 
     def _output(self, run: LoggedRun, folder: Path, started: float = 0.0) -> RunOutput:
         return RunOutput(folder, list(map(show, run.params.values())), started)
@@ -128,11 +176,9 @@ class CommandBackend(ExternalBackend):
     def _observe(self, run: LoggedRun, ended: Exit) -> Observation:
         output, metric = self._output(run, ended.folder, ended.started), self._reader.metric
         if not ended.problem:
-            write_json(ended.folder / _UNREAD, {"trial": run.trial, "started": ended.started})
-            if scored := self._read(run, output):
-                return scored
-        elif raised_about_nan(output.text) and not math.isfinite(output.other_metric(metric) or 0):
-            return self._scored(run, {metric: math.nan})
+            ended.write(run.trial)
+        if scored := self._read(run, output, ended.problem):
+            return scored
         problem = ended.problem or output.why_no_score(metric)
         if self._reader.pattern and not ended.problem:
             problem = "gave no score: study.score finds no number in its output"
@@ -148,10 +194,17 @@ class CommandBackend(ExternalBackend):
         self._shown_a_failure = True
         return self._failed(run, error)
 
-    def _read(self, run: LoggedRun, output: RunOutput) -> Observation | None:
+    def _read(self, run: LoggedRun, output: RunOutput, problem: str | None) -> Observation | None:
+        if problem:
+            (output.folder / UNREAD).unlink(missing_ok=True)
+            metric = self._reader.metric
+            nan = raised_about_nan(output.text) and not math.isfinite(
+                output.other_metric(metric) or 0
+            )
+            return self._scored(run, {metric: math.nan}) if nan else None
         if (score := self._reader.read(output)) is None:
             return None
-        (output.folder / _UNREAD).unlink()
+        (output.folder / UNREAD).unlink()
         warnings = []
         if math.isfinite(score) and (early := output.scored_early(self._reader.metric, score)):
             unit, then, last = early
@@ -168,15 +221,11 @@ class CommandBackend(ExternalBackend):
         return replace(scored, warnings=warnings)
 
     def _read_unread(self, run: LoggedRun, folder: Path) -> Observation | None:
-        if not (folder / _UNREAD).exists():
-            return None
-        unread = json.loads((folder / _UNREAD).read_bytes())
-        output = self._output(run, folder, unread["started"])
-        if json.dumps(unread["trial"]) == json.dumps(run.trial) and (
-            scored := self._read(run, output)
-        ):
-            return scored
-        (folder / _UNREAD).unlink()
+        if ended := Exit.read(folder, run.trial):
+            output = self._output(run, folder, ended.started)
+            if scored := self._read(run, output, ended.problem):
+                return scored
+            (folder / UNREAD).unlink(missing_ok=True)
         return None
 
     def _with_score(self, run: LoggedRun, score: float | None) -> LoggedRun:
@@ -209,10 +258,13 @@ class CommandBackend(ExternalBackend):
             plan.code = {name: digest for name, digest in plan.code.items() if name not in written}
             write_record(self.space.folder / STUDY_PLAN, plan)
 
+    def _must_not_change(self, name: str) -> bool:
+        ignore = self.space.keys.on_code_change == "ignore"
+        return not ignore and (self._a_run_has_ended or is_source(name))
+
     def _require_same_code(self) -> None:
         """Each run reads the files anew, so an edit would reach the rest of this study."""
-        changed = [n for n in self._changed_files() if self._a_run_has_ended or is_source(n)]
-        if changed and self.space.keys.on_code_change != "ignore":
+        if changed := list(filter(self._must_not_change, self._changed_files())):
             raise ConfigError(
                 f"Your code was changed while the study ran: {', '.join(changed)}.",
                 "Put the old code back, and resume it. If the edit changes no score, resume it "

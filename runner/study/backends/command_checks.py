@@ -40,6 +40,9 @@ def check_command(command: Sequence[str], space: Space, seed_given: bool) -> Non
                 f"The command ignores {key}: it has no {{{key}}}.",
                 f"Pass it on, like --{key} {{{key}}}{otherwise}.",
             )
+
+
+def require_program(command: Sequence[str]) -> None:
     if "{" not in command[0] and not shutil.which(command[0]):
         raise ConfigError(
             f"{command[0]} is not a program that can be run.",

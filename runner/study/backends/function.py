@@ -12,6 +12,7 @@ from runner.base import console
 from runner.base.code_fingerprint import Fingerprint
 from runner.base.errors import ConfigError, RunnerError, refusing_exit
 from runner.base.secrets import reveal
+from runner.config.overrides import names_launcher
 from runner.importers.column_names import matching_names
 from runner.study.backends.base import TrainFunction, refuse_command_keys
 from runner.study.backends.function_fingerprint import fingerprint_function
@@ -29,6 +30,11 @@ class FunctionBackend(ExternalBackend):
         super().__init__(words, train)
         if not callable(train):
             raise ConfigError(f"train={train!r} cannot be called.", "Pass the function itself.")
+        if launcher := [word for word in words if names_launcher(word)]:
+            raise ConfigError(
+                f"{launcher[0]} has no effect: a function is called in this process.",
+                "Leave it out. To use a cluster, study a command that calls the function.",
+            )
         self.space = free_space(words)
         refuse_command_keys(self.space.keys)
         if (self.space.sweep.workers or 1) > 1:

@@ -10,11 +10,11 @@ from contextlib import suppress
 
 import psutil
 
-_SECONDS_TO_SAVE = 3
+SECONDS_TO_SAVE = 3.0
 
 
-def reap(variable: str, value: str | None = None) -> None:
-    """SIGTERM, then SIGKILL. With a `value`, only the processes of that run."""
+def reap(variable: str, value: str | None = None, seconds: float = SECONDS_TO_SAVE) -> None:
+    """SIGTERM, and `seconds` later SIGKILL. With a `value`, only the processes of that run."""
     processes: set[psutil.Process] = set()
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         # Again, since more may have been started meanwhile.
@@ -22,7 +22,7 @@ def reap(variable: str, value: str | None = None) -> None:
         for process in processes:
             with suppress(psutil.Error):
                 stop(process)
-        deadline = time.monotonic() + _SECONDS_TO_SAVE
+        deadline = time.monotonic() + seconds
         while any(map(_is_alive, processes)) and time.monotonic() < deadline:
             time.sleep(0.02)
 

@@ -1,5 +1,6 @@
 """Running a user's commands, several at once, with no shell."""
 
+import json
 import math
 import os
 import secrets
@@ -11,14 +12,18 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from typing import NamedTuple, Self
 
-from runner.base.files import writing_to
+from runner.analysis.observations import Trial
+from runner.base.errors import WriteError
+from runner.base.files import write_json, writing_to
 from runner.base.secrets import redact, reveal
 from runner.study.backends import kill_processes
 
 OUTPUT = "output.log"
+# Says how a run's command ended, until its score has been read. So it need not train again.
+UNREAD = ".unread.json"
 _SECONDS_BETWEEN_COPIES = 0.25
 _CHUNK = 2**20
 
@@ -29,6 +34,20 @@ class Exit(NamedTuple):
     problem: str | None
     # When it started, by the clock of the folder's file system.
     started: float
+
+    def write(self, trial: Trial) -> None:
+        record = {"trial": trial, "started": self.started, "problem": self.problem}
+        write_json(self.folder / UNREAD, record)
+
+    @classmethod
+    def read(cls, folder: Path, trial: Trial | None = None) -> Self | None:
+        """If a trial is given, the record of any other is deleted."""
+        with suppress(FileNotFoundError):
+            record = json.loads((folder / UNREAD).read_bytes())
+            if not trial or json.dumps(record["trial"]) == json.dumps(trial):
+                return cls(folder, record.get("problem"), record["started"])
+            (folder / UNREAD).unlink()
+        return None
 
 
 class OutputLog:
@@ -62,9 +81,14 @@ class OutputLog:
 class Commands:
     """Close it, and nothing that it started is left running."""
 
-    def __init__(self, workers: int | None, timeout: float | None) -> None:
-        gpus = _gpus()
-        count, self._timeout = workers or len(gpus) or 1, timeout
+    def __init__(
+        self,
+        workers: int | None,
+        timeout: float | None,
+        seconds_to_save: float = kill_processes.SECONDS_TO_SAVE,
+    ) -> None:
+        gpus, self._timeout, self._seconds_to_save = _gpus(), timeout, seconds_to_save
+        self.workers = count = workers or len(gpus) or 1
         # What each idle worker adds to its environment. One alone gets the whole machine.
         self.idle: list[dict[str, str]] = [{} for _ in range(count)]
         threads = str(max(1, (os.cpu_count() or 1) // count))
@@ -74,6 +98,7 @@ class Commands:
                 own["CUDA_VISIBLE_DEVICES"] = gpus[index % len(gpus)]
         self.busy: dict[Path, dict[str, str]] = {}
         self._exits: SimpleQueue[Exit] = SimpleQueue()
+        self._closing = False
         self._variable = f"RUNNER_STUDY_{secrets.token_hex(8)}"
         self._reaper = subprocess.Popen(
             [sys.executable, "-P", kill_processes.__file__, self._variable],
@@ -81,7 +106,8 @@ class Commands:
             start_new_session=True,
         )
 
-    def start(self, words: list[str], folder: Path) -> None:
+    def start(self, words: list[str], folder: Path, trial: Trial | None = None) -> None:
+        """With a trial, a good end is recorded at once, while the study may be busy planning."""
         words = list(map(str, reveal(words)))
         self.busy[folder] = own = self.idle.pop(0)
         environment = {"PYTHONUNBUFFERED": "1", **os.environ, **own, self._variable: folder.name}
@@ -102,8 +128,14 @@ class Commands:
             log.raw.close()
             self._exits.put(Exit(folder, f"could not be started: {error}", started))
         else:
-            watched = process, log, folder, started
+            watched = process, log, folder, started, trial
             threading.Thread(target=self._watch, args=watched, daemon=True).start()
+
+    def has_exit(self, within: float = 0) -> bool:
+        if within and self._exits.empty():
+            with suppress(Empty):
+                self._exits.put(self._exits.get(timeout=within))
+        return not self._exits.empty()
 
     def next_exit(self) -> Exit:
         ended = self._exits.get()
@@ -111,12 +143,18 @@ class Commands:
         return ended
 
     def close(self) -> None:
+        self._closing = True
         if self.busy:
-            kill_processes.reap(self._variable)
+            kill_processes.reap(self._variable, seconds=self._seconds_to_save)
         self._reaper.communicate(b"All have ended.")
 
     def _watch(
-        self, process: "subprocess.Popen[bytes]", log: OutputLog, folder: Path, started: float
+        self,
+        process: "subprocess.Popen[bytes]",
+        log: OutputLog,
+        folder: Path,
+        started: float,
+        trial: Trial | None,
     ) -> None:
         # Not `wait(timeout)`, which polls, and so notices an exit up to 50 ms late.
         waiting = threading.Thread(target=process.wait, daemon=True)
@@ -142,7 +180,12 @@ class Commands:
                 log.update(last=True)
         except OSError as error:
             problem = f"ran, but its {OUTPUT} could not be written: {error.strerror}"
-        self._exits.put(Exit(folder, problem, started))
+        ended = Exit(folder, problem, started)
+        # A command that we have told to stop has not ended, whatever it returns.
+        if trial and not (problem or self._closing):
+            with suppress(WriteError):
+                ended.write(trial)
+        self._exits.put(ended)
 
 
 def _gpus() -> list[str]:

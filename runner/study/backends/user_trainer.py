@@ -6,7 +6,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from runner.analysis.observations import Observation, Status
+from runner.analysis.observations import Observation, Status, Trial
 from runner.analysis.study_result import metric_on_test
 from runner.base import console
 from runner.base.code_fingerprint import changed_files
@@ -36,13 +36,20 @@ class ExternalBackend(Backend):
             if plan.score and space.keys.score not in (None, plan.score):
                 continue
             changed = changed_files(plan.code, self.fingerprint())
+            longest = (plan.question.get("study.max_length") or 1) / space.keys.max_length
             for run in read_log(study):
                 tuned = {key.name: key.as_value(run.params.get(key.name)) for key in space.tuned}
                 keys = {k: v for k, v in run.params.items() if k not in ("lr", "seed", *tuned)}
                 values = tuple((name, value) for name, value in tuned.items() if value is not None)
+                length, size = float(f"{run.length * longest:.12g}"), 1.0
+                if space.keys.proxy:
+                    key, sizes = space.keys.proxy
+                    size = keys[key] / sizes[-1] if keys.get(key) in sizes else math.inf
+                    keys[key] = space.fixed[key]
                 usable = run.finished and keys in entries and len(values) == len(tuned)
-                if usable and run.status != "pending":
-                    trial = run.trial._replace(entry=entries.index(keys), tuned=values)
+                if usable and run.status != "pending" and max(length, size) <= 1:
+                    rate, seed = run.trial.rate, run.trial.seed
+                    trial = Trial(entries.index(keys), rate, seed, length, values, size)
                     if changed:
                         self.changed_since_reused[trial] = changed
                     yield Observation(trial, run.status, metrics=run.metrics)
@@ -52,6 +59,8 @@ class ExternalBackend(Backend):
 
     def _move_displaced_aside(self) -> None:
         """A study with no score is planned anew, so a folder may pass to another run."""
+        if not self._unfinished:
+            return
         planned = {(run.number, run.trial) for run in read_log(self.space.folder)}
         self._move_aside([r for r in self._unfinished if (r.number, r.trial) not in planned])
 
@@ -77,9 +86,10 @@ class ExternalBackend(Backend):
     def _params(self, run: LoggedRun, folder: Path) -> dict[str, Any]:
         """What the user's code is given."""
         params = {**run.params, "dir": str(folder)}
-        if self.space.keys.length:
+        if full := self.space.keys.length:
+            share = run.length * self.space.keys.max_length
             # Down, to stay within the budget, but 0.29 * 100 is 28.999999999999996.
-            params["length"] = max(1, math.floor(round(run.length * self.space.keys.length, 6)))
+            params["length"] = max(1, math.floor(round(share * full, 6)))
         return params
 
     def _metric_on_test(self) -> tuple[str, str]:
@@ -91,10 +101,10 @@ class ExternalBackend(Backend):
         finite = math.isfinite(metrics[self.space.compare.metric])
         status: Status = "completed" if finite else "diverged"
         return Observation(
-            run.trial, status, cost=run.length, metrics=metrics, folder=str(run.number)
+            run.trial, status, cost=run.trial.cost, metrics=metrics, folder=str(run.number)
         )
 
     def _failed(self, run: LoggedRun, error: str) -> Observation:
         return Observation(
-            run.trial, "failed", cost=run.length, folder=str(run.number), error=redact(error)
+            run.trial, "failed", cost=run.trial.cost, folder=str(run.number), error=redact(error)
         )
