@@ -7,13 +7,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parents[1]
 RESULT = "result of a run: "
 
 _ENVIRONMENT = {
@@ -22,9 +24,7 @@ _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": "lo",
-    "PYTHONPATH": os.pathsep.join(
-        filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
-    ),
+    "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
 }
 
 
@@ -81,7 +81,7 @@ def report(accuracy: float, seconds: float) -> None:
     print(RESULT + json.dumps([accuracy, seconds]), flush=True)
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    for cells in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(cells)} |")
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
     print(flush=True)

@@ -1,7 +1,7 @@
 """Replays a study on a problem whose truth is known, in memory, and marks its answer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,20 +19,25 @@ from benchmarks.truths import Truth
 def observe(truth: Truth, replay: int, trial: Trial, sign: int = 1, stage: str = "") -> Observation:
     loss = truth.run(replay, trial)
     if loss is None:
-        return Observation(trial, "failed", None, trial.length, stage)
+        return Observation(trial, "failed", None, trial.cost, stage)
     if not math.isfinite(loss):
-        return Observation(trial, "diverged", None, trial.length, stage)
-    return Observation(trial, "completed", sign * loss, trial.length, stage)
+        return Observation(trial, "diverged", None, trial.cost, stage)
+    return Observation(trial, "completed", sign * loss, trial.cost, stage)
 
 
 def run_study(
     truth: Truth, question: Question, replay: int = 0, earlier: Sequence[Observation] = ()
 ) -> tuple[Answer, list[Observation]]:
-    fit = Fit(question, list(earlier))
+    fit = run_to_end(truth, Fit(question, list(earlier)), replay)
+    return conclude(fit), list(fit.log)
+
+
+def run_to_end(truth: Truth, fit: Fit, replay: int) -> Fit:
+    question = fit.question
     while asked := plan(fit):
         new = [observe(truth, replay, trial, question.sign, asked.stage) for trial in asked.trials]
-        fit = Fit(question, [*fit.observations, *new])
-    return conclude(fit), list(fit.observations)
+        fit = Fit(question, [*fit.log, *new])
+    return fit
 
 
 def ask(
@@ -100,10 +105,12 @@ def mark(truth: Truth, answer: Answer, observations: Sequence[Observation], sign
     )
 
 
-def replays(truth: Truth, count: int, **settings: Any) -> list[Marks]:
+def finished(truth: Truth, count: int, **settings: Any) -> Iterator[Fit]:
     """Studies from starting rates of 0.0003 to 0.3, each with other luck. See `ask`."""
-    marks = []
     for replay, start in enumerate(np.geomspace(0.0003, 0.3, count)):
-        question = ask(truth, float(start), **settings)
-        marks.append(mark(truth, *run_study(truth, question, replay), question.sign))
-    return marks
+        yield run_to_end(truth, Fit(ask(truth, float(start), **settings), []), replay)
+
+
+def replays(truth: Truth, count: int, **settings: Any) -> list[Marks]:
+    fits = finished(truth, count, **settings)
+    return [mark(truth, conclude(fit), fit.log, fit.question.sign) for fit in fits]

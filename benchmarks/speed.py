@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -30,22 +30,21 @@ _SWEEPS = {
     "by hand": "benchmarks.with_plain_torch",
     "Lightning": "benchmarks.with_lightning -m",
 }
-_COMPILED = {"runner, bare, compiled": f"{_BARE} sweep.compile=true"}
+_COMPILED = {"compiled": f"{_BARE} sweep.compile=true"}
 _RUNS = {
     "runner": "runner",
     "by hand": "benchmarks.with_plain_torch",
     "Lightning": "benchmarks.with_lightning",
 }
 _PACKINGS = {"as planned": _BARE, "one at a time": f"{_BARE} sweep.stack=false sweep.workers=1"}
+_RECIPES = {"plain": _BARE, "no_decay and EMA": f"{_BARE} +param_groups=no_decay trainer.ema=0.99"}
 _RATES = ",".join(f"{0.003 + 0.001 * n:.3f}" for n in range(24))
 _SEEDS = {"24 rates": f"{_BARE} lr={_RATES}", "24 seeds": f"{_BARE} lr=0.01 seed=range(24)"}
 
 CASES = {
     "sweep-mlp": (f"model=mlp {_GRID}", _SWEEPS),
-    "sweep-cnn": (
-        f"model=cnn {_GRID}",
-        _SWEEPS | _COMPILED | {"the default study": "runner study"},
-    ),
+    "sweep-cnn": (f"model=cnn {_GRID}", _SWEEPS | _COMPILED),
+    "sweep-recipe": (f"model=cnn {_GRID}", _RECIPES),
     "seeds": ("model=mlp steps=1440", _SEEDS),
     "stack-images": (
         f"model=cnn model.channels=8 data=fashion_mnist {_TWELVE} steps=200",
@@ -79,8 +78,7 @@ class Timing:
 
 def time_once(program: str, work: str, environment: Mapping[str, str], processes: int) -> Timing:
     module, *words = program.split()
-    # A study chooses its own runs.
-    words += [] if "study" in words else work.split()
+    words += work.split()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         # Python's own reference manual: prose that every installation has.
@@ -105,8 +103,9 @@ def time_once(program: str, work: str, environment: Mapping[str, str], processes
     return Timing(done.seconds, sum(loops), mean(accuracies), len(results))
 
 
-def compare(case: str, repeats: int, folder: Path) -> None:
+def compare(case: str, repeats: int, folder: Path, without: Collection[str]) -> None:
     work, programs = (CASES | GPU_CASES)[case]
+    programs = {name: program for name, program in programs.items() if name not in without}
     # An empty cache, so that the first repeat is a cold one.
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(folder / "compiled")}
     if case in GPU_CASES:
@@ -115,11 +114,7 @@ def compare(case: str, repeats: int, folder: Path) -> None:
     for repeat in range(repeats):
         for name, program in programs.items():
             # These take minutes.
-            if (
-                single_run
-                or not repeat
-                or name not in ("Lightning", "by hand", "the default study")
-            ):
+            if single_run or not repeat or name not in ("Lightning", "by hand"):
                 processes = 2 if case == "run-ddp" else 1
                 timings[name].append(time_once(program, work, environment, processes))
                 print(f"{case}, {name}: {timings[name][-1]}", file=sys.stderr)

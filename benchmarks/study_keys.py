@@ -1,16 +1,19 @@
 """A study that tunes keys beside the rate: its cost, its bound, and other tuners at that cost."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from statistics import fmean
 
-import numpy as np
 import optuna
 from threadpoolctl import threadpool_limits
+
+from runner.analysis.study_model.answer import Standing, conclude
+from runner.analysis.study_model.curves import key_curves, sensitivity
+from runner.analysis.study_model.regret import Fit
 
 from benchmarks import tuners
 from benchmarks.measure import table
 from benchmarks.problems import MadeUp
-from benchmarks.replay import replays
+from benchmarks.replay import Marks, finished, mark, recommended, replays
 from benchmarks.study_bound import time_planning
 from benchmarks.surfaces import SURFACES, four_keys
 from benchmarks.truths import TABLES, Table, Truth
@@ -22,29 +25,51 @@ _SAMPLERS = {
 }
 
 
+def problems() -> dict[str, Truth]:
+    tables = {name: Table(TABLES / name) for name in ("optimizers.csv", "shapes.csv")}
+    tables["shapes.csv, the warmup alone"] = Table(TABLES / "shapes.csv", decay=0.2)
+    return {**tables, **SURFACES}
+
+
 def compare(studies: int = 200, searches: int = 30) -> None:
     """`searches` is how often each sampler is replayed: one search can take half a minute."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    tables = {name: Table(TABLES / name) for name in ("optimizers.csv", "shapes.csv")}
-    tables["shapes.csv, the warmup alone"] = Table(TABLES / "shapes.csv", decay=0.2)
-    truths: dict[str, Truth] = {**tables, **SURFACES}
-    bounds, regrets = [], []
-    for name, truth in truths.items():
-        with threadpool_limits(1):
-            marks, alone = replays(truth, studies), replays(truth, studies // 4, rate_only=True)
-        cost, found = fmean(m.cost for m in marks), np.array([m.regret for m in marks])
-        outcomes = zip(*((m.answer.decided, m.past_bound, m.unfair) for m in marks), strict=True)
-        costs = [f"{cost:.0f}", f"{fmean(m.cost for m in alone):.0f}"]
-        bounds.append([name, *costs, *(f"{fmean(each):.1%}" for each in outcomes)])
-        if name in tables:
-            errors = [(found.mean(), found.std(ddof=1) / np.sqrt(studies))]
-            for kind in _SAMPLERS.values():
-                search = tuners.sampler(kind)
-                choices = [search(truth, replay, [round(cost)])[0] for replay in range(searches)]
-                errors.append(tuners.regret(truth, choices))
-            regrets.append([name, *(f"{mean:.4f} ± {error:.4f}" for mean, error in errors)])
-    table(["problem", "cost", "the rate alone", "decided", "past the bound", "false worse"], bounds)
-    table(["regret at that cost", "study", *_SAMPLERS], regrets)
+    truths, marks = problems(), dict[str, list[Marks]]()
+
+    def bounds() -> Iterator[list[str]]:
+        for name, truth in truths.items():
+            marks[name], idle = [], []
+            for fit in finished(truth, studies):
+                marks[name].append(mark(truth, answer := conclude(fit), fit.log))
+                idle += idle_keys(fit, answer.standings[0])
+            alone = replays(truth, studies // 4, rate_only=True)
+            costs = [f"{fmean(m.cost for m in each):.1f}" for each in (marks[name], alone)]
+            outcomes = [(m.answer.decided, m.past_bound, m.unfair) for m in marks[name]]
+            shares = [f"{fmean(each):.1%}" for each in zip(*outcomes, strict=True)]
+            said = [f"{key} {idle.count(key) / studies:.1%}" for key in sorted(set(idle))]
+            yield [name, *costs, *shares, ", ".join(said)]
+
+    def regrets() -> Iterator[list[str]]:
+        for name, truth in truths.items():
+            cost = round(fmean(m.cost for m in marks[name]))
+            choices = [[recommended(m.answer) for m in marks[name]]] + [
+                [tuners.sampler(kind)(truth, replay, [cost])[0] for replay in range(searches)]
+                for kind in _SAMPLERS.values()
+            ]
+            errors = [tuners.regret(truth, each) for each in choices]
+            yield [name, *(f"{mean:.4f} ± {error:.4f}" for mean, error in errors)]
+
+    shares = ["decided", "past the bound", "false worse", "said to make no difference"]
+    with threadpool_limits(1):
+        table(["problem", "cost", "the rate alone", *shares], bounds())
+        table(["regret at that cost", "study", *_SAMPLERS], regrets())
+
+
+def idle_keys(fit: Fit, standing: Standing) -> list[str]:
+    """Those that the report says make no difference to the entry: any value is as good."""
+    own = {curve.key: curve for curve in key_curves(fit) if curve.entry == standing.entry}
+    ends = {key.name: [key.low, key.high] for key in fit.question.keys}
+    return [key for key, value in standing.tuned if sensitivity(fit, own[key], value) == ends[key]]
 
 
 def planning_time() -> None:

@@ -71,6 +71,8 @@ class Table:
             rows = sorted(csv.DictReader(file), key=lambda row: int(row["seed"]))
         for name, value in held.items():
             rows = [row for row in rows if float(row.pop(name) or value) == value]
+        # A table across widths is read as if those were lengths.
+        rows = [row | {"length": row.get("length") or row["width"]} for row in rows]
         column = next(iter(rows[0]))
         one_each = {row[column]: row for row in rows}
         self.names = sorted(one_each)
