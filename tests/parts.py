@@ -197,6 +197,19 @@ def _until_signalled():
     signal.set_wakeup_fd(before)
 
 
+class WaitsForFolder:
+    """The run with seed 2 does."""
+
+    def __init__(self, seed, folder):
+        self.seed, self.folder = seed, Path(folder)
+
+    def on_before_optimize(self, ctx):
+        deadline = time.monotonic() + 30
+        while self.seed == 2 and not self.folder.exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+
 class Slow:
     def on_before_optimize(self, ctx):
         time.sleep(float(os.environ.get("PAUSE", 0)))

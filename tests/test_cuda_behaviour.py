@@ -92,7 +92,7 @@ def test_the_run_after_a_device_side_assert_gets_a_new_process(sweep, monkeypatc
 
 @pytest.mark.slow
 def test_with_several_gpus_the_parent_tries_no_model(sweep, monkeypatch):
-    monkeypatch.setattr("runner.sweep.planning._has_gpu_workers", lambda job: True)
+    monkeypatch.setattr("runner.sweep.driver.gpu_workers", lambda job: 2)
     result = sweep(
         "model._target_=parts.notes_its_maker",
         "seed=0,1,2,3",

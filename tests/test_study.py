@@ -12,7 +12,7 @@ from test_dead_run import CNN
 import runner
 
 from forked_command import Forked, run_forked
-from support import at, finish, launch, toy
+from support import at, finish, launch, toy, until
 from wandb_file import read_runs
 
 SMALL = ("data.val=12", "data.test=6", "scheduler=cosine,constant", "optimizer.lr=0.1")
@@ -216,11 +216,11 @@ def test_the_verdict_goes_to_wandb(study):
 
 
 @pytest.mark.slow
-def test_other_launchers_and_workers_give_the_same_study(study):
+def test_other_launchers_give_the_same_study(study):
     words = (*LONGER, "sweep.stack=false", "study.report=false", "study.max_runs=4")
     study(*words, folder="plain")
     joblib = "hydra/launcher=joblib hydra.launcher.n_jobs=2"
-    for number, how in enumerate(["hydra/launcher=basic", joblib, "sweep.workers=2"]):
+    for number, how in enumerate(["hydra/launcher=basic", joblib]):
         # joblib's workers outlive a forked command, and would hold its output open.
         command = launch if how == joblib else run_forked
         result = command("study", *toy(*words), *how.split(), f"hydra.sweep.dir=s{number}")
@@ -228,9 +228,39 @@ def test_other_launchers_and_workers_give_the_same_study(study):
         assert record(f"s{number}") == record("plain")
 
 
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_free_worker_gets_new_runs_while_another_is_slow(study):
+    """A run of the first round ends only once the last run that the budget allows has begun."""
+    waits = ("callbacks.a._target_=parts.WaitsForFolder", "callbacks.a.seed=${seed}")
+    keys = ("study.max_runs=12", "study.margin=1e-6", "study.min_length=1", "study.report=false")
+    result = study(*SMALL, *keys, *waits, "callbacks.a.folder=study/11", "sweep.workers=2")
+    assert [run.summary["status"] for run in result.runs] == ["completed"] * 12
+    assert len({point["stage"] for point in record("study")["points"]}) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_stacks_that_overlap_go_on_after_a_stop_and_train_nothing_twice(how):
+    words = toy(*SMALL, "trainer.max_steps=320", "sweep.workers=2", "sweep.stack=true")
+    words = ["study", *words, "study.report=false", "hydra.sweep.dir=study"]
+    process = Forked(*words)
+    until(lambda: len(finished("study")) > 8)
+    process.send_signal(how)
+    assert finish(process).status == (130 if how == signal.SIGINT else -how)
+    done = finished("study")
+    if how == signal.SIGINT:
+        assert "running" not in {run.summary["status"] for run in at("study").runs}
+    assert run_forked(*words).status == 0
+    assert finished("study").items() > done.items()
+    runs, found = at("study").runs, record("study")
+    assert (found["runs"], found["status"]) == (len(finished("study")), "completed")
+    assert found["cost"] == sum(run.summary["steps"] for run in runs) / 320 <= 8
+    assert all(run.summary["stack"] for run in runs)
+
+
 @pytest.mark.slow
 def test_killed_at_any_stage_it_goes_on_to_the_same_answer():
-    words = toy(*SMALL, "trainer.max_steps=320", "sweep.workers=2", "sweep.stack=true")
+    words = toy(*SMALL, "trainer.max_steps=320", "sweep.stack=true")
     words = ["study", *words, "study.report=false", "trainer.checkpoint_every=40"]
     assert run_forked(*words, "hydra.sweep.dir=whole").status == 0
     points, done = record("whole")["points"], {}

@@ -48,7 +48,8 @@ def train_round(sweep, jobs):
     numbers = sweep.add(jobs)
     left = sweep.updates_left()
     sweep.pack(spread=True)
-    list(sweep.train(left))
+    sweep.queue(left)
+    list(sweep.train())
     return numbers
 
 
@@ -56,7 +57,7 @@ def test_a_round_reads_no_earlier_job_and_tries_no_model_again(tmp_path, monkeyp
     keys = {"sweep": {"stack": True}}
     with Sweep(LaunchContext(tmp_path / "sweep")) as sweep:
         train_round(sweep, [job(seed=seed, **keys) for seed in (0, 1)])
-        monkeypatch.setattr("runner.sweep.packing.probe", None)
+        monkeypatch.setattr("runner.sweep.prober.probe", None)
         monkeypatch.setattr("runner.store.sweep_manifest.parse_config", None)
         assert train_round(sweep, [job(seed=seed, **keys) for seed in (2, 1, 3)]) == [2, 1, 3]
     assert [run.summary["stack"]["runs"] for run in at("sweep").runs] == [2] * 4
@@ -121,7 +122,7 @@ def test_the_wait_for_workers_is_spent_on_imports(tmp_path, monkeypatch):
 )
 def test_a_sweep_on_slurm_is_planned_for_the_node_that_it_asks_for(device, keys, on_gpu, gigabytes):
     slurm = dict.fromkeys(["gpus_per_node", "gpus_per_task", "gres", "mem_gb"]) | keys
-    capacity = Capacity(job(trainer={"device": device}), Services(), slurm)
+    capacity = Capacity(job(trainer={"device": device}), Services(), slurm, prober=None)
     assert (capacity.on_gpu, capacity.memory_per_worker) == (on_gpu, gigabytes * 2**30)
     assert capacity.placement(capacity.job).device.type == "cpu"
 

@@ -145,7 +145,7 @@ class _Study:
 
     @property
     def _free(self) -> int:
-        return self._backend.workers - sum(len(each.pending) for each in self._open)
+        return self._backend.room([trial for each in self._open for trial in each.pending])
 
     def _decide(self, has_work: bool) -> tuple[StudyResult, Round | None]:
         """The answer so far and, unless there is work left from before, the next round."""

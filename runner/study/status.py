@@ -28,7 +28,7 @@ _RUNS_SHOWN = 16
 class Outlook:
     """What only a study's own process knows. Times are seconds since the epoch."""
 
-    # How many of the pending runs have been started. None if they are a round of our own trainer.
+    # How many of the pending runs have been started. None for our trainer, which stacks them.
     workers: int | None
     latest_end: float | None = None
     typical_end: float | None = None
@@ -75,7 +75,7 @@ def _print_answer(folder: Path) -> None:
 def _print_pending(pending: Sequence[LoggedRun], plan: Plan, workers: int | None) -> None:
     begun = pending[:workers]
     waiting = f", and {len(pending) - len(begun)} waiting" if len(pending) > len(begun) else ""
-    heading = "Running" if workers else "In this round"
+    heading = "Running" if workers else "Running or waiting"
     console.say(f"{heading}: {console.count(len(begun), 'run')}{waiting}.")
     longest = plan.question.get("study.max_length") or 1
     for run in begun[:_RUNS_SHOWN]:

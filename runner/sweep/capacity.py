@@ -11,6 +11,7 @@ import torch
 from runner.config.job import Job
 from runner.data.files import free_memory
 from runner.stacking.probe import Probe
+from runner.sweep.prober import Prober
 from runner.training.devices import Placement, gpu_count, place
 from runner.training.shared_services import Services
 
@@ -31,6 +32,7 @@ class Capacity:
     services: Services
     # The launcher's keys, if the runs train on SLURM. Models are then tried on this machine's CPU.
     slurm: Mapping[str, Any] | None
+    prober: Prober
 
     def placement(self, job: Job) -> Placement:
         trainer = replace(job.trainer, device="cpu") if self.slurm else job.trainer
@@ -57,7 +59,7 @@ class Capacity:
             free = int((_GIGABYTES if self.on_gpu else self.slurm["mem_gb"] or _GIGABYTES) * 2**30)
         elif self.on_gpu:
             workers_per_gpu = math.ceil(self.max_workers / gpu_count())
-            free = self.placement(self.job).free_memory() // workers_per_gpu
+            free = self.prober.free_memory(self.placement(self.job)) // workers_per_gpu
         else:
             free = free_memory() // self.max_workers
         # A run's size leaves out what its backward pass takes.

@@ -1,7 +1,7 @@
 """Driving a sweep: add jobs, train them, read their results, and add more."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,28 +10,27 @@ from typing import TypeVar
 import torch
 
 from runner.base import console
-from runner.base.errors import FailFast
 from runner.config.job import Job
 from runner.config.same_experiment import experiment_of
-from runner.config.sections import LoggerKeys
+from runner.config.sections import LoggerKeys, SweepKeys
 from runner.store.results import Excluded, Result, read_result
 from runner.store.run_folder import locked, previous_run, require_same_data
 from runner.store.sweep_manifest import Manifest, Unit
+from runner.sweep.dispatch import Dispatcher, Overlap
 from runner.sweep.job_checks import check_with_data, distinct, named
 from runner.sweep.launch_context import LaunchContext, moved
-from runner.sweep.packing import Probes
-from runner.sweep.planning import plan
+from runner.sweep.packing import Packer
+from runner.sweep.prober import Prober, gpu_workers
 from runner.sweep.progress import show_progress
 from runner.sweep.run_folders import Identities, assign_folders, earlier_manifest
-from runner.sweep.slurm import SlurmQueue
 from runner.sweep.slurm_jobs import require_no_jobs
 from runner.sweep.work_item import Outcomes, WorkItem
-from runner.sweep.worker_pool import WorkerPool
 from runner.training.data_cache import grouped_by_data
-from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
 
 T = TypeVar("T")
+
+_NO_OVERLAP = Overlap()
 
 
 class Sweep(ExitStack):
@@ -43,15 +42,24 @@ class Sweep(ExitStack):
         self.services = Services()
         # Those that were added since the last round, by number.
         self.jobs: dict[int, Job] = {}
-        self._context, self._command = context, list(command)
+        self.context, self._command = context, list(command)
         self._manifest, self._locked = Manifest(), False
-        self._workers: WorkerPool | None = None
         self._identities: Identities = {}
-        self._probes: Probes = {}
+        self._prober = Prober(self.services.data_cache)
+        self._dispatcher = Dispatcher(context, self.services)
 
     @property
     def wandb_group(self) -> str:
         return self._manifest.group
+
+    @property
+    def busy(self) -> int:
+        """How many units wait or train, after a `train` that returned early."""
+        return self._dispatcher.busy
+
+    @property
+    def has_stacks(self) -> bool:
+        return any(unit.stacked for unit in self._manifest.units)
 
     def add(self, jobs: Sequence[Job], whole: bool = False) -> list[int]:
         """Check them, and give each a number. Jobs of one experiment and seed share theirs.
@@ -65,10 +73,10 @@ class Sweep(ExitStack):
             new = named(distinct(jobs))
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
-                assign_folders(new, self._context, self._earlier_manifest(), whole, {})
+                assign_folders(new, self.context, self._earlier_manifest(), whole, {})
                 self.lock()
                 self._manifest = self._earlier_manifest()
-            placed = assign_folders(new, self._context, self._manifest, whole, self._identities)
+            placed = assign_folders(new, self.context, self._manifest, whole, self._identities)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         if whole:
             self._require_same_code()
@@ -85,9 +93,9 @@ class Sweep(ExitStack):
         """Train all of a manifest's jobs, packed as they were."""
         self.lock()
         self._manifest, self.jobs = manifest, dict(enumerate(jobs))
-        if manifest.slurm != self._context.slurm:
-            manifest.slurm = self._context.slurm
-            self.on_rank_zero(partial(manifest.write, self._context.folder))
+        if manifest.slurm != self.context.slurm:
+            manifest.slurm = self.context.slurm
+            self.on_rank_zero(partial(manifest.write, self.context.folder))
         if self.updates_left():
             self._require_same_code()
             with self.services.processes.sharing_errors():
@@ -98,9 +106,10 @@ class Sweep(ExitStack):
     def lock(self) -> None:
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
         if not self._locked:
-            self.on_rank_zero(lambda: self.enter_context(locked(self._context.folder)))
-            if not self._context.slurm:
-                self.on_rank_zero(partial(require_no_jobs, self._context.folder))
+            self.on_rank_zero(lambda: self.enter_context(locked(self.context.folder)))
+            self.callback(self._dispatcher.close)
+            if not self.context.slurm:
+                self.on_rank_zero(partial(require_no_jobs, self.context.folder))
         self._locked = True
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
@@ -109,7 +118,7 @@ class Sweep(ExitStack):
             return self.services.processes.on_rank_zero(work)
 
     def result(self, number: int) -> Result | Excluded:
-        folder = self._context.folder / self._manifest.runs[number].folder
+        folder = self.context.folder / self._manifest.runs[number].folder
         return self.on_rank_zero(partial(read_result, folder))
 
     def pack(self, spread: bool = False) -> list[str]:
@@ -121,10 +130,11 @@ class Sweep(ExitStack):
         with self.services.processes.sharing_errors():
             # Runs that an earlier round or command packed stay as they were.
             numbers = manifest.unpacked(self.jobs)
-            in_process, launcher = self._context.in_process, self._context.slurm
-            units, workers, lines, notes = plan(
-                self.jobs, numbers, self.services, in_process, launcher, spread, self._probes
-            )
+            in_process, launcher = self.context.in_process, self.context.slurm
+            apart = not (launcher or in_process) and gpu_workers(next(iter(self.jobs.values()))) > 1
+            with self._prober.in_subprocess() if apart else nullcontext():
+                packer = Packer(self.jobs, self.services, in_process, launcher, self._prober)
+                units, workers, lines, notes = packer.plan(numbers, spread, self.busy)
             if not manifest.units:
                 manifest.workers = workers
                 if workers > 1:
@@ -150,8 +160,8 @@ class Sweep(ExitStack):
             if not (run and run.finished)
         }
 
-    def train(self, left: Mapping[int, int]) -> Generator[Outcomes]:
-        """Continue stopped runs, retry failed ones and start the rest. Yields as each unit ends."""
+    def queue(self, left: Mapping[int, int]) -> None:
+        """Have `train` continue the stopped runs, retry the failed ones and start the rest."""
         jobs, self.jobs = self.jobs, {}
         first, waiting = next(iter(jobs.values())), []
         for unit in self._manifest.units:
@@ -162,18 +172,13 @@ class Sweep(ExitStack):
             for runs in [unit.runs] if together else [[number] for number in unit.runs]:
                 if left.keys() & runs:
                     stack = unit if unit.stacked and together else None
-                    wrapper = self._context.wrapper(jobs[runs[0]])
+                    wrapper = self.context.wrapper(jobs[runs[0]])
                     waiting.append(WorkItem({n: jobs[n] for n in runs}, stack, wrapper))
-        waiting, failed = grouped_by_data(waiting, lambda item: item.first), False
-        with closing(self._dispatch(waiting, first.sweep.workers)) as units:
-            for outcomes in units:
-                yield outcomes
-                if None in outcomes.values() and first.sweep.fail_fast:
-                    failed = True
-                    waiting.clear()
-        self.services.stop.raise_if_requested()
-        if failed:
-            raise FailFast
+        self._dispatcher.add(grouped_by_data(waiting, lambda item: item.first), first.sweep)
+
+    def train(self, overlap: Overlap = _NO_OVERLAP) -> Generator[Outcomes]:
+        """Yields as each unit ends."""
+        return self._dispatcher.train(self._manifest, overlap)
 
     def train_again(self, job: Job, first_folder: str | None, folder: Path) -> Result | Excluded:
         """Train a job anew in `folder`. If it first trained in a stack of this sweep, the whole
@@ -181,50 +186,22 @@ class Sweep(ExitStack):
         self._manifest = manifest = self._earlier_manifest()
         number = next((n for n, run in enumerate(manifest.runs) if run.folder == first_folder), -1)
         stack = next((u for u in manifest.units if u.stacked and number in u.runs), None)
-        stored = manifest.jobs(self._context.folder, manifest.processes)
+        stored = manifest.jobs(self.context.folder, manifest.processes)
         jobs = {n: stored[n] for n in stack.runs} if stack else {number: job}
         unlogged = LoggerKeys(mode="disabled")
         jobs = {
             n: replace(moved(each, folder / str(max(n, 0))), logger=unlogged)
             for n, each in jobs.items()
         }
-        for _ in self._dispatch([WorkItem(jobs, stack, self._context.wrapper(jobs[number]))], None):
-            self.services.stop.raise_if_requested()
+        item = WorkItem(jobs, stack, self.context.wrapper(jobs[number]))
+        self._dispatcher.add([item], SweepKeys())
+        list(self.train())
         return self.on_rank_zero(partial(read_result, jobs[number].folder))
-
-    def _dispatch(self, waiting: list[WorkItem], asked: int | None) -> Generator[Outcomes]:
-        if self._context.slurm:
-            yield from SlurmQueue(self._context.slurm, self._context.folder).train(waiting)
-            return
-        manifest, services, available = self._manifest, self.services, torch.get_num_threads()
-        # The threads that the plan gave each run, since their number decides the rounding.
-        threads = manifest.threads or available
-        # A sweep may be resumed on a smaller machine.
-        count = asked or min(manifest.workers, gpu_count() or max(1, available // threads))
-        busy = min(count, len(waiting))
-        if busy > 1 and not (self._workers or manifest.in_process or services.processes.size > 1):
-            each = min(threads, max(1, available // busy))
-            services.wandb.load(waiting[0].first.logger)
-            self._workers = self.enter_context(closing(WorkerPool(count, each, services)))
-        fewer_threads = not self._workers and threads != available
-        if fewer_threads:
-            torch.set_num_threads(threads)
-        try:
-            while waiting and not (self._workers or services.stopping()):
-                outcomes, leftover = waiting.pop(0).train(services)
-                if leftover is not None:
-                    waiting[:0] = leftover
-                    self._workers = self.enter_context(closing(WorkerPool(1, threads, services)))
-                yield outcomes
-        finally:
-            if fewer_threads:
-                torch.set_num_threads(available)
-        if self._workers:
-            yield from self._workers.train(waiting)
 
     def _train_with_progress(self) -> None:
         jobs, left = self.jobs, self.updates_left()
-        with closing(self.train(left)) as units:
+        self.queue(left)
+        with closing(self.train()) as units:
             show_progress(jobs, left, units)
 
     def _require_same_code(self) -> None:
@@ -239,9 +216,9 @@ class Sweep(ExitStack):
             require_same_data(now, earlier, job.folder)
 
     def _earlier_manifest(self) -> Manifest:
-        return self.on_rank_zero(partial(earlier_manifest, self._context.folder))
+        return self.on_rank_zero(partial(earlier_manifest, self.context.folder))
 
     def _save(self, units: list[Unit]) -> None:
         self._manifest.units += units
         self._manifest.command = self._command
-        self.on_rank_zero(partial(self._manifest.write, self._context.folder))
+        self.on_rank_zero(partial(self._manifest.write, self.context.folder))

@@ -22,10 +22,11 @@ from runner.config.job import Job
 from runner.config.key_roles import Role, keys_with
 from runner.config.param_groups import LAYER_DECAY, traits
 from runner.config.same_experiment import experiment_of, within
-from runner.stacking.probe import Probe, probe
+from runner.stacking.probe import Probe
 from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity
 from runner.sweep.job_checks import differences
+from runner.sweep.prober import Prober
 from runner.training.devices import gpu_count
 from runner.training.shared_prefix import group_by_prefix, sample, updates_needed
 from runner.training.shared_services import Services
@@ -47,9 +48,6 @@ _SCHEDULE = keys_with(Role.SCHEDULE)
 # Schedule keys that a share of the run turns into different numbers of steps.
 _DURATION_KEYS = tuple(f"scheduler.{key}" for key in ("warmup", "length", "decay", "milestones"))
 
-# By model and data: the size below which stacks were tried, and what was found.
-Probes = dict[str, tuple[float, Probe]]
-
 
 class Plan(NamedTuple):
     units: list[Unit]
@@ -66,28 +64,27 @@ class Packer:
         services: Services,
         in_process: str | None = None,
         slurm: Mapping[str, Any] | None = None,
-        probes: Probes | None = None,
+        prober: Prober | None = None,
     ) -> None:
-        """`jobs` are by number. `in_process` says why each must train alone and in this process.
-
-        `probes` are those of earlier rounds, and new ones are added to them.
-        """
+        """`jobs` are by number. `in_process` says why each must train alone and in this process."""
         self._jobs, self._services, self._in_process = jobs, services, in_process
         self._first = next(iter(jobs.values()))
-        self._capacity = Capacity(self._first, services, slurm)
+        self._prober = prober or Prober(services.data_cache)
+        self._capacity = Capacity(self._first, services, slurm, self._prober)
         self._resolved = {number: experiment_of(job).resolved for number, job in jobs.items()}
         self._schedules = cache(lambda number: jobs[number].schedules())
         self._differences = dict(zip(jobs, differences(list(jobs.values())), strict=True))
-        self._probes = {} if probes is None else probes
         self._stacks_of_one = False
         self._notes: list[str] = []
 
-    def plan(self, numbers: Collection[int], spread: bool) -> Plan:
-        """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle."""
+    def plan(self, numbers: Collection[int], spread: bool, busy: int = 0) -> Plan:
+        """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle,
+        where some may be `busy` already."""
         self._stacks_of_one = spread and not self._capacity.on_gpu
         units = self._units(numbers)
-        if spread or (units and self._workers(self._spread(units)) > 1):
-            units = self._spread(units)
+        split = self._spread(units, max(1, self._capacity.max_workers - busy))
+        if spread or (units and self._workers(split) > 1):
+            units = split
         notes = list(dict.fromkeys(self._notes))
         workers = self._workers(units, _ROUNDS if spread else 1)
         return Plan(units, workers, self._describe(units), notes)
@@ -111,10 +108,9 @@ class Packer:
             self._suggest_a_warmup_in_steps(joinable)
         return sorted(units, key=lambda unit: unit.runs[0])
 
-    def _spread(self, units: list[Unit]) -> list[Unit]:
+    def _spread(self, units: list[Unit], workers: int) -> list[Unit]:
         """Halve the largest stacks until every worker gets the same number of units."""
-        max_workers = self._capacity.max_workers
-        while len(units) % max_workers and len(units) < 2 * max_workers:
+        while len(units) % workers and len(units) < 2 * workers:
             stacks = [unit for unit in units if unit.stacked]
             wide = [s for s in stacks if self._gains(replace(s, runs=s.runs[1::2]))]
             if not wide:
@@ -275,19 +271,8 @@ class Packer:
         return "compiled" if wanted else "recorded"
 
     def _probe(self, number: int, stack_below: float) -> Probe:
-        job = self._jobs[number]
-        keys = ("data", "model", "task", "trainer.precision")
-        resolved = {k: v for k, v in self._resolved[number].items() if within(k, keys)}
-        key = json.dumps([resolved, job.trainer.batch_size])
-        if key not in self._probes or self._probes[key][0] < stack_below:
-            try:
-                data, placement = self._services.data(job), self._capacity.placement(job)
-                found = probe(job, data, placement, stack_below)
-            except Exception as error:
-                # The run itself will report it.
-                found = Probe(2**62, f"a trial batch raised {type(error).__name__}")
-            self._probes[key] = stack_below, found
-        return self._probes[key][1]
+        job, resolved = self._jobs[number], self._resolved[number]
+        return self._prober.probe(job, resolved, self._capacity.placement, stack_below)
 
     def _families(
         self, numbers: Iterable[int], free: Callable[[Job], tuple[str, ...]]

@@ -2,7 +2,7 @@
 own folder says how it ended."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,50 +31,59 @@ class SlurmQueue:
     def __init__(self, keys: Mapping[str, Any], folder: Path) -> None:
         """`keys` are those of Hydra's submitit_slurm launcher. `folder` is the sweep's."""
         self._slurm = SlurmJobs(keys, folder)
+        self._watched: dict[ArrayTask, dict[int, Job]] = {}
 
-    def train(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
-        """Submit the work that is not in the queue from an earlier command, and wait for it all."""
-        jobs = {number: job for unit in waiting for number, job in unit.jobs.items()}
-        # Read the queue before the folders: a job that has left it has finished writing.
-        watched = {
-            task: runs
-            for task, own in self._slurm.alive().items()
-            if (runs := [n for n in own if n in jobs])
-        }
-        if watched:
-            console.say(f"Waiting for {console.count(len(watched), 'job')} in SLURM's queue.")
-        taken = {number for runs in watched.values() for number in runs}
-        new = []
-        for unit in waiting:
-            if not (free := {n: job for n, job in unit.jobs.items() if n not in taken}):
-                continue
-            earlier = {number: previous_run(job) for number, job in free.items()}
-            if all(summary and summary.finished for summary in earlier.values()):
-                yield earlier
-            else:
-                new += [unit] if free == unit.jobs else unit.separately(free)
-        for start in range(0, len(new), _LONGEST_ARRAY):
-            units = new[start : start + _LONGEST_ARRAY]
-            runs_of_each = [list(unit.jobs) for unit in units]
-            watched |= self._slurm.submit(list(map(_SlurmJob, units)), runs_of_each)
-        yield from self._watch(watched, jobs)
-
-    def _watch(
-        self, watched: dict[ArrayTask, list[int]], jobs: Mapping[int, Job]
+    def train(
+        self, waiting: list[WorkItem], while_waiting: Callable[[], object]
     ) -> Iterator[Outcomes]:
-        began = time.monotonic()
+        """Takes from `waiting`, to which the caller may add, until all its jobs have ended."""
+        watched, began = self._watched, time.monotonic()
         try:
-            while watched:
+            while waiting or watched:
+                if waiting:
+                    units, waiting[:], began = waiting[:], [], time.monotonic()
+                    yield from self._submit(units)
+                    continue
+                while_waiting()
                 time.sleep(seconds_between_polls(time.monotonic() - began))
                 for task in sorted(watched.keys() - self._slurm.alive()):
-                    outcomes = {n: self._outcome(jobs[n], task) for n in watched.pop(task)}
+                    jobs = watched.pop(task)
+                    outcomes = {number: self._outcome(job, task) for number, job in jobs.items()}
                     yield outcomes
-                    if None in outcomes.values() and jobs[min(outcomes)].sweep.fail_fast:
+                    if None in outcomes.values() and jobs[min(jobs)].sweep.fail_fast:
                         self._slurm.cancel(watched)
                         watched.clear()
                         return
         finally:
             self._slurm.leave(watched)
+
+    def _submit(self, units: list[WorkItem]) -> list[Outcomes]:
+        """Those that no earlier command left in the queue. Returns the ones that have finished."""
+        jobs = {number: job for unit in units for number, job in unit.jobs.items()}
+        # Read the queue before the folders: a job that has left it has finished writing.
+        found = {
+            task: runs
+            for task, own in self._slurm.alive().items()
+            if (runs := {n: jobs[n] for n in own if n in jobs})
+        }
+        if found:
+            console.say(f"Waiting for {console.count(len(found), 'job')} in SLURM's queue.")
+        self._watched |= found
+        taken = {number for runs in found.values() for number in runs}
+        finished, new = [], []
+        for unit in units:
+            if not (free := {n: job for n, job in unit.jobs.items() if n not in taken}):
+                continue
+            earlier = {number: previous_run(job) for number, job in free.items()}
+            if all(summary and summary.finished for summary in earlier.values()):
+                finished.append(earlier)
+            else:
+                new += [unit] if free == unit.jobs else unit.separately(free)
+        for start in range(0, len(new), _LONGEST_ARRAY):
+            array = new[start : start + _LONGEST_ARRAY]
+            tasks = self._slurm.submit(list(map(_SlurmJob, array)), [list(u.jobs) for u in array])
+            self._watched |= {task: unit.jobs for task, unit in zip(tasks, array, strict=True)}
+        return finished
 
     def _outcome(self, job: Job, task: ArrayTask) -> Summary | None:
         with writing_to(job.folder):

@@ -23,6 +23,8 @@ SUBMITTED = "slurm.json"
 _GENERAL = {"timeout_min", "cpus_per_task", "gpus_per_node", "tasks_per_node", "mem_gb", "nodes"}
 _GENERAL |= {"name", "stderr_to_stdout"}
 _MOST_SECONDS_BETWEEN_POLLS = 30
+# With more, a study runs more than it needs: each run is chosen before the others have ended.
+_USUAL_JOBS_OF_A_STUDY = 8
 
 # A SLURM job: the tag that ends its array's name, and its index there.
 ArrayTask = tuple[str, int]
@@ -114,6 +116,11 @@ class SlurmJobs:
 def seconds_between_polls(waited: float) -> float:
     """Long jobs can wait, and the queue is shared by all of a cluster's users."""
     return min(1 + waited / 20, _MOST_SECONDS_BETWEEN_POLLS)
+
+
+def jobs_of_a_study(keys: Mapping[str, Any], asked: int | None) -> int:
+    """How many a study keeps in the queue. `asked` is sweep.workers."""
+    return int(min(asked or _USUAL_JOBS_OF_A_STUDY, keys["array_parallelism"]))
 
 
 def require_one_process(keys: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ when one worker dies. One executor for each worker would hide the exit code, and
 import multiprocessing
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
@@ -39,8 +39,10 @@ class WorkerPool:
         # By index, which chooses the GPU.
         self._workers: dict[int, _Worker] = {}
 
-    def train(self, waiting: list[WorkItem]) -> Iterator[Outcomes]:
-        """Takes from `waiting` until it is empty, so clearing that list starts nothing more."""
+    def train(
+        self, waiting: list[WorkItem], while_waiting: Callable[[], object] = lambda: None
+    ) -> Iterator[Outcomes]:
+        """Takes from `waiting` until it is empty. The caller may add to that list, or clear it."""
         stop, error = self._services.stop, None
         busy: dict[int, WorkItem] = {}
         try:
@@ -59,6 +61,7 @@ class WorkerPool:
                             self._workers[index].process.terminate()
                     ready = wait([self._workers[index].pipe for index in busy], timeout=0.1)
                     if not (ready or stop.requested):
+                        while_waiting()
                         idle_imports.import_next()
                     for index in [i for i in busy if self._workers[i].pipe in ready]:
                         reply = self._receive(index, busy.pop(index))

@@ -1,7 +1,7 @@
 """What a study needs from whatever trains its runs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -56,6 +56,10 @@ class Backend(ExitStack):
         The runs that are still training are then among those of the next call.
         """
         return False
+
+    def room(self, pending: Collection[Trial]) -> int:
+        """How many more runs could start now, beside those that have been asked for."""
+        return self.workers - len(pending)
 
     @staticmethod
     @abstractmethod

@@ -1,13 +1,14 @@
-"""A study's runs as jobs of our own loop: each round goes to one `Sweep`, or to the launcher."""
+"""A study's runs as jobs of our own loop. They all go to one `Sweep`, or to Hydra's launcher."""
 
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from runner.analysis.observations import Observation, Status, Trial
 from runner.base import console
@@ -24,9 +25,22 @@ from runner.study.backends.base import Backend, TrainFunction
 from runner.study.backends.builtin_entries import Entries
 from runner.study.backends.builtin_reuse import finished_in
 from runner.study.store import LoggedRun
+from runner.sweep.dispatch import Overlap
 from runner.sweep.job_checks import warn_once
+from runner.sweep.prober import gpu_workers
+from runner.sweep.slurm_jobs import jobs_of_a_study
+from runner.sweep.work_item import Outcomes
 
 T = TypeVar("T")
+
+# Where runs overlap, a free worker gets a stack of up to so many. It takes little longer than one.
+_STACK_WIDTH = 4
+
+
+class _Begun(NamedTuple):
+    trial: Trial
+    job: Job
+    queued_at: float
 
 
 class BuiltInBackend(Backend):
@@ -40,7 +54,26 @@ class BuiltInBackend(Backend):
         super().__init__(words, train)
         self._entries = entries = Entries(words)
         self.space, self._sweep = entries.space, entries.sweep
-        self._warned = False
+        self._warned, self._taken = False, set[Trial]()
+        # The runs that the sweep has, and that have not been yielded, by their numbers there.
+        self._begun: dict[int, _Begun] = {}
+
+    @property
+    def workers(self) -> int:
+        """Not those that a CPU gets unasked: they keep to rounds, so the study repeats exactly."""
+        entries, asked = self._entries, self.space.sweep.workers
+        if slurm := self._sweep.context.slurm:
+            return jobs_of_a_study(slurm, asked)
+        return asked or (entries.here and gpu_workers(entries.jobs[0])) or 1
+
+    @property
+    def overlaps(self) -> bool:
+        alone = self._sweep.context.in_process or self._sweep.services.processes.size > 1
+        return self.workers > 1 and self._entries.here and not alone
+
+    def room(self, pending: Collection[Trial]) -> int:
+        idle = self.workers - self._sweep.busy - len(set(pending) - self._taken)
+        return idle * (_STACK_WIDTH if self._sweep.has_stacks else 1)
 
     def open(self) -> None:
         self.enter_context(self._sweep).lock()
@@ -48,37 +81,60 @@ class BuiltInBackend(Backend):
         self.enter_context(self._entries.request.multirun())
 
     def train(self, runs: Sequence[LoggedRun]) -> Generator[Observation]:
-        self._entries.begin_round()
         # Finished runs too: a stack that was stopped goes on with all its members.
-        sweep, jobs = self._sweep, {}
-        for run in runs:
+        ended = self._begin([run.trial for run in runs if run.trial not in self._taken])
+        yield from ended
+        if ended and self.overlaps:
+            return
+        if self._sweep.busy:
+            overlap = Overlap(self.workers, self.while_waiting) if self.overlaps else Overlap()
+            with closing(self._sweep.train(overlap)) as units:
+                for outcomes in units:
+                    yield from self._ended(outcomes)
+        if not self._sweep.busy:
+            yield from map(self._observe, list(self._begun))
+
+    def _begin(self, trials: Sequence[Trial]) -> list[Observation]:
+        """Queue their jobs. Returns those that need no training."""
+        self._entries.begin_round()
+        self._taken.update(trials)
+        sweep, jobs, ended = self._sweep, {}, []
+        for trial in trials:
             try:
-                jobs[run.trial] = self._entries.job(run.trial)
+                jobs[trial] = self._entries.job(trial)
             except ConfigError as error:
                 if not self._warned:
                     console.warn(f"Some runs are left out: {first_line(error)}")
                 self._warned = True
-                yield Observation(run.trial, "refused", cost=0, error=first_line(error))
+                ended.append(Observation(trial, "refused", cost=0, error=first_line(error)))
         if not jobs:
-            return
-        waiting = dict(zip(sweep.add(list(jobs.values())), jobs, strict=True))
-        added, left = sweep.jobs, sweep.updates_left()
+            return ended
+        numbers = dict(zip(sweep.add(list(jobs.values())), jobs, strict=True))
+        self._begun |= {n: _Begun(t, sweep.jobs[n], time.monotonic()) for n, t in numbers.items()}
+        left = sweep.updates_left()
         if self._entries.here:
             sweep.pack(spread=True)
-            with closing(sweep.train(left)) as units:
-                for outcomes in units:
-                    for number, summary in outcomes.items():
-                        # A run that a signal stopped has not ended.
-                        if not summary or summary.finished:
-                            yield self._observe(waiting.pop(number), number, added[number])
+            sweep.queue(left)
         else:
             placed, request = sweep.hand_over(), self._entries.request
             # A launcher numbers its jobs in a row.
             for _, row in groupby(enumerate(left), lambda pair: pair[1] - pair[0]):
                 in_row = {number: placed[number] for _, number in row}
                 hand_to_launcher(request.context, request.task, request.config, in_row)
-        for number, trial in waiting.items():
-            yield self._observe(trial, number, added[number])
+        return ended + [self._observe(number) for number in numbers if number not in left]
+
+    def _ended(self, outcomes: Outcomes) -> Iterator[Observation]:
+        # A run that a signal stopped has not ended.
+        ended = {n: s for n, s in outcomes.items() if n in self._begun and (not s or s.finished)}
+        runs = [self._begun[number] for number in ended]
+        if runs and self.overlaps:
+            seconds = max(summary.timing["seconds"] if summary else 0 for summary in ended.values())
+            # A job also waits in SLURM's queue.
+            if self._sweep.context.slurm:
+                seconds = time.monotonic() - runs[0].queued_at
+            each = seconds / sum(run.trial.cost for run in runs)
+            self.seconds |= {run.trial: each * run.trial.cost for run in runs}
+        return map(self._observe, ended)
 
     def finished_in(self, folders: Sequence[Path]) -> Iterator[Observation]:
         for observation, summary in finished_in(folders, self._entries):
@@ -108,7 +164,8 @@ class BuiltInBackend(Backend):
     def wandb_group(self) -> tuple[LoggerKeys, str]:
         return self._entries.jobs[0].logger, wandb_group_of(self.space.folder)
 
-    def _observe(self, trial: Trial, number: int, job: Job) -> Observation:
+    def _observe(self, number: int) -> Observation:
+        trial, job, _ = self._begun.pop(number)
         result, metric = self._sweep.result(number), self.space.compare.metric
         folder = os.path.relpath(result.folder, self.space.folder)
         if not isinstance(result, Result):

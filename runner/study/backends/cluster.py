@@ -30,12 +30,10 @@ from runner.sweep.slurm_jobs import (
     ArrayTask,
     Requeueable,
     SlurmJobs,
+    jobs_of_a_study,
     require_one_process,
     seconds_between_polls,
 )
-
-# With more, a study runs more than it needs: each run is chosen before the others have ended.
-_USUAL_WORKERS = 8
 
 
 class ClusterBackend(CommandBackend):
@@ -60,7 +58,7 @@ class ClusterBackend(CommandBackend):
 
     @property
     def workers(self) -> int:
-        return int(min(self.space.sweep.workers or _USUAL_WORKERS, self._keys["array_parallelism"]))
+        return jobs_of_a_study(self._keys, self.space.sweep.workers)
 
     def _open_workers(self) -> None:
         self._jobs = SlurmJobs(self._keys, self.space.folder)

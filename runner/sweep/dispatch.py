@@ -1,0 +1,106 @@
+"""Having a sweep's work items trained: in this process, on workers, or on SLURM."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
+from typing import NamedTuple
+
+import torch
+
+from runner.base.errors import FailFast
+from runner.config.sections import SweepKeys
+from runner.store.sweep_manifest import Manifest
+from runner.sweep.launch_context import LaunchContext
+from runner.sweep.slurm import SlurmQueue
+from runner.sweep.work_item import Outcomes, WorkItem
+from runner.sweep.worker_pool import WorkerPool
+from runner.training.devices import gpu_count
+from runner.training.shared_services import Services
+
+
+class Overlap(NamedTuple):
+    """For a caller that chooses more work while some is still training."""
+
+    # Training returns to the caller once fewer items than this are left.
+    workers: int = 0
+    # Called when there is nothing to do until an item ends.
+    while_waiting: Callable[[], object] = lambda: None
+
+
+class Dispatcher:
+    """Its workers stay, with their data, until `close`."""
+
+    def __init__(self, context: LaunchContext, services: Services) -> None:
+        self._context, self._services, self._keys = context, services, SweepKeys()
+        self._waiting: list[WorkItem] = []
+        # For each item that waits or trains, its runs that have not been reported.
+        self._unended: list[set[int]] = []
+        self._pool: WorkerPool | None = None
+        self._under_way: Generator[Outcomes] | None = None
+
+    @property
+    def busy(self) -> int:
+        """How many items wait or train."""
+        return len(self._unended)
+
+    def add(self, items: Sequence[WorkItem], keys: SweepKeys) -> None:
+        self._keys = keys
+        self._waiting += items
+        self._unended += [set(item.jobs) for item in items]
+
+    def train(self, manifest: Manifest, overlap: Overlap) -> Generator[Outcomes]:
+        """Yields as each item ends. If it returns for `overlap`, the next call goes on."""
+        stop, failed = self._services.stop, False
+        units, self._under_way = self._under_way or self._start(manifest, overlap), None
+        with ExitStack() as cleanup:
+            for outcomes in cleanup.enter_context(closing(units)):
+                self._unended = [rest for own in self._unended if (rest := own - outcomes.keys())]
+                yield outcomes
+                if None in outcomes.values() and self._keys.fail_fast:
+                    failed = True
+                    self._waiting.clear()
+                if 0 < self.busy < overlap.workers and not (failed or stop.requested):
+                    self._under_way = units
+                    cleanup.pop_all()
+                    return
+        self._unended.clear()
+        stop.raise_if_requested()
+        if failed:
+            raise FailFast
+
+    def close(self) -> None:
+        if self._under_way:
+            self._under_way.close()
+        if self._pool:
+            self._pool.close()
+
+    def _start(self, manifest: Manifest, overlap: Overlap) -> Generator[Outcomes]:
+        context, services, waiting = self._context, self._services, self._waiting
+        if context.slurm:
+            queue = SlurmQueue(context.slurm, context.folder)
+            yield from queue.train(waiting, overlap.while_waiting)
+            return
+        available = torch.get_num_threads()
+        # The threads that the plan gave each run, since their number decides the rounding.
+        threads = manifest.threads or available
+        # A sweep may be resumed on a smaller machine.
+        room = gpu_count() or max(1, available // threads)
+        count = self._keys.workers or overlap.workers or min(manifest.workers, room)
+        busy = min(count, len(waiting))
+        if busy > 1 and not (self._pool or manifest.in_process or services.processes.size > 1):
+            services.wandb.load(waiting[0].first.logger)
+            self._pool = WorkerPool(count, min(threads, max(1, available // busy)), services)
+        fewer_threads = not self._pool and threads != available
+        if fewer_threads:
+            torch.set_num_threads(threads)
+        try:
+            while waiting and not (self._pool or services.stopping()):
+                outcomes, leftover = waiting.pop(0).train(services)
+                if leftover is not None:
+                    waiting[:0] = leftover
+                    self._pool = WorkerPool(1, threads, services)
+                yield outcomes
+        finally:
+            if fewer_threads:
+                torch.set_num_threads(available)
+        if self._pool:
+            yield from self._pool.train(waiting, overlap.while_waiting)
