@@ -75,6 +75,13 @@ def test_rows_hash_alike_exactly_if_they_are_equal(kind):
         assert len(set(hashes)) == len(set(cells)) == len(set(zip(hashes, cells, strict=True)))
 
 
+def test_an_item_hashes_alike_as_a_tuple_and_as_a_list():
+    items = [(x, 3) for x in torch.arange(12.0).reshape(3, 4).T]
+    as_tuples, as_lists = map(hashing.hash_dataset, (items, list(map(list, items))))
+    assert as_tuples.rows.tolist() == as_lists.rows.tolist()
+    assert len(set(as_tuples.rows)) == 4
+
+
 def test_a_subset_of_tensors_hashes_as_its_own_rows_do():
     x = torch.arange(10.0)
     subset = hashing.hash_dataset(Subset(TensorDataset(x), [7, -1, 2]))

@@ -53,7 +53,8 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
     rows = np.arange(len(dataset)) if rows is None else rows
     if type(dataset) is Subset:
         source: Any = dataset.dataset
-        indices = subset_indices(dataset)[rows]
+        indices = np.asarray(dataset.indices, np.intp)
+        indices = indices if len(rows) == len(indices) else indices[rows]
         if _holds_arrays(source):
             found = combine(*map(hash_rows, source.tensors))[indices]
             return DatasetHashes(found, hash_value(found))
@@ -80,12 +81,6 @@ def hash_dataset(dataset: Any, rows: Rows | None = None) -> DatasetHashes:
     else:
         found = _hash_items(dataset, rows)
     return DatasetHashes(found, hash_value(found))
-
-
-def subset_indices(subset: Any) -> Rows:
-    # Faster than np.asarray for the long list that random_split makes.
-    is_list = isinstance(indices := subset.indices, list)
-    return np.fromiter(indices, np.intp, len(indices)) if is_list else np.asarray(indices, np.intp)
 
 
 def _holds_arrays(dataset: Any) -> bool:
@@ -168,6 +163,9 @@ def _hash_items(dataset: Any, rows: Rows) -> Hashes:
     random, found, first_rows = is_random(dataset, rows), [], dict[int, int]()
     for row in rows.tolist():
         item = read_item(dataset, row, "hash" if random else None)
+        if (plain := _plain_pair(item)) is not None:
+            found.append(xxh3_64_intdigest(plain))
+            continue
         files: list[Any] = []
         pieces = list(_pieces(item, files))
         if files:
@@ -179,6 +177,15 @@ def _hash_items(dataset: Any, rows: Rows) -> Hashes:
             pieces = list(filter(None, pieces))
         found.append(xxh3_64_intdigest(b"".join(pieces)))
     return np.array(found, np.uint64)
+
+
+def _plain_pair(item: Any) -> bytes | None:
+    """The `_pieces` of a float32 tensor with its label, the commonest item, in half the time."""
+    if type(item) is tuple and len(item) == 2:
+        x, y = item
+        if type(x) is torch.Tensor and type(y) is int and x.dtype is torch.float32:
+            return as_array(x).tobytes() + b"%d," % y
+    return None
 
 
 def read_item(dataset: Any, row: int, seed: str | None) -> Any:

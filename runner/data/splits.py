@@ -1,10 +1,12 @@
 """The train, val and test splits, made from what a data target returns."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import IterableDataset, Subset, TensorDataset, default_collate
 
@@ -13,7 +15,6 @@ from runner.base.errors import ConfigError
 from runner.base.seeding import reseed
 from runner.data.array_datasets import BatchedDataset, InMemoryDataset
 from runner.data.check_datasets import check_datasets
-from runner.data.hashing import subset_indices
 from runner.data.labels import labels_in, targets_in, tensor_in
 from runner.data.split_plan import SplitPlan, plan_splits
 from runner.data.stream_reader import first_items
@@ -137,18 +138,18 @@ def make_splits(
     earlier load of the same data, which saves reading all of it again.
     """
     source_name = f"data._target_={target}"
-    parts = check_datasets(returned, source_name)
+    parts = {name: _packed(part) for name, part in check_datasets(returned, source_name).items()}
     streams = {name: part for name, part in parts.items() if isinstance(part, IterableDataset)}
     stream = partial(_new_stream, call, source_name) if "train" in streams else None
     parts |= {name: first_items(part, name) for name, part in streams.items()}
     collate = parts.get("collate_fn")
     wrapped: dict[int, InMemoryDataset] = {}
-    indices_of = cache(subset_indices)
 
     def split(dataset: Any, rows: torch.Tensor | None = None) -> Split:
         rows = torch.arange(len(dataset)) if rows is None else rows
         while type(dataset) is Subset:
-            dataset, rows = dataset.dataset, torch.from_numpy(indices_of(dataset)[rows.numpy()])
+            indices = np.asarray(dataset.indices, np.intp)
+            dataset, rows = dataset.dataset, torch.from_numpy(indices[rows.numpy()])
         if type(dataset) is TensorDataset:
             dataset = wrapped.setdefault(id(dataset), InMemoryDataset(dataset.tensors))
         return Split(dataset, rows, collate)
@@ -176,6 +177,13 @@ def make_splits(
         stream=stream,
         table_encoding=getattr(parts["train"], "table_encoding", None),
     )
+
+
+def _packed(part: Any) -> Any:
+    """The long list of indices that `random_split` makes is slow to read, so it is read once."""
+    if type(part) is Subset and type(part.indices) is list:
+        return Subset(_packed(part.dataset), array("q", part.indices))
+    return part
 
 
 def _new_stream(call: Callable[[], Any], source: str) -> Any:
