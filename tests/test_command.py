@@ -449,3 +449,14 @@ def test_an_edit_to_a_part_of_our_own_trainer_is_checked_too(cli, monkeypatch):
     edit(4, "UNUSED = 1")
     result = cli("resume", "study", "study.on_code_change=check", "study.max_runs=6")
     assert result.status == 0, result.err
+
+
+def test_a_script_that_reopens_its_output_loses_none_of_it(cli):
+    """As a shell's `> /dev/stderr` does, which empties a file."""
+    early = "print('-' * 200_000); print('val_loss', 9.0)"
+    wait = "import time; time.sleep(0.3 * (not os.path.exists('study/1')))"
+    late = "print('val_loss', loss, file=open('/dev/stdout', 'w'))"
+    assert cli(*script(early, wait, late)).status == 0
+    assert study()["recommended"] == "good"
+    assert 9.0 not in scores().values()
+    assert Path("study/0/output.log").read_text().startswith("-" * 200_000 + "\nval_loss 9.0\nval")

@@ -24,7 +24,8 @@ from runner.hydra_app.slurm_keys import slurm_keys_of
 from runner.store.secrets_file import load_secrets
 from runner.study.backends.base import TrainFunction
 from runner.study.backends.command import CommandBackend, launcher_words
-from runner.study.backends.subprocesses import OUTPUT, Commands, Exit
+from runner.study.backends.output_log import OUTPUT
+from runner.study.backends.subprocesses import Commands, Exit
 from runner.study.store import LoggedRun, read_plan
 from runner.sweep.slurm_jobs import (
     ArrayTask,

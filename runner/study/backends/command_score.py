@@ -20,7 +20,7 @@ from runner.importers.printed_score import (
     read_by_pattern,
 )
 from runner.importers.run_log import RunLog
-from runner.study.backends.subprocesses import OUTPUT
+from runner.study.backends.output_log import OUTPUT
 from runner.tabular.parse_numbers import NumberFormat
 
 _TAIL_BYTES = 2**24

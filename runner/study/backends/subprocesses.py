@@ -7,7 +7,6 @@ import secrets
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -18,14 +17,13 @@ from typing import NamedTuple, Self
 from runner.analysis.observations import Trial
 from runner.base.errors import WriteError
 from runner.base.files import write_json, writing_to
-from runner.base.secrets import redact, reveal
+from runner.base.secrets import reveal
 from runner.study.backends import kill_processes
+from runner.study.backends.output_log import OUTPUT, OutputLog
 
-OUTPUT = "output.log"
 # Says how a run's command ended, until its score has been read. So it need not train again.
 UNREAD = ".unread.json"
-_SECONDS_BETWEEN_COPIES = 0.25
-_CHUNK = 2**20
+_SECONDS_BETWEEN_COPIES = 0.05
 
 
 class Exit(NamedTuple):
@@ -48,34 +46,6 @@ class Exit(NamedTuple):
                 return cls(folder, record.get("problem"), record["started"])
             (folder / UNREAD).unlink()
         return None
-
-
-class OutputLog:
-    """What a command prints, without secrets. It writes to a nameless file, which `update` copies.
-
-    Unlike a pipe, that never blocks the command, and needs no end that its children could hold up.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._copied = path, 0
-        path.write_bytes(b"")
-        self.raw = tempfile.TemporaryFile("a+b", buffering=0, dir=path.parent)  # noqa: SIM115
-
-    def update(self, last: bool = False) -> None:
-        """Copy whole lines, so that no secret is cut in two."""
-        if last and not self._path.exists():
-            # The command has cleared or deleted its folder.
-            self._path.parent.mkdir(exist_ok=True)
-            self._path.touch()
-            self._copied = 0
-        while chunk := os.pread(self.raw.fileno(), _CHUNK, self._copied):
-            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-            if not (end or last or len(chunk) == _CHUNK):
-                break
-            chunk = chunk[: end or None]
-            with self._path.open("ab") as log:
-                log.write(os.fsencode(redact(os.fsdecode(chunk))))
-            self._copied += len(chunk)
 
 
 class Commands:
@@ -120,12 +90,14 @@ class Commands:
                 words,
                 env=environment,
                 stdin=subprocess.DEVNULL,
-                stdout=log.raw,
-                stderr=log.raw,
+                stdout=log.write_end,
+                stderr=log.write_end,
+                # Then it can still print, and so save its work, after the study has been killed.
+                pass_fds=[log.read_end],
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            log.raw.close()
+            log.close()
             self._exits.put(Exit(folder, f"could not be started: {error}", started))
         else:
             watched = process, log, folder, started, trial
@@ -161,9 +133,8 @@ class Commands:
         waiting.start()
         deadline = time.monotonic() + (self._timeout or math.inf)
         while waiting.is_alive() and (left := deadline - time.monotonic()) > 0:
-            with suppress(OSError):
-                log.update()
-            waiting.join(min(left, _SECONDS_BETWEEN_COPIES))
+            if not log.update():
+                waiting.join(min(left, _SECONDS_BETWEEN_COPIES))
         status, problem = process.returncode, None
         if status is None:
             problem = f"hung: it ran past study.timeout={self._timeout:g} seconds, and was killed"
@@ -176,8 +147,7 @@ class Commands:
             kill_processes.reap(self._variable, folder.name)
             process.kill()
         try:
-            with log.raw:
-                log.update(last=True)
+            log.finish()
         except OSError as error:
             problem = f"ran, but its {OUTPUT} could not be written: {error.strerror}"
         ended = Exit(folder, problem, started)
@@ -186,6 +156,7 @@ class Commands:
             with suppress(WriteError):
                 ended.write(trial)
         self._exits.put(ended)
+        log.close()
 
 
 def _gpus() -> list[str]:
