@@ -390,3 +390,9 @@ def test_a_checkpoint_that_was_saved_before_the_last_evaluation_is_not_ranked(
     else:
         assert_read_back(compare("runs"))
         assert scored_at("runs") == {expected}
+
+
+def test_the_verdict_says_which_step_its_scores_are_from(compare):
+    write_csv_logs("step,train_loss,val_loss\n60,5,{}\n100,5,\n")
+    assert "step 60 of 100" in " ".join(compare("logs").out.split())
+    assert "step 60 of 100" in Path("out/report.html").read_text()

@@ -209,3 +209,7 @@ def test_among_decoys_it_gives_the_right_score_or_asks():
             patterns = [c.pattern for c in found.candidates if c.pattern and c.value == score]
             assert patterns, text
             assert read_by_pattern(other_text, patterns[0]) == other_score, text
+
+
+def test_wandbs_footer_does_not_round_a_small_score_to_zero():
+    assert find_score("val_loss: 3.4e-06\nwandb: val_loss 0.0", "val/loss").value == 3.4e-6
