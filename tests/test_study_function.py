@@ -371,3 +371,25 @@ def test_the_report_in_a_browser():
         assert page.evaluate("[...document.images].map(i => i.naturalWidth > 800)") == [True] * 3
         page.set_viewport_size({"width": 400, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_a_collapse_that_was_seen_while_tuning_counts_against_its_entry():
+    """`fragile` scores 0.50, but 2.3 on one seed in ten, so 0.68. `steady` scores 0.54.
+
+    A collapse at the last good rate of the scan looks like a cliff, until it is run again.
+    """
+    saw_one, misled = set(), set()
+
+    def train(params):
+        fragile, off = params["scheduler"] == "fragile", math.log10(params["lr"]) + 2
+        luck = np.random.default_rng([study, fragile, params["seed"], int(1e9 * params["lr"])])
+        if fragile and luck.random() < 0.1:
+            saw_one.update([study] if abs(off) < 1.1 else [])
+            return 2.3
+        return min(2.3, (0.5 if fragile else 0.54) + 0.3 * off**2) + luck.normal(0, 0.02)
+
+    for study in range(12):
+        found = runner.run_study("scheduler=fragile,steady", QUIET[0], train=train)
+        misled.update([study] if found["recommended"] == "fragile" else [])
+    assert len(saw_one) >= 4
+    assert not misled & saw_one

@@ -72,6 +72,7 @@ def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
     yield "refine", _refine(fit)
     yield "confirm", _first_full_runs(fit)
     yield "confirm", _settings(fit.leads) if fit.choices else []
+    yield "confirm", _repeat(fit)
     yield "confirm", _probe(fit)
     yield "trend", _trend(fit)
     yield "confirm", _narrow(fit)
@@ -192,6 +193,14 @@ def _best(fit: Fit, entry: int) -> _Setting:
     rates = np.minimum(best.rate + np.linspace(-1, 1, 11), good.rate.max())
     mean, _ = fit.process.marginals(Points.along(entry, rates, best.keys, best.length[0]))
     return _Setting(entry, float(rates[mean.argmin()]), keys=best.keys[0])
+
+
+def _repeat(fit: Fit) -> list[_Setting]:
+    if not fit.choices:
+        return []
+    pairs = zip(_settings(fit.repeats), fit.repeats.length, strict=True)
+    lengths = np.unique([each.trial.length for each in fit.observations])
+    return [one._replace(length=lengths[np.log2(lengths) == at].item()) for one, at in pairs]
 
 
 def _probe(fit: Fit) -> list[_Setting]:

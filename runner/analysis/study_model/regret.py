@@ -166,6 +166,15 @@ class Fit(Posterior):
         return leads[np.unique(leads.entry, return_index=True)[1]]
 
     @cached_property
+    def repeats(self) -> Points:
+        """The runs that would show whether the leader's entry has collapsed."""
+        points = self.runs.possible_collapses(int(self.recommended.entry[0]))
+        # Each is repeated once, even if that crashes.
+        tried = Points.of_trials([each.trial for each in self.observations], self.question)
+        same = (points.entry[:, None] == tried.entry) & (points.length[:, None] == tried.length)
+        return points[(same & (points.distance(tried) < 0.1)).sum(axis=1) < 2]
+
+    @cached_property
     def probes(self) -> Points:
         """The full-length runs that the tuned keys are still owed."""
         # One that crashed counts too, or it would be asked for again and again.
@@ -184,7 +193,7 @@ class Fit(Posterior):
         if untried or any(each.open_ended for each in self.coverage):
             loss = float(self.expected[self.leader])
             return max(room_to_improve(loss), runs.worst - loss)
-        owed: list[Sized] = [self.leads, self.probes, self.flanks]
+        owed: list[Sized] = [self.leads, self.repeats, self.probes, self.flanks]
         if any(map(len, owed)) or any(each.runs_left for each in self.coverage):
             return runs.sensitivity
         return 0.0

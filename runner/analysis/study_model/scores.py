@@ -222,6 +222,21 @@ class Runs(Points):
         collapsed: Mask = self.bad & between
         return collapsed
 
+    def possible_collapses(self, entry: int) -> Points:
+        """Settings that would tell whether a spike beside the entry's good runs is a collapse.
+
+        A hump or a cliff looks the same until the run is repeated. Each setting is just past its
+        run, so a good score there leaves that run between two good ones.
+        """
+        above, curve = self.rate - self.rate[:, None], self._on_one_curve
+        better = curve & (self.loss + _COLLAPSE * self.sensitivity < self.loss[:, None])
+        around = better & (np.abs(above) <= 2.1 * SCAN_SPACING)
+        spike = (around & (above > 0)).any(axis=1) & (around & (above < 0)).any(axis=1)
+        beside = better & ~self.bad & (np.abs(above) <= 1.05 * SCAN_SPACING)
+        rows = (self.entry == entry) & spike & beside.any(axis=1) & ~self.collapsed
+        outwards = -np.sign((beside * above).sum(axis=1))
+        return Points(self.entry, self.rate + 0.03 * outwards, self.length, self.keys)[rows]
+
     @cached_property
     def broken(self) -> Mask:
         """Collapses, and runs past a cliff. No smooth curve fits them."""
