@@ -30,7 +30,8 @@ from runner.study.backends.command_score import (
     UnclearScore,
     raised_about_nan,
 )
-from runner.study.backends.subprocesses import OUTPUT, UNREAD, Commands, Exit
+from runner.study.backends.output_log import OUTPUT
+from runner.study.backends.subprocesses import UNREAD, Commands, Exit
 from runner.study.backends.user_trainer import ExternalBackend
 from runner.study.space import free_space
 from runner.study.store import LoggedRun, Plan, read_log, read_plan
