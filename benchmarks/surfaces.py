@@ -30,15 +30,20 @@ def diverging(lowest: float, at: float) -> Curve:
     return lambda x, length, key: math.nan if x > key - 2 else curve(x, length) + 0.1 * key
 
 
-def late(lowest: float, gain: float) -> Curve:
-    """A strong weight decay gains only at full length, and slows a short run."""
+def late(lowest: float, gain: float, at: float) -> Curve:
+    """A weight decay near this place gains only at full length, and slows a short run."""
     curve = bowl(lowest + gain)
 
     def surface(x: float, length: float, key: float) -> float:
-        strong = math.exp(-(((key - 0.85) / 0.25) ** 2))
+        strong = math.exp(-(((key - at) / 0.25) ** 2))
         return curve(x, length) + strong * (0.05 * (1 - length) - gain * length**2)
 
     return surface
+
+
+def late_gain(at: float) -> MadeUp:
+    """The entry that short runs put last is the best."""
+    return MadeUp([late(1.06, 0, at), late(1.08, 0.05, at), late(1, 0.2, at)], box=(WEIGHT_DECAY,))
 
 
 def four_keys(lowest: float, at: float) -> Curve:
@@ -67,9 +72,9 @@ SURFACES = {
     "a region that diverges": MadeUp(
         [diverging(1, -1.3), diverging(1.05, -1.6), diverging(1.12, -2.2)], box=(WARMUP,)
     ),
-    "a key that only full runs show": MadeUp(
-        [late(1.06, 0), late(1.08, 0.05), late(1, 0.2)], box=(WEIGHT_DECAY,)
-    ),
+    "a key that only full runs show": late_gain(0.85),
+    "the same, a third of the way": late_gain(1 / 3),
+    "the same, at an end": late_gain(0),
     "four keys": MadeUp(
         [four_keys(1.05, -2), four_keys(1, -2.5)], box=(WEIGHT_DECAY, WARMUP, DECAY, IDLE)
     ),

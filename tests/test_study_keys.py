@@ -25,7 +25,7 @@ from runner.study.planner import plan
 
 from benchmarks.problems import MadeUp
 from benchmarks.replay import ask, mark, observe, recommended, replays, run_study
-from benchmarks.surfaces import IDLE, SURFACES, idle
+from benchmarks.surfaces import IDLE, SURFACES, idle, late_gain
 from benchmarks.truths import TABLES, Table
 from support import at, toy
 
@@ -69,11 +69,11 @@ def test_a_place_in_an_interval_is_a_value_that_people_can_type(key, values):
 
 
 def test_each_entry_gets_its_own_best_value_and_the_range_that_is_as_good():
-    words = ("optimizer=a,b", DECAY, "idle=interval(0,1)", "study.margin=0.04", *QUIET[1:])
+    words = ("optimizer=a,b", DECAY, "idle=interval(0,1)", "study.margin=0.02", *QUIET[1:])
     found = runner.run_study(*words, train=loss)
     a, b = by_label(found)["a"], by_label(found)["b"]
     assert (found["recommended"], found["decided"], found["max_runs"]) == ("a", True, 110)
-    # 0.02 × (log10 decay + 1)² is within the margin from 0.004 up.
+    # 0.02 × (log10 decay + 1)² is within the margin from 0.01 up. A wider one would allow 1 too.
     assert 0.0006 < a["sensitivity"]["decay"][0] < 0.025 < a["tuned"]["decay"] < 0.5
     assert (a["tuned_at_edge"], b["tuned_at_edge"]) == ([], ["decay"])
     assert a["sensitivity"]["idle"] == [0, 1]
@@ -244,9 +244,9 @@ def test_a_script_is_tuned_on_two_tasks_with_a_table_and_figures_for_a_paper():
         assert "Overfull" not in Path("s/comparison.log").read_text()
 
 
-def test_a_gain_that_short_runs_do_not_show_is_found():
-    marks = replays(SURFACES["a key that only full runs show"], 3)
-    assert [m.answer.standings[0].entry for m in marks] == [2, 2, 2]
+def test_a_gain_that_short_runs_do_not_show_is_found_wherever_it_lies():
+    marks = [replays(late_gain(at), 1)[0] for at in (0.25, 0.65, 0.75, 0.85)]
+    assert [m.answer.standings[0].entry for m in marks] == [2] * 4
     assert not any(m.past_bound for m in marks)
 
 
@@ -293,7 +293,12 @@ def after_a_scan(*runs):
 
 @pytest.mark.parametrize(("score", "misled"), [(None, False), (1.9, True)])
 def test_a_full_run_that_falls_off_a_cliff_in_a_box_has_not_overfitted(score, misled):
-    assert after_a_scan((0.01, 1, 0.5, 1.0), (0.01, 1, 0.3, score)).misled == misled
+    assert after_a_scan((0.01, 1, 0.5, 1.9), (0.01, 1, 0.3, score)).misled == misled
+
+
+def test_short_runs_have_not_misled_if_some_value_of_a_key_cures_the_overfitting():
+    fit = after_a_scan((0.01, 1, 0.7, 1.0), (0.01, 1, 0.5, 1.9), (0.01, 1, 0.3, 1.9))
+    assert (fit.misled, fit.irregular) == (False, True)
 
 
 @pytest.mark.parametrize(("rate", "overfits"), [(0.01, True), (0.02, False)])

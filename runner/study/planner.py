@@ -16,6 +16,7 @@ from runner.analysis.forecast.scaling import Scaling
 from runner.analysis.observations import Trial
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import SCAN_SPACING, Floats, Points
+from runner.analysis.study_model.tuned_key_checks import CENTRES
 from runner.study.acquisition import most_informative, most_promising
 from runner.study.trend_runs import trend_runs
 
@@ -25,6 +26,8 @@ _SCAN_SHARE = 0.65
 _SEARCH_SHARE = 0.5
 # In octaves from an entry's best rate so far, the most useful first.
 _AROUND = (0.0, -1.2, 0.8)
+# In the model's units.
+_AS_GOOD = 0.3
 # After so many crashes, an entry that has no full-length score is left without one.
 _ATTEMPTS = 3
 # Sums of lengths such as 0.1 are not exact.
@@ -139,7 +142,7 @@ def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
 
 
 def _search_keys(fit: Fit) -> list[_Setting]:
-    """For entries with tuned keys: two rounds at each short length, where the model is hopeful."""
+    """For entries with tuned keys: short runs where the model is hopeful."""
     waiting = _without_full_run(fit)
     room = min(_left(fit) - len(waiting), _left(fit) - (1 - _SEARCH_SHARE) * fit.question.budget)
     entries = [entry for entry in fit.keyed if entry in waiting]
@@ -149,8 +152,9 @@ def _search_keys(fit: Fit) -> list[_Setting]:
             own = [
                 o for o in fit.observations if (o.trial.entry, o.trial.length) == (entry, length)
             ]
-            batch = sum(fit.question.has(entry)) + (2 if length < 0.25 else 1)
-            left = 2 * batch - sum(each.stage == "refine" for each in own)
+            keys = sum(fit.question.has(entry))
+            batch, rounds = (keys + 2, 2) if length < 0.25 else (keys + 1, min(keys, 2))
+            left = rounds * batch - sum(each.stage == "refine" for each in own)
             if (count := min(batch, left, int(room / length / len(entries)))) > 0:
                 settings += _settings(most_promising(fit, entry, math.log2(length), count), length)
         if settings:
@@ -192,7 +196,15 @@ def _best(fit: Fit, entry: int) -> _Setting:
     best = longest[[int(longest.loss.argmin())]]
     rates = np.minimum(best.rate + np.linspace(-1, 1, 11), good.rate.max())
     mean, _ = fit.process.marginals(Points.along(entry, rates, best.keys, best.length[0]))
-    return _Setting(entry, float(rates[mean.argmin()]), keys=best.keys[0])
+    keys = best.keys[0]
+    if entry in fit.keyed:
+        # If it is about as good there, the run also serves as one of the keys' checks.
+        centres = CENTRES[np.abs(keys[:, None] - CENTRES).argmin(axis=1)]
+        centres = np.where(fit.question.has(entry), centres, keys)
+        there, _ = fit.process.marginals(Points.along(entry, rates, centres, best.length[0]))
+        if there.min() < mean.min() + _AS_GOOD:
+            mean, keys = there, centres
+    return _Setting(entry, float(rates[mean.argmin()]), keys=keys)
 
 
 def _repeat(fit: Fit) -> list[_Setting]:

@@ -11,7 +11,7 @@ from runner.analysis.study_model.grid import GRID_SPACING, among_crashes
 from runner.analysis.study_model.kernel import Hyperparameters
 from runner.analysis.study_model.regret import Fit
 from runner.analysis.study_model.scores import Floats, Points
-from runner.analysis.study_model.tuned_key_checks import END_ZONE
+from runner.analysis.study_model.tuned_key_checks import REACH
 
 # A key's curve is at these places in its interval.
 _PLACES = np.linspace(0, 1, 21)
@@ -94,7 +94,7 @@ def sensitivity(fit: Fit, curve: Curve, chosen: float) -> list[float]:
         return [chosen, chosen]
     tried = runs.keys[(runs.entry == curve.entry) & (runs.length == 0) & ~runs.bad, column]
     places = np.array([fit.question.keys[column].place(value) for value in values])
-    untried = (places < tried.min() - END_ZONE - 0.01) | (places > tried.max() + END_ZONE + 0.01)
+    untried = (places < tried.min() - REACH) | (places > tried.max() + REACH)
     mean, *band = fit.question.sign * np.array([curve.mean, curve.low, curve.high])
     losses = (mean + np.maximum(*band)) / 2
     beyond = values[

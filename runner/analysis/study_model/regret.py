@@ -26,6 +26,8 @@ from runner.analysis.study_model.tuned_key_checks import probes
 
 # The quantile of the draws. It is above the 95% that is promised, since no model is quite right.
 LEVEL = 0.975
+# Over a smooth box it is the promise itself: the best of so many drawn settings errs high already.
+_LEVEL_IN_BOX = 0.95
 # The model's bound is multiplied by this where the runs have shown that their curves are
 # irregular. So is a bound that ends a study, since a study ends when its bound happens to be low.
 CAUTION = 1.5
@@ -80,7 +82,8 @@ class Fit(Posterior):
         return self.bound_of(self.regrets)
 
     def bound_of(self, regrets: Floats) -> float:
-        bound = float(np.quantile(regrets, LEVEL)) + self.between_grid_points
+        level = _LEVEL_IN_BOX if self.keyed and not self.irregular else LEVEL
+        bound = float(np.quantile(regrets, level)) + self.between_grid_points
         return bound * CAUTION if self.irregular or self.noisy.any() else bound
 
     @cached_property
@@ -140,14 +143,24 @@ class Fit(Posterior):
         points, at, chosen = self.grid[self.contenders], self.grid[self.contenders[[column]]], []
         along = (points.entry == at.entry) & (points.keys_apart(at)[:, 0] <= KEYS_NEAR / 2)
         along &= self.survival[self.contenders] >= LIKELY_TO_SURVIVE
-        runs = self.runs[self.runs_near(column)]
-        runs = runs[runs.keys_apart(at)[:, 0] <= KEYS_NEAR / 2]
+        runs = self._runs_on_curve(at)
         for side in (-1, 1):
             tried, steps = (side * (each.rate - at.rate) for each in (runs, points))
             options = along & (steps > 0.2) & (steps < 1)
             if options.any() and not (tried > 0.1).any():
                 chosen.append(int(np.where(options, np.abs(steps - 0.6), np.inf).argmin()))
         return chosen
+
+    def _runs_on_curve(self, at: Points) -> Points:
+        """The full-length runs within a factor of 2 of its rate, at keys that are near or alike."""
+        runs = self.runs[(self.runs.entry == at.entry) & (self.runs.length == 0)]
+        runs = runs[np.abs(runs.rate - at.rate) <= 1.05]
+        alike = runs.keys_apart(at)[:, 0] <= KEYS_NEAR / 2
+        if not (alike.all() or self.irregular):
+            moved = Points.along(at.entry[0], at.rate.repeat(len(runs)), runs.keys)
+            own, *others = self.process.losses(self.process.marginals(Points.join(at, moved))[0])
+            alike |= np.abs(np.subtract(others, own)) <= 2 * self.process.noise
+        return runs[alike]
 
     @cached_property
     def leads(self) -> Points:

@@ -206,7 +206,11 @@ class Runs(Points):
     @cached_property
     def bad(self) -> Mask:
         """The runs that diverged, or ended far behind the best of their entry and length."""
-        return (self.loss > self.own_best + _BAD * self.sensitivity) | ~self.finite
+        # A middling score still shows that a far worse one at its setting was a collapse.
+        repeat = self._on_one_curve & (np.abs(self.rate - self.rate[:, None]) < 0.05)
+        witness = (repeat & (self.loss > self.loss[:, None] + _COLLAPSE * self.sensitivity)).any(1)
+        limit = self.own_best + np.where(witness, _COLLAPSE, _BAD) * self.sensitivity
+        return (self.loss > limit) | ~self.finite
 
     @cached_property
     def collapsed(self) -> Mask:
@@ -230,8 +234,10 @@ class Runs(Points):
         """
         above, curve = self.rate - self.rate[:, None], self._on_one_curve
         better = curve & (self.loss + _COLLAPSE * self.sensitivity < self.loss[:, None])
+        # Past a real cliff nothing does better, and short runs rise steeply at low rates too.
         around = better & (np.abs(above) <= 2.1 * SCAN_SPACING)
-        spike = (around & (above > 0)).any(axis=1) & (around & (above < 0)).any(axis=1)
+        spike = (around & (above > 0)).any(axis=1)
+        spike &= (around & (above < 0)).any(axis=1) | (self.length == 0)
         beside = better & ~self.bad & (np.abs(above) <= 1.05 * SCAN_SPACING)
         rows = (self.entry == entry) & spike & beside.any(axis=1) & ~self.collapsed
         outwards = -np.sign((beside * above).sum(axis=1))
@@ -294,14 +300,16 @@ class Runs(Points):
     def overfits_somewhere(self) -> bool:
         """Whether, with tuned keys, a full run ended far behind the shorter runs close to it."""
         longest = self.length[self.length < 0].max(initial=-np.inf)
-        full = self[(self.length == 0) & self.keyed & self.finite & ~self.broken]
+        # A run that fell off a cliff has learnt next to nothing, unlike one that overfits.
+        learnt = ~self.broken | (self.loss < 0.3 * self.best_at(0) + 0.7 * self.worst)
+        full = self[(self.length == 0) & self.keyed & self.finite & learnt]
         short = self[(self.length == longest) & ~self.bad]
         close = (full.entry[:, None] == short.entry) & (full.distance(short) <= 0.7)
         # A rate that is too low, or too high, would explain it otherwise.
         close &= full.rate[:, None] >= short.rate - 0.5
-        as_high = (close & (full.rate[:, None] <= short.rate + 0.3)).any(axis=1)
+        as_high = (close & (full.rate[:, None] <= short.rate + 0.6)).any(axis=1)
         worst = np.where(close, short.loss, -np.inf).max(axis=1, initial=-np.inf)
-        return bool((as_high & (full.loss > worst + self.sensitivity / 2)).any())
+        return bool((as_high & (full.loss > worst + self.sensitivity / 4)).any())
 
     def short_runs_mislead(self) -> bool:
         """Whether longer runs end no better than shorter ones, where those did best.
@@ -321,7 +329,9 @@ class Runs(Points):
             behind = self.loss[near] - [losses.mean() for losses in own]
             # A run only a few times longer may have nothing left to gain.
             slack = self.sensitivity / 4 if length > -3 else 0.0
-            if near.sum() >= 2 and np.median(behind) > slack:
+            # In a box, one run that gains shows that some value of a key is the cure.
+            typical = np.min if self.keyed[near].any() else np.median
+            if near.sum() >= 2 and typical(behind) > slack:
                 return True
         return False
 
