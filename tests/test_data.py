@@ -413,8 +413,9 @@ def test_ten_times_the_data_takes_little_more_memory(tmp_path, grow):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("read", [data.text, data.text_stream, lambda f: data.table(f, ("y",))])
-def test_utf_16_with_no_byte_order_mark_is_named_as_the_cause(read, encoding):
-    Path("a.txt").write_text("x,y\n" + "1,2\n" * 99, encoding)
+@pytest.mark.parametrize("first", ["x", "имя", "名前"])
+def test_utf_16_with_no_byte_order_mark_is_named_as_the_cause(read, encoding, first):
+    Path("a.txt").write_text(f"{first},y\n" + "1,2\n" * 99, encoding)
     with pytest.raises(ValueError, match="UTF-16"):
         read("a.txt")
 

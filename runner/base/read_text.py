@@ -1,6 +1,7 @@
 """Reading a text file in any usual encoding."""
 
 import io
+import re
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -21,6 +22,7 @@ def read_text(path: Path) -> str:
     matches = from_bytes(raw, cp_isolation=_ENCODINGS, threshold=1e9, preemptive_behaviour=False)
     # Not matches.best(), which can take a short UTF-8 file for cp1252.
     text = str(min(matches, key=lambda match: _ENCODINGS.index(match.encoding)))
-    if text[:2].count("\0") == 1:
-        raise ConfigError(f"{path} begins with a zero byte.", f"It is likely {UNMARKED_UTF_16}")
+    # Not a stretch of zeros, which a crash can leave in a log.
+    if re.search(r"(?<!\0)\0(?!\0)", text[:1000]):
+        raise ConfigError(f"{path} has stray zero bytes.", f"It is likely {UNMARKED_UTF_16}")
     return io.StringIO(text, newline=None).read()
