@@ -42,7 +42,7 @@ def compare(studies: int = 200, searches: int = 30) -> None:
             for fit in finished(truth, studies):
                 marks[name].append(mark(truth, answer := conclude(fit), fit.log))
                 idle += idle_keys(fit, answer.standings[0])
-            alone = replays(truth, studies // 4, rate_only=True)
+            alone = replays(truth, studies, rate_only=True)
             costs = [f"{fmean(m.cost for m in each):.1f}" for each in (marks[name], alone)]
             outcomes = [(m.answer.decided, m.past_bound, m.unfair) for m in marks[name]]
             shares = [f"{fmean(each):.1%}" for each in zip(*outcomes, strict=True)]

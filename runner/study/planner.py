@@ -153,8 +153,8 @@ def _search_keys(fit: Fit) -> list[_Setting]:
                 o for o in fit.observations if (o.trial.entry, o.trial.length) == (entry, length)
             ]
             keys = sum(fit.question.has(entry))
-            batch, rounds = (keys + 2, 2) if length < 0.25 else (keys + 1, min(keys, 2))
-            left = rounds * batch - sum(each.stage == "refine" for each in own)
+            batch = keys + (2 if length < 0.25 else 1)
+            left = min(keys, 2) * batch - sum(each.stage == "refine" for each in own)
             if (count := min(batch, left, int(room / length / len(entries)))) > 0:
                 settings += _settings(most_promising(fit, entry, math.log2(length), count), length)
         if settings:

@@ -67,7 +67,7 @@ _KEY_PRIORS = {
 }
 _IRREGULAR_KEY = {"width": (-1.3, 0.2), "late": (-1.0, 0.5)}
 # Those effects' width, and the standard deviation of the logarithm of each entry's factor on them.
-_LATE_WIDTH, _LATE_FACTOR = 0.4, 1.1
+_LATE_WIDTH, _LATE_FACTOR = 0.33, 1.1
 
 
 # A hyperparameter's name, with the number of the entry or the key if each has its own.

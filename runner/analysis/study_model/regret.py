@@ -38,7 +38,7 @@ _CLOSE = 0.5
 # In the model's units: runs that it expects this close to the best show the noise there.
 _NEAR_BEST = 0.75
 # In standard deviations over seeds: a rival that is expected this close to the leader is close.
-_CLOSE_RIVAL = 3
+_CLOSE_RIVAL = 2
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ CENTRES = np.array([1, 3, 5]) / 6
 _NEAR, _NEAR_IF_SEVERAL = 0.03, 0.06
 # Once each of those has a run, no value is further than this from one.
 REACH = 0.23
-_SIDES = np.array([(-0.3, -0.08), (-0.08, 0.08), (0.08, 0.3)])
+_SIDES = np.array([(-0.25, -0.08), (-0.08, 0.08), (0.08, 0.25)])
 # In units of `sensitivity`: a setting that is expected this far behind is not worth a run.
 _HOPELESS = 1.5
 # In the model's units: what counts as an effect, how far behind a zone's best setting a run may be
