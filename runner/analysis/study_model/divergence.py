@@ -100,7 +100,7 @@ def breakdowns_in_box(runs: Runs, entry: int, points: Points) -> Breakdowns:
         nearest(points.distance(past_cliff), past_cliff), nearest(above, diverged)
     )
     # Each hypothesis puts the cliff this share of the way from the good run to the broken one.
-    shares = np.linspace(0.25, 0.95, 8)
+    shares = np.linspace(0.35, 0.95, 8)
     hazard = (to_good > shares[:, None] * (to_good + to_broken)).astype(float)
     full = own & (runs.length == 0)
     collapsed = full & runs.collapsed
