@@ -93,10 +93,14 @@ class Fit(Posterior):
 
     def runs_near(self, column: int) -> Mask:
         """Its entry's full-length runs within a factor of 2 of its rate, and near its keys."""
-        runs, at = self.runs, self.grid[self.contenders[[column]]]
-        near = (runs.entry == at.entry) & (np.abs(runs.rate - at.rate) <= 1.05)
-        full: Mask = near & (runs.keys_apart(at)[:, 0] <= KEYS_NEAR) & (runs.length == 0)
-        return full
+        at = self.grid[self.contenders[[column]]]
+        near: Mask = self._near_its_rate(at) & (self.runs.keys_apart(at)[:, 0] <= KEYS_NEAR)
+        return near
+
+    def _near_its_rate(self, at: Points) -> Mask:
+        full = (self.runs.entry == at.entry) & (self.runs.length == 0)
+        near: Mask = full & (np.abs(self.runs.rate - at.rate) <= 1.05)
+        return near
 
     @cached_property
     def nearby(self) -> Mask:
@@ -153,8 +157,7 @@ class Fit(Posterior):
 
     def _runs_on_curve(self, at: Points) -> Points:
         """The full-length runs within a factor of 2 of its rate, at keys that are near or alike."""
-        runs = self.runs[(self.runs.entry == at.entry) & (self.runs.length == 0)]
-        runs = runs[np.abs(runs.rate - at.rate) <= 1.05]
+        runs = self.runs[self._near_its_rate(at)]
         alike = runs.keys_apart(at)[:, 0] <= KEYS_NEAR / 2
         if not (alike.all() or self.irregular):
             moved = Points.along(at.entry[0], at.rate.repeat(len(runs)), runs.keys)
