@@ -179,13 +179,13 @@ def test_a_stack_of_several_seeds_draws_the_dropout_masks_of_lone_runs(sweep, tr
 def test_a_stack_that_was_planned_on_a_cpu_is_checked_on_its_gpu(sweep, train, monkeypatch, right):
     on_the_cpu = WorkItem.train
 
-    def on_a_gpu(item, services):
+    def on_a_gpu(item, services, kept):
         with monkeypatch.context() as patch:
             patch.setattr(Placement, "is_async", True)
             patch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
             if not right:
                 patch.setitem(fast_ops._FAST_LAYERS, functional.linear, without_bias)
-            return on_the_cpu(item, services)
+            return on_the_cpu(item, services, kept)
 
     def without_bias(x, weight, bias):
         return x @ weight.t() + 0 * bias

@@ -15,11 +15,13 @@ from runner.base.metrics import Totals
 from runner.base.mutation_check import code_of
 from runner.base.seeding import reseed
 from runner.config.job import Job
+from runner.config.run_families import stack_family
 from runner.data.batch_loader import BatchLoader, MultiSeedBatchLoader
 from runner.data.splits import Data
 from runner.optim.optimizer_group import column, ema_share
 from runner.schedules.group_schedules import Rates
 from runner.stacking.evaluation import evaluate_rows, statistics_of_averages
+from runner.stacking.kept_recordings import KeptRecordings, Replays
 from runner.stacking.model import StackedModel, row_totals
 from runner.stacking.optimizer import StackedOptimizer
 from runner.stacking.recording import KernelRecorder, RandomDraw, Unstackable
@@ -48,10 +50,14 @@ Numbers = tuple[list[str], Tensor]
 
 
 def build_stack(
-    unit: Unit, members: Sequence[Job], data: Data, placement: Placement
+    unit: Unit,
+    members: Sequence[Job],
+    data: Data,
+    placement: Placement,
+    kept: KeptRecordings | None = None,
 ) -> tuple["StackedEngine", BatchLoader]:
     """Build an engine with a slot for each job, and its batch loader."""
-    engine = StackedEngine(members, data, placement, unit)
+    engine = StackedEngine(members, data, placement, unit, kept or KeptRecordings())
     loader = engine.loader
     if unit.form == "compiled":
         # Compile for an epoch's full and last batch now, while a signal can still interrupt it.
@@ -70,7 +76,12 @@ class StackedEngine:
     """
 
     def __init__(
-        self, members: Sequence[Job], data: Data, placement: Placement, unit: Unit
+        self,
+        members: Sequence[Job],
+        data: Data,
+        placement: Placement,
+        unit: Unit,
+        kept: KeptRecordings,
     ) -> None:
         self._job, self._data, self._placement, self._form = members[0], data, placement, unit.form
         self.max_block_size, self.strategy = 1, Strategy(Processes())
@@ -78,16 +89,16 @@ class StackedEngine:
         self.model, self.task = stack.model, stack.task
         self._weights = ModelState(stack.model, self._job.trainer.save == "trainable")
         self._optimizer = StackedOptimizer(stack.rows, stack.model, members)
-        self._members, self._selected = members, set[int]()
-        self._seat(range(len(members)))
-        given = self._job, placement.data(data), 0, placement.device
+        self._members, self._selected, self._kept = members, set[int](), kept
         called = unit.form == "called"
-        self.loader = BatchLoader(*given) if called else MultiSeedBatchLoader(*given, self._seeds)
         self._python = PythonState([] if called else code_of(self.model, self.task))
         if self._python.unverifiable:
             raise Unstackable(
                 f"it uses {self._python.unverifiable}, which a recording would freeze"
             )
+        self._seat(range(len(members)))
+        given = self._job, placement.data(data), 0, placement.device
+        self.loader = BatchLoader(*given) if called else MultiSeedBatchLoader(*given, self._seeds)
 
     def _seat(self, slots: Sequence[int]) -> None:
         """Set all that depends on which slots have the rows."""
@@ -102,7 +113,18 @@ class StackedEngine:
         clips = [job.trainer.clip_grad_norm for job in jobs]
         limits = stack.rows.new_tensor([clip or torch.inf for clip in clips])
         self._clip = limits if any(clips) else None
-        self._replays: dict[Any, tuple[Replay, list[str]]] = {}
+        self._counts_zeros = any(job.trainer.stop_if_dead for job in jobs)
+        self._replays = self._earlier_replays()
+
+    def _earlier_replays(self) -> Replays:
+        # Frozen weights are constants of a recording, and another seed may have other ones.
+        if self._form != "recorded" or not all(p.requires_grad for p in self.model.parameters()):
+            return {}
+        stack, clip = self.stack, [] if self._clip is None else [self._clip]
+        kind = stack_family(self._job), stack.shared_state, stack.fast_layers
+        sizes = len(self._jobs), len(self._seeds), len(clip), self._counts_zeros
+        tensors = [*tree_leaves(self._state), self._seed_index, *clip]
+        return self._kept.replays_for((kind, sizes), tensors, self._python.changed)
 
     def keep(self, slots: Sequence[int]) -> None:
         # Compiling again would take longer than it saves, and compiled rows are not twice as fast.
@@ -183,7 +205,7 @@ class StackedEngine:
 
         gradient = torch.zeros_like(rows) if gradient is None else gradient
         norm = torch.linalg.vector_norm(gradient, dim=1)
-        if any(job.trainer.stop_if_dead for job in self._jobs):
+        if self._counts_zeros:
             # Three times as fast as count_nonzero.
             nonzero = gradient.bool().sum(1, dtype=torch.int32).double() / gradient.shape[1]
         else:
@@ -205,6 +227,7 @@ class StackedEngine:
     def _replay(self, step: int, batches: Sequence[Any], tables: Tables) -> Numbers:
         replay, names = self.prepare(batches)
         if self._python.changed():
+            self._replays.clear()
             raise Unstackable("a Python value that it reads has changed")
         drawn = self._random_inputs(replay.draws, step)
         return names, replay([*tree_leaves(batches), *tables, *drawn])[0]

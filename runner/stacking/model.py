@@ -35,7 +35,7 @@ class StackedModel:
     ) -> None:
         # vmap asks the user to file an issue for each operation that it runs row by row.
         warnings.filterwarnings("ignore", "There is a performance drop")
-        self.placement, self._fast_layers, built, states = placement, fast_layers, {}, []
+        self.placement, self.fast_layers, built, states = placement, fast_layers, {}, []
         first = None
         for seed, job in {job.seed: job for job in members}.items():
             model, task = placement.module(build_model(job, data)), build_task(job, data, placement)
@@ -46,7 +46,7 @@ class StackedModel:
             if len(built) > 1 and (states[-1] != states[0] or first.changed()):
                 raise Unstackable("its seed changes more than its state_dict")
         # The last model and task run for all rows. The model also exports one row at a time.
-        self.model, self.task = model, task
+        self.model, self.task, self.shared_state = model, task, states[-1]
         if len({p.dtype for p in model.parameters() if p.requires_grad}) > 1:
             raise Unstackable("its parameters are of several types")
         hooked = [p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters()]
@@ -95,7 +95,7 @@ class StackedModel:
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            with FastOps(self.placement.device, self._fast_layers, one_seed):
+            with FastOps(self.placement.device, self.fast_layers, one_seed):
                 result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")

@@ -18,6 +18,7 @@ from runner.data.splits import Data
 from runner.schedules.group_schedules import MAIN, GroupRate
 from runner.schema.parts import read_part
 from runner.stacking.engine import StackedEngine, build_stack
+from runner.stacking.kept_recordings import KeptRecordings
 from runner.stacking.recording import Unstackable
 from runner.store.sweep_manifest import Form, Unit
 from runner.training.batch_results import checked_sums, evaluating
@@ -71,7 +72,7 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
 
 
 def build_checked_stack(
-    unit: Unit, members: Sequence[Job], data: Data, placement: Placement
+    unit: Unit, kept: KeptRecordings, members: Sequence[Job], data: Data, placement: Placement
 ) -> tuple[StackedEngine, BatchLoader]:
     """`build_stack`, but on a GPU first compare such a stack with a lone run there.
 
@@ -85,7 +86,7 @@ def build_checked_stack(
         if reason := obstacle or _mismatch(alone, uncompiled):
             raise Unstackable(f"on {placement.name}, {reason}")
         del alone
-    return build_stack(unit, members, data, placement)
+    return build_stack(unit, members, data, placement, kept)
 
 
 class _LoneRun:

@@ -8,6 +8,7 @@ import torch
 
 from runner.base.errors import FailFast
 from runner.config.sections import SweepKeys
+from runner.stacking.kept_recordings import KeptRecordings
 from runner.store.sweep_manifest import Manifest
 from runner.sweep.launch_context import LaunchContext
 from runner.sweep.slurm import SlurmQueue
@@ -27,7 +28,7 @@ class Overlap(NamedTuple):
 
 
 class Dispatcher:
-    """Its workers stay, with their data, until `close`."""
+    """Its workers stay, with their data and recordings, until `close`."""
 
     def __init__(self, context: LaunchContext, services: Services) -> None:
         self._context, self._services, self._keys = context, services, SweepKeys()
@@ -35,6 +36,7 @@ class Dispatcher:
         # For each item that waits or trains, its runs that have not been reported.
         self._unended: list[set[int]] = []
         self._pool: WorkerPool | None = None
+        self._kept = KeptRecordings()
         self._under_way: Generator[Outcomes] | None = None
 
     @property
@@ -94,7 +96,7 @@ class Dispatcher:
             torch.set_num_threads(threads)
         try:
             while waiting and not (self._pool or services.stopping()):
-                outcomes, leftover = waiting.pop(0).train(services)
+                outcomes, leftover = waiting.pop(0).train(services, self._kept)
                 if leftover is not None:
                     waiting[:0] = leftover
                     self._pool = WorkerPool(1, threads, services)

@@ -5,14 +5,12 @@ are computed once, and they fork from there). No rule here looks at a clock, so 
 exactly unless memory is short.
 """
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +18,9 @@ import torch
 from runner.base import console
 from runner.config.job import Job
 from runner.config.key_roles import Role, keys_with
-from runner.config.param_groups import LAYER_DECAY, traits
-from runner.config.same_experiment import experiment_of, within
+from runner.config.param_groups import traits
+from runner.config.run_families import family_of, free_in_a_stack
+from runner.config.same_experiment import experiment_of
 from runner.stacking.probe import Probe
 from runner.store.sweep_manifest import Form, Unit
 from runner.sweep.capacity import MB, Capacity
@@ -203,7 +202,7 @@ class Packer:
 
     def _stacks(self, numbers: Iterable[int]) -> list[Unit]:
         stacks: list[Unit] = []
-        for family in self._families(numbers, _free_in_a_stack):
+        for family in self._families(numbers, free_in_a_stack):
             if len(family) == 1 and not self._stacks_of_one:
                 continue
             if obstacle := self._obstacle(family):
@@ -281,13 +280,7 @@ class Packer:
         families = defaultdict(list)
         for number in numbers:
             job = self._jobs[number]
-            names = free(job)
-            fixed = {k: v for k, v in self._resolved[number].items() if not within(k, names)}
-            how = attrgetter(*keys_with(Role.ROUNDING), "trainer.save", "trainer.num_workers")(job)
-            how += (job.config.get("metrics"),)
-            # What an optimizer's state holds, and in which order.
-            how += (list(job.param_groups), not job.layer_decay, job.trainer.ema is None)
-            families[json.dumps([fixed, how], sort_keys=True)].append(number)
+            families[family_of(job, self._resolved[number], free(job))].append(number)
         return list(families.values())
 
     def _suggest_a_warmup_in_steps(self, numbers: Iterable[int]) -> None:
@@ -323,17 +316,6 @@ class Packer:
                 f"{computed:,} are computed for their {whole:,}."
             )
         return lines
-
-
-def _free_in_a_stack(job: Job) -> tuple[str, ...]:
-    """The keys that may differ among the runs of a stack."""
-    free = [*_SCHEDULE, "seed", "trainer.clip_grad_norm", "trainer.ema"]
-    free += ["trainer.ema_bias_correction", f"param_groups.{LAYER_DECAY}.factor"]
-    for group in job.param_groups.values():
-        free += [f"{group.path}.{key}" for key in ("lr", "weight_decay", "scheduler")]
-    for part in job.optimizers:
-        free += [f"{part.path}.{key}" for key in traits(part).per_row or ("lr",)]
-    return tuple(free)
 
 
 def _split(numbers: list[int], most: int) -> list[list[int]]:

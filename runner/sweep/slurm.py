@@ -15,6 +15,7 @@ from runner.base.errors import RunnerError, Stopped
 from runner.base.files import writing_to
 from runner.base.signals import Stop
 from runner.config.job import Job
+from runner.stacking.kept_recordings import KeptRecordings
 from runner.store.run_folder import is_run, previous_run, write_config
 from runner.store.summary import Summary, read_summary
 from runner.sweep.slurm_jobs import ArrayTask, Requeueable, SlurmJobs, seconds_between_polls
@@ -115,7 +116,7 @@ class _SlurmJob(Requeueable):
         services = Services(stop=Stop.under_launcher())
         outcomes: Outcomes = {}
         with services.stop.deferring(), suppress(Stopped):
-            outcomes, leftover = self.unit.train(services)
+            outcomes, leftover = self.unit.train(services, KeptRecordings())
             with closing(WorkerPool(1, torch.get_num_threads(), services)) as workers:
                 for more in workers.train(leftover or []):
                     outcomes |= more

@@ -7,6 +7,7 @@ from functools import partial
 from runner.base import console
 from runner.base.errors import Fatal, first_line
 from runner.config.job import Job
+from runner.stacking.kept_recordings import KeptRecordings
 from runner.stacking.probe import build_checked_stack
 from runner.store.run_folder import previous_run
 from runner.store.secrets_file import load_secrets
@@ -36,21 +37,21 @@ class WorkItem:
     def first(self) -> Job:
         return next(iter(self.jobs.values()))
 
-    def train(self, services: Services) -> Trained:
+    def train(self, services: Services, kept: KeptRecordings) -> Trained:
         # This may be a new process, or another machine.
         load_secrets(self.first.folder)
-        trained: Trained = self.wrapper(partial(self._train, services))
+        trained: Trained = self.wrapper(partial(self._train, services, kept))
         return trained
 
     def separately(self, numbers: Iterable[int]) -> list["WorkItem"]:
         """These of its runs, each on its own."""
         return [WorkItem({n: self.jobs[n]}, None, self.wrapper) for n in numbers]
 
-    def _train(self, services: Services) -> Trained:
+    def _train(self, services: Services, kept: KeptRecordings) -> Trained:
         jobs = list(self.jobs.values())
         whole = not self.stack or services.processes.on_rank_zero(partial(_stack_is_intact, jobs))
         if (self.stack or len(jobs) > 1) and whole:
-            stacker = partial(build_checked_stack, self.stack) if self.stack else None
+            stacker = partial(build_checked_stack, self.stack, kept) if self.stack else None
             try:
                 summaries = train(jobs, services, stacker, quiet=True)
                 return {n: s for n, s in zip(self.jobs, summaries, strict=True) if s}, None

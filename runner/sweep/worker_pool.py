@@ -20,6 +20,7 @@ import torch
 from runner.base import console, idle_imports
 from runner.base.errors import RunnerError, Stopped
 from runner.base.signals import HANGUP, PREEMPTION, Stop, serve_parent
+from runner.stacking.kept_recordings import KeptRecordings
 from runner.sweep.work_item import Outcomes, WorkItem
 from runner.training.data_cache import DataCache
 from runner.training.devices import gpu_count
@@ -123,10 +124,11 @@ def _work(pipe: Connection, index: int, threads: int, shared: Services | DataCac
     stop = Stop([signal.SIGTERM], worker=True)
     services = shared if isinstance(shared, Services) else Services(data_cache=shared)
     services = replace(services, stop=stop, gpu=index % max(1, gpu_count()))
+    kept = KeptRecordings()
     with stop.deferring():
         while item := pipe.recv():
             try:
-                outcomes, leftover = item.train(services)
+                outcomes, leftover = item.train(services, kept)
                 pipe.send((outcomes, leftover, stop.signal))
                 if leftover is not None:
                     return
