@@ -1,6 +1,10 @@
 """A study that tunes keys beside the rate: its cost, its bound, and other tuners at that cost."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from itertools import repeat
 from statistics import fmean
 
 import optuna
@@ -18,10 +22,11 @@ from benchmarks.study_bound import time_planning
 from benchmarks.surfaces import SURFACES, four_keys
 from benchmarks.truths import TABLES, Table, Truth
 
+# Each with how many searches it makes. One by the Gaussian process can take half a minute.
 _SAMPLERS = {
-    "TPESampler": optuna.samplers.TPESampler,
-    "GPSampler": optuna.samplers.GPSampler,
-    "random search": optuna.samplers.RandomSampler,
+    "TPESampler": (optuna.samplers.TPESampler, 200),
+    "GPSampler": (optuna.samplers.GPSampler, 20),
+    "random search": (optuna.samplers.RandomSampler, 200),
 }
 
 
@@ -31,38 +36,35 @@ def problems() -> dict[str, Truth]:
     return {**tables, **SURFACES}
 
 
-def compare(studies: int = 200, searches: int = 30) -> None:
-    """`searches` is how often each sampler is replayed: one search can take half a minute."""
+def compare(studies: int = 200) -> None:
+    with ProcessPoolExecutor(initializer=threadpool_limits, initargs=(1,)) as pool:
+        bounds, regrets = zip(*pool.map(_rows, problems(), repeat(studies)), strict=True)
+    counts = ["decided", "past the bound", "false worse", "said to make no difference"]
+    table(["problem", "keys", "cost", "the rate alone", "ratio", *counts], bounds)
+    table(["regret at that cost", "study", *_SAMPLERS], regrets)
+
+
+def _rows(name: str, studies: int) -> tuple[list[str], list[str]]:
+    """The problem's row of each table."""
+    truth, marks, idle = problems()[name], list[Marks](), Counter[str]()
+    for fit in finished(truth, studies):
+        marks.append(mark(truth, answer := conclude(fit), fit.log))
+        idle.update(idle_keys(fit, answer.standings[0]))
+    cost = fmean(m.cost for m in marks)
+    alone = fmean(m.cost for m in replays(truth, studies, rate_only=True))
+    outcomes = [(m.answer.decided, m.past_bound, m.unfair) for m in marks]
+    bounds = [name, f"{max(map(len, truth.keys))}", f"{cost:.1f}", f"{alone:.1f}"]
+    bounds += [f"{cost / alone:.2f}", *(f"{sum(each)}" for each in zip(*outcomes, strict=True))]
+    bounds.append(", ".join(f"{key} {count}" for key, count in sorted(idle.items())))
+    print(*bounds, sep=" | ", file=sys.stderr)
+
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    truths, marks = problems(), dict[str, list[Marks]]()
-
-    def bounds() -> Iterator[list[str]]:
-        for name, truth in truths.items():
-            marks[name], idle = [], []
-            for fit in finished(truth, studies):
-                marks[name].append(mark(truth, answer := conclude(fit), fit.log))
-                idle += idle_keys(fit, answer.standings[0])
-            alone = replays(truth, studies, rate_only=True)
-            costs = [f"{fmean(m.cost for m in each):.1f}" for each in (marks[name], alone)]
-            outcomes = [(m.answer.decided, m.past_bound, m.unfair) for m in marks[name]]
-            shares = [f"{fmean(each):.1%}" for each in zip(*outcomes, strict=True)]
-            said = [f"{key} {idle.count(key) / studies:.1%}" for key in sorted(set(idle))]
-            yield [name, *costs, *shares, ", ".join(said)]
-
-    def regrets() -> Iterator[list[str]]:
-        for name, truth in truths.items():
-            cost = round(fmean(m.cost for m in marks[name]))
-            choices = [[recommended(m.answer) for m in marks[name]]] + [
-                [tuners.sampler(kind)(truth, replay, [cost])[0] for replay in range(searches)]
-                for kind in _SAMPLERS.values()
-            ]
-            errors = [tuners.regret(truth, each) for each in choices]
-            yield [name, *(f"{mean:.4f} ± {error:.4f}" for mean, error in errors)]
-
-    shares = ["decided", "past the bound", "false worse", "said to make no difference"]
-    with threadpool_limits(1):
-        table(["problem", "cost", "the rate alone", *shares], bounds())
-        table(["regret at that cost", "study", *_SAMPLERS], regrets())
+    choices = [[recommended(m.answer) for m in marks]] + [
+        [tuners.sampler(kind)(truth, replay, [round(cost)])[0] for replay in range(searches)]
+        for kind, searches in _SAMPLERS.values()
+    ]
+    errors = [tuners.regret(truth, each) for each in choices]
+    return bounds, [name, *(f"{mean:.4f} ± {error:.4f}" for mean, error in errors)]
 
 
 def idle_keys(fit: Fit, standing: Standing) -> list[str]:

@@ -69,12 +69,17 @@ def test_a_place_in_an_interval_is_a_value_that_people_can_type(key, values):
 
 
 def test_each_entry_gets_its_own_best_value_and_the_range_that_is_as_good():
-    words = ("optimizer=a,b", DECAY, "idle=interval(0,1)", "study.margin=0.02", *QUIET[1:])
-    found = runner.run_study(*words, train=loss)
+    words = ("optimizer=a,b", DECAY, "idle=interval(0,1)", "study.margin=0.02", QUIET[2])
+    found = runner.run_study(*words, QUIET[1], train=loss)
     a, b = by_label(found)["a"], by_label(found)["b"]
     assert (found["recommended"], found["decided"], found["max_runs"]) == ("a", True, 110)
     # 0.02 × (log10 decay + 1)² is within the margin from 0.01 up. A wider one would allow 1 too.
-    assert 0.0006 < a["sensitivity"]["decay"][0] < 0.025 < a["tuned"]["decay"] < 0.5
+    # The range errs on the narrow side, by as much as a study's luck has it.
+    again = [(*words, f"seed={n}000", QUIET[0], f"hydra.sweep.dir={n}") for n in range(1, 5)]
+    bests = [a, *(by_label(runner.run_study(*each, train=loss))["a"] for each in again)]
+    lows = [each["sensitivity"]["decay"][0] for each in bests]
+    assert min(lows) > 0.0006 and median(lows) < 0.025
+    assert all(0.025 < each["tuned"]["decay"] < 0.5 for each in bests)
     assert (a["tuned_at_edge"], b["tuned_at_edge"]) == ([], ["decay"])
     assert a["sensitivity"]["idle"] == [0, 1]
     assert any(

@@ -14,9 +14,8 @@ _LEAST_RUNS = 2
 _RIVALS = 30
 # A round has this share of the runs that a decision is likely to need: the next will know better.
 _ROUND_SHARE = 0.25
-# In margins: once the bound over a box is this small, one more run may decide, and the leader is
-# likely to stay.
-_ONE_MAY_DECIDE, _NEARLY_DECIDED = 2, 1.5
+# In margins: once the bound over a box is this small, the leader is likely to stay.
+_NEARLY_DECIDED = 1.5
 # An untried rate gets its turn if it seems to beat the leader by this share of the margin.
 _WORTH_TRYING = 0.15
 # A short run goes where the model's mean less so many standard deviations is lowest.
@@ -69,10 +68,9 @@ def most_informative(fit: Fit, most: int) -> Points:
     needed = fit.useful_runs * ((bound / fit.margin) ** 2 - 1) if fit.margin else np.inf
     wanted = min(_ROUND_SHARE * needed, len(fit.observations) / 12, most / 2)
     if fit.keyed:
-        # A box has many short runs, which do not show how large a round it can use.
-        wanted = min(wanted, (fit.runs.length == 0).sum() / 12)
-    least = 1 if fit.keyed and bound < _ONE_MAY_DECIDE * fit.margin else 2
-    size = min(most, max(least, round(wanted), fit.question.workers))
+        # A box has few full runs for its size, so each changes where the next should go.
+        wanted = min(wanted, (fit.runs.length == 0).sum() / 20)
+    size = min(most, max(1 if fit.keyed else 2, round(wanted), fit.question.workers))
     # How often each setting is the best of a draw, and by how much it then beats the leader.
     winners = np.flatnonzero(runnable)[fit.draws[:, runnable].argmin(axis=1)]
     threats = np.bincount(winners, np.minimum(regrets, bound) ** 2, len(runnable)).astype(float)
@@ -132,11 +130,11 @@ def _narrow_gaps(
 
 
 def _candidates(fit: Fit, runnable: Mask) -> tuple[Points, Ints]:
-    """The contenders, then those in a box at its next shorter length. And the column of each."""
+    """The contenders, then those in a box at each shorter length. And the column of each."""
     points = fit.grid[fit.contenders]
     parts, columns = [points], [np.arange(len(points))]
     for entry in fit.keyed:
-        for length in fit.coverage[entry].lengths[-2:-1]:
+        for length in fit.coverage[entry].lengths[:-1]:
             columns.append(np.flatnonzero(runnable & (points.entry == entry)))
             parts.append(points[columns[-1]].at_length(np.log2(length)))
     return Points.join(*parts), np.concatenate(columns)

@@ -56,6 +56,15 @@ def _settings(points: Points, length: float = 1.0) -> list[_Setting]:
     return [_Setting(entry, rate, length, keys) for entry, rate, keys in rows]
 
 
+def _at_their_lengths(fit: Fit, points: Points) -> list[_Setting]:
+    """Each length is looked up, since 2 ** log2(0.1) is not 0.1."""
+    known = [each.trial.length for each in fit.observations]
+    known += [length for each in fit.coverage for length in each.lengths]
+    nearest = np.abs(points.length[:, None] - np.log2(known)).argmin(axis=1)
+    pairs = zip(_settings(points), nearest.tolist(), strict=True)
+    return [setting._replace(length=known[index]) for setting, index in pairs]
+
+
 def plan(fit: Fit) -> Round | None:
     """The runs to train next, or None when the study is over."""
     # A forecast will be declined, whatever more runs show.
@@ -75,7 +84,7 @@ def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
     yield "refine", _refine(fit)
     yield "confirm", _first_full_runs(fit)
     yield "confirm", _settings(fit.leads) if fit.choices else []
-    yield "confirm", _repeat(fit)
+    yield "confirm", _at_their_lengths(fit, fit.repeats) if fit.choices else []
     yield "confirm", _probe(fit)
     yield "trend", _trend(fit)
     yield "confirm", _narrow(fit)
@@ -207,19 +216,11 @@ def _best(fit: Fit, entry: int) -> _Setting:
     return _Setting(entry, float(rates[mean.argmin()]), keys=keys)
 
 
-def _repeat(fit: Fit) -> list[_Setting]:
-    if not fit.choices:
-        return []
-    pairs = zip(_settings(fit.repeats), fit.repeats.length, strict=True)
-    lengths = np.unique([each.trial.length for each in fit.observations])
-    return [one._replace(length=lengths[np.log2(lengths) == at].item()) for one, at in pairs]
-
-
 def _probe(fit: Fit) -> list[_Setting]:
-    """At most two an entry in a round: each moves the best setting, about which the next lie."""
+    """As few at once as the workers allow: each moves the best setting, which places the next."""
     if not fit.choices:
         return []
-    probes, most = _settings(fit.probes), max(2, fit.question.workers // len(fit.alive))
+    probes, most = _settings(fit.probes), math.ceil(fit.question.workers / len(fit.alive))
     return [p for e in fit.keyed for p in [each for each in probes if each.entry == e][:most]]
 
 
@@ -242,11 +243,7 @@ def _narrow(fit: Fit) -> list[_Setting]:
         return _retreat(fit)
     if fit.question.targets and not _helps_the_forecast(fit):
         return []
-    points = most_informative(fit, int(_left(fit)))
-    return [
-        one._replace(length=fit.coverage[one.entry].lengths[-2]) if short else one
-        for one, short in zip(_settings(points), points.length < 0, strict=True)
-    ]
+    return _at_their_lengths(fit, most_informative(fit, int(_left(fit))))
 
 
 def _helps_the_forecast(fit: Fit) -> bool:

@@ -134,7 +134,7 @@ def _unfilled(
 ) -> Points:
     """What is left of an even spread of runs over these rates and the entry's keys."""
     keys = sum(question.has(entry))
-    wanted = keys and (6 + 6 * keys if length < 0.25 else 2 + 3 * keys)
+    wanted = keys and (2 + 6 * keys if length < 0.25 else 2 + 3 * keys)
     long_enough = [o.trial for o in own if o.trial.length >= length]
     done = sum(question.places(trial) != question.middle for trial in long_enough)
     # A key with few whole values is often in the middle, which the scan has covered.
