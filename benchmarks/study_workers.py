@@ -32,12 +32,12 @@ print(began, time.time(), file=open(sys.argv[6] + "/times", "w"))
 """
 
 
-def sleeping(folder: Path, seeds: int = 3, seconds: float = 8) -> None:
+def sleeping(folder: Path, seeds: int = 6, seconds: float = 8) -> None:
     """`seconds` is the mean time of a full run."""
     (folder / "sleeper.py").write_text(_SLEEPER)
 
-    def study(margin: str, seed: int, workers: int) -> tuple[float, float]:
-        """Its cost, and how busy the workers were from the first start to the last end."""
+    def study(margin: str, seed: int, workers: int) -> tuple[float, float, float]:
+        """Its cost, and how busy the workers were until the last run's end, and its start."""
         out = folder / f"study_{margin}_{seed}_{workers}"
         keys = f"entry=0,1,2,3 study.length=1600 study.margin={margin} seed={1000 * seed}"
         keys += f" sweep.workers={workers} study.report=false hydra.sweep.dir={out.name}"
@@ -47,14 +47,18 @@ def sleeping(folder: Path, seeds: int = 3, seconds: float = 8) -> None:
         measure("runner", ["study", *keys.split(), "--", *command], folder)
         times = np.array([np.loadtxt(path) for path in out.glob("*/times")])
         cost = json.loads((out / "study.json").read_text())["cost"]
-        return cost, np.diff(times).sum() / (workers * np.ptp(times))
+        spans = times, np.minimum(times, times[:, 0].max())
+        whole, before_last = (np.diff(each).sum() / (workers * np.ptp(each)) for each in spans)
+        return cost, whole, before_last
 
     rows = []
     for name, margin in (("auto", "auto"), ("1 sd", "0.02")):
         alone = fmean(study(margin, seed, 1)[0] for seed in range(seeds))
-        cost, busy = np.mean([study(margin, seed, _WORKERS) for seed in range(seeds)], axis=0)
-        rows.append([name, f"{alone:.1f}", f"{cost:.1f} ({cost / alone:.2f}×)", f"{busy:.0%}"])
-    table(["margin", "cost on 1 worker", f"on {_WORKERS}", "workers busy"], rows)
+        cost, *busy = np.mean([study(margin, seed, _WORKERS) for seed in range(seeds)], axis=0)
+        costs = [f"{alone:.1f}", f"{cost:.1f} ({cost / alone:.2f}×)"]
+        rows.append([name, *costs, *(f"{share:.0%}" for share in busy)])
+    shares = ["workers busy", "until the last run starts"]
+    table(["margin", "cost on 1 worker", f"on {_WORKERS}", *shares], rows)
 
 
 def replayed(studies: int = 50) -> None:
