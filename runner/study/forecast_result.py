@@ -22,7 +22,7 @@ from runner.analysis.study_result import (
     StudyStatus,
 )
 from runner.base.metrics import is_share
-from runner.study.result import blank_entry, blank_result, train_words
+from runner.study.result import blank_entry, blank_result, rounded, train_words
 from runner.study.space import Space
 
 # How many points of a trend lie beyond the largest runs.
@@ -99,7 +99,7 @@ def _trends(space: Space, forecast: Forecast, scaling: Scaling) -> Iterator[Fore
         yield {
             "label": space.entries[entry].label,
             "key": target.key,
-            "at": _rounded(target.largest * 2**places),
+            "at": rounded(target.largest * 2**places),
             "lr": _estimates(2 ** optima.rates[:, column]),
             "score": _estimates(forecast.question.sign * optima.losses[:, column]),
         }
@@ -120,9 +120,5 @@ def _checks(space: Space, forecast: Forecast, backtest: Backtest) -> Iterator[Fo
 
 def _estimates(draws: Floats) -> Estimates:
     """Of each column."""
-    low, median, high = map(_rounded, np.quantile(draws, [0.025, 0.5, 0.975], axis=0))
+    low, median, high = map(rounded, np.quantile(draws, [0.025, 0.5, 0.975], axis=0))
     return {"median": median, "low": low, "high": high}
-
-
-def _rounded(values: Sequence[float] | Floats) -> list[float]:
-    return [float(f"{value:.6g}") for value in values]

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import cast
 
@@ -263,17 +263,20 @@ def _ahead_on_test(other: StudyEntry, best: StudyEntry, answer: Answer, sign: in
 
 
 def _curve(space: Space, curve: Curve) -> FittedCurve:
-    rates, mean, low, high = _rounded(curve)
+    rates, mean, low, high = _columns(curve)
     label = space.entries[curve.entry].label
     return FittedCurve(label=label, length=curve.length, lr=rates, mean=mean, low=low, high=high)
 
 
 def _key_curve(space: Space, curve: Curve) -> KeyCurve:
-    values, mean, low, high = _rounded(curve)
+    values, mean, low, high = _columns(curve)
     label = space.entries[curve.entry].label
     return KeyCurve(label=label, key=str(curve.key), values=values, mean=mean, low=low, high=high)
 
 
-def _rounded(curve: Curve) -> list[list[float]]:
-    rows = (curve.values, curve.mean, curve.low, curve.high)
-    return [[float(f"{value:.6g}") for value in row] for row in rows]
+def _columns(curve: Curve) -> list[list[float]]:
+    return [rounded(row) for row in (curve.values, curve.mean, curve.low, curve.high)]
+
+
+def rounded(values: Iterable[float]) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]
