@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 import runner
-from runner.analysis.observations import Trial
+from runner.analysis.observations import Observation, Trial
 from runner.analysis.study_model.regret import Fit
 from runner.base.code_fingerprint import fingerprint_files
 from runner.study import pending
 from runner.study.backends.cluster import _CommandJob
 from runner.study.backends.subprocesses import Commands, Exit
+from runner.study.planner import plan
 
 from benchmarks.problems import PROBLEMS, MadeUp, cliff
 from benchmarks.replay import ask, observe, run_study
@@ -21,7 +22,7 @@ from benchmarks.simulated_workers import CLOCKS, run_on_workers
 from scripts import loss
 from support import launch, until
 
-WINNER = PROBLEMS["one clear winner"]
+WINNER, TIES = PROBLEMS["one clear winner"], PROBLEMS["exact ties"]
 KEYS = ("scheduler=good,bad", "hydra.sweep.dir=study")
 
 
@@ -51,6 +52,25 @@ def test_longer_runs_wait_for_the_last_shorter_one_of_their_entry():
     while asked := pending.plan(fit, unended, 8):
         unended |= dict.fromkeys(asked.trials, asked.stage)
     assert {trial.entry for trial in unended if trial.length > 1 / 16} == {1, 2, 3}
+
+
+def test_a_scan_is_not_extended_on_the_guessed_scores_of_its_pending_runs():
+    question = ask(TIES, 0.001, workers=8)
+    scan = [observe(TIES, 0, trial, stage="scan") for trial in plan(Fit(question, [])).trials]
+    for ended in range(len(scan) // 2, len(scan), 4):
+        unended = {run.trial: "scan" for run in scan[ended:]}
+        asked = pending.plan(Fit(question, scan[:ended]), unended, 8)
+        assert not asked or asked.stage != "scan"
+
+
+def test_poor_full_runs_that_end_first_start_no_scan_at_full_length():
+    """The best short runs are at about this rate, and score about 1.1."""
+    question = ask(WINNER, workers=8)
+    short = [run for run in run_study(WINNER, question)[1] if run.trial.length < 1]
+    poor = [Observation(Trial(1, 0.004, seed), "completed", 1.25, 1) for seed in (100, 101)]
+    fit, unended = Fit(question, short + poor), {Trial(0, 0.01, 102): "confirm"}
+    assert plan(fit).stage == "scan"
+    assert pending.plan(fit, unended, 8) is None
 
 
 def test_a_pending_run_that_may_be_past_a_cliff_is_not_expected_to_end_well():

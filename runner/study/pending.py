@@ -63,7 +63,7 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
         # The planner pads a wider round with guesses. It is asked again while a worker is free.
         question = replace(fit.question, workers=min(free, 2))
         asked = planner.plan(_Believer(question, [*fit.log, *believed], fit))
-    if not asked:
+    if not asked or _scans_too_early(asked, pending):
         return None
     trials = [trial for trial in asked.trials if not _too_early(trial, pending)]
     # The other stages' runs are a set, and do not depend on each other's scores.
@@ -82,6 +82,16 @@ def _expected(fit: Fit, trial: Trial, stage: str) -> Observation:
     mean, _ = fit.process.marginals(point)
     loss = float(fit.process.losses(mean, math.log2(trial.length))[0])
     return Observation(trial, "completed", fit.question.sign * loss, trial.cost, stage)
+
+
+def _scans_too_early(asked: Round, pending: Pending) -> bool:
+    """Whether runs of the scan's length have yet to show that it is needed.
+
+    Guessed scores at its far ends would extend it. And if poor full-length runs end first, the
+    short ones seem to have misled, which calls for a whole scan at full length.
+    """
+    lengths = {trial.length for trial in pending}
+    return asked.stage == "scan" and any(trial.length in lengths for trial in asked.trials)
 
 
 def _too_early(trial: Trial, pending: Pending) -> bool:
