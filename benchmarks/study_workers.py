@@ -19,6 +19,8 @@ from benchmarks.simulated_workers import CLOCKS, run_on_workers
 from benchmarks.truths import TABLES, Table, Truth
 
 _WORKERS = 8
+# Each with its name, and how many studies are run at it.
+_MARGINS = (("auto", "auto", 18), ("1 sd", "0.02", 6))
 _REPLAYED = ("cnn", "a cliff to NaN", "just over the margin", "a collapse on one seed in ten")
 
 # Four entries that tie, each at another rate. It notes when it worked.
@@ -32,7 +34,7 @@ print(began, time.time(), file=open(sys.argv[6] + "/times", "w"))
 """
 
 
-def sleeping(folder: Path, seeds: int = 6, seconds: float = 8) -> None:
+def sleeping(folder: Path, seconds: float = 8) -> None:
     """`seconds` is the mean time of a full run."""
     (folder / "sleeper.py").write_text(_SLEEPER)
 
@@ -52,13 +54,13 @@ def sleeping(folder: Path, seeds: int = 6, seconds: float = 8) -> None:
         return cost, whole, before_last
 
     rows = []
-    for name, margin in (("auto", "auto"), ("1 sd", "0.02")):
+    for name, margin, seeds in _MARGINS:
         alone = fmean(study(margin, seed, 1)[0] for seed in range(seeds))
         cost, *busy = np.mean([study(margin, seed, _WORKERS) for seed in range(seeds)], axis=0)
         costs = [f"{alone:.1f}", f"{cost:.1f} ({cost / alone:.2f}×)"]
-        rows.append([name, *costs, *(f"{share:.0%}" for share in busy)])
+        rows.append([name, f"{seeds}", *costs, *(f"{share:.0%}" for share in busy)])
     shares = ["workers busy", "until the last run starts"]
-    table(["margin", "cost on 1 worker", f"on {_WORKERS}", *shares], rows)
+    table(["margin", "studies", "cost on 1 worker", f"on {_WORKERS}", *shares], rows)
 
 
 def replayed(studies: int = 50) -> None:
