@@ -4,6 +4,7 @@ import getpass
 import os
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -56,6 +57,12 @@ class Slurm:
 
     def jobs(self, states="all"):
         return self("squeue", "--array", "--noheader", "--format=%i", f"--states={states}")
+
+    def restart(self, job):
+        """A requeued job, which SLURM would hold back for two minutes."""
+        # Within a second of the requeue, its node refuses it: "Job credential revoked".
+        time.sleep(2)
+        self("scontrol", "update", f"JobId={job}", "StartTime=now")
 
     def clear(self):
         self("scancel", "--me")

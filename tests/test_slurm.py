@@ -55,8 +55,7 @@ def test_a_requeued_job_ends_with_the_unbroken_runs_weights(slurm, sweep, cause)
     slurm(*cause.split(), job)
     until(lambda: job in slurm.jobs("PENDING"))
     assert (at("cluster/1").summary["status"], at("cluster/1").checkpoints) == ("interrupted", [5])
-    # SLURM would hold it back for two minutes.
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart(job)
     assert_as_here(finish(command, "cluster"), sweep(*TRIPPING))
     logs = "".join(path.read_text() for path in Path("cluster/.submitit").rglob("*.out"))
     assert "after step 5" in logs
@@ -168,7 +167,7 @@ def test_a_study_of_a_script_outlives_a_kill_and_a_requeue_and_submits_nothing_t
     second = start("resume", "cluster", env=slurm.env)
     assert any("in SLURM's queue" in line for line in second.stdout)
     Path("hold_1").unlink()
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart(job)
     assert finish(second).status == 0
     assert sorted(number for number, _ in starts()) == ["0", "1", "1", "2", "3"]
     assert len(slurm.jobs()) == 4
@@ -215,7 +214,7 @@ def test_the_docs_script_trains_on_two_nodes_and_outlives_a_requeue(slurm, train
     until(lambda: job in slurm.jobs("PENDING"))
     run = at(f"outputs/{job}")
     assert run.checkpoints == [5]
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.restart(job)
     until(lambda: job in slurm.jobs("COMPLETED"), 240)
     assert run.summary["processes"] == 2
     assert largest_gap(run.weights, train(*words).weights) < 1e-10
