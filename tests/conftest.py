@@ -6,7 +6,6 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import gc
 import signal
-from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -55,13 +54,13 @@ def cli(capfd, monkeypatch, request):
     """Call the command in this process. Figures take most of a small run's time, so they are
     drawn only for tests marked `figures`."""
     # In this process, where a test can watch them.
-    monkeypatch.setattr("runner.report.page.in_background", nullcontext)
+    monkeypatch.setattr("runner.report.page.in_parallel", lambda all: [each() for each in all])
     if not request.node.get_closest_marker("figures"):
         monkeypatch.setattr("runner.report.training_curves.draw_run", lambda *_: None)
         monkeypatch.setattr("runner.report.style.png", lambda *_, **__: b"")
         monkeypatch.setattr("runner.report.style.for_a_paper", lambda *_: {"png": b""})
         for name in ("of_ranking", "budgets", "paper"):
-            monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: ())
+            monkeypatch.setattr(f"runner.report.figures.Figures.{name}", lambda *_: {})
 
     def call(*words, folder=None):
         capfd.readouterr()

@@ -1,4 +1,5 @@
 import csv
+import multiprocessing
 import os
 import shutil
 from itertools import combinations, count
@@ -9,7 +10,7 @@ from PIL import Image
 from pytest import approx
 
 from runner.report import style
-from runner.report.background_plot import in_background
+from runner.report.parallel_plots import in_parallel
 
 from made_up import write_run
 from support import launch
@@ -207,13 +208,27 @@ def test_compare_imports_neither_torch_nor_the_runs_code(add):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
-def test_a_figure_is_drawn_aside_and_its_error_is_raised_here(monkeypatch):
+def test_figures_are_drawn_side_by_side_and_a_helpers_error_is_raised_here(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
     monkeypatch.setattr("threading.active_count", lambda: 1)
-    with in_background(os.getppid) as result:
-        assert result() == os.getpid()
-    with in_background(lambda: 1 / 0) as result, pytest.raises(ZeroDivisionError):
-        result()
+    both, here = multiprocessing.get_context("fork").Barrier(2, timeout=30), os.getpid()
+
+    def meet():
+        both.wait()
+        return os.getpid()
+
+    *processes, third, fourth = in_parallel([meet, meet, lambda: 3, lambda: 4])
+    assert (processes.count(here), third, fourth) == (1, 3, 4)
+
+    calls = []
+
+    def fail_in_the_helper_and_when_repeated():
+        calls.append(None)
+        if len(calls) > 1 or meet() != here:
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        in_parallel([fail_in_the_helper_and_when_repeated] * 2)
 
 
 HOSTILE = ["<img src=x onerror=alert(1)>", "=1+1", r"$\frac{$", "_hidden", "\x1b[2J日本語"]

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -25,6 +26,9 @@ MOST_ENTRIES = 15
 
 _ROWS_FOR_A_PAPER = 4
 
+# Makes a figure, unless there is nothing to show.
+Draw = Callable[[], Figure | None]
+
 
 class Figures:
     """Call these inside `style.drawing()`."""
@@ -36,24 +40,30 @@ class Figures:
         self.looks = style.looks(sorted(verdict.labels, key=lambda label: label not in drawn))
         self._curves: dict[int, dict[str, dict[str, Trace]]] = {}
 
-    def of_ranking(self, ranking: Ranking) -> Iterator[tuple[str, Figure]]:
+    def of_ranking(self, ranking: Ranking) -> dict[str, Draw]:
+        """How to draw each of its figures, by name."""
+        figures: dict[str, Draw] = {"results": partial(self.results, ranking)}
         if ranking.forecast:
-            yield "trends", self.trends(ranking)
-            if ranking.forecast["recommended"]:
-                yield "results", self.results(ranking)
-            return
-        yield "results", self.results(ranking)
+            trends: dict[str, Draw] = {"trends": partial(self.trends, ranking)}
+            return trends | figures if ranking.forecast["recommended"] else trends
         if ranking.study:
-            yield "rates", self.rates(ranking)
+            figures["rates"] = partial(self.rates, ranking)
         if ranking.study and ranking.study["key_curves"]:
-            yield "keys", self.keys(ranking, ranking.study["tuned_keys"])
-        if histories := self.histories(ranking):
-            yield "histories", histories
-        elif ranking.study and (curves := study_figures.named_schedules(ranking.study)):
-            figure = _new_figure(2.6, [ranking])
-            study_figures.draw_named_schedules(figure.subplots(), curves, self.looks)
-            self._legend(figure, [ranking])
-            yield "schedules", figure
+            figures["keys"] = partial(self.keys, ranking, ranking.study["tuned_keys"])
+        figures["histories"] = partial(self.histories, ranking)
+        figures["schedules"] = partial(self.schedules, ranking)
+        return figures
+
+    def schedules(self, ranking: Ranking) -> Figure | None:
+        """For a study that has no histories to show."""
+        if not ranking.study or self._logged(ranking):
+            return None
+        if not (curves := study_figures.named_schedules(ranking.study)):
+            return None
+        figure = _new_figure(2.6, [ranking])
+        study_figures.draw_named_schedules(figure.subplots(), curves, self.looks)
+        self._legend(figure, [ranking])
+        return figure
 
     def trends(self, ranking: Ranking) -> Figure:
         """A forecast's best rate and score, with a row for each key."""
@@ -102,7 +112,7 @@ class Figures:
         return figure
 
     def histories(self, ranking: Ranking) -> Figure | None:
-        logged = {key for found in self._read(ranking).values() for key in found}
+        logged = self._logged(ranking)
         names = [n for n in _names(ranking) if f"train/{n}" in logged]
         names += [n for n in _names(ranking) if n not in names and f"val/{n}" in logged]
         if not names:
@@ -265,6 +275,10 @@ class Figures:
             for marker, label in marks.items()
         ]
         style.legend(figure, {entry.label: self.looks[entry.label] for entry in entries}, extra)
+
+    def _logged(self, ranking: Ranking) -> set[str]:
+        """The metrics that have a history."""
+        return {key for found in self._read(ranking).values() for key in found} - {"lr"}
 
     def _read(self, ranking: Ranking) -> dict[str, dict[str, Trace]]:
         """The histories of each entry's chosen runs, by its label."""

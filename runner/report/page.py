@@ -1,7 +1,8 @@
 """report.html: one page that opens offline. Whatever its template prints is escaped."""
 
 import base64
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 
 import jinja2
@@ -10,9 +11,9 @@ from runner.analysis.verdict import Verdict
 from runner.base.files import display_path
 from runner.config.overrides import command
 from runner.report import sentences, style, task_summary
-from runner.report.background_plot import in_background
-from runner.report.figures import MOST_ENTRIES, Figures
+from runner.report.figures import MOST_ENTRIES, Draw, Figures
 from runner.report.formatting import title
+from runner.report.parallel_plots import in_parallel
 from runner.report.table import table
 
 # Each takes about a second and 150 KB.
@@ -22,26 +23,33 @@ _RANKINGS_WITH_FIGURES = 8
 def render(verdict: Verdict) -> tuple[dict[str, bytes], dict[str, bytes], str]:
     """The page's figures by name, the figure for a paper by suffix, and the page."""
     figures = Figures(verdict)
-    with style.drawing(), in_background(lambda: style.for_a_paper(figures.paper())) as paper:
-        images = _images(verdict, figures)
-        for_a_paper = paper()
+    # The slowest first.
+    drawings = [lambda: style.for_a_paper(figures.paper()), *_drawings(verdict, figures)[::-1]]
+    with style.drawing():
+        for_a_paper, *drawn = in_parallel(drawings)
+    images = {name: image for each in drawn[::-1] for name, image in each.items()}
     return images, for_a_paper, _html(verdict, figures, images)
 
 
 def render_page_only(verdict: Verdict) -> str:
-    figures = Figures(verdict)
+    figures, images = Figures(verdict), dict[str, bytes]()
     with style.drawing():
-        return _html(verdict, figures, _images(verdict, figures))
+        for drawing in _drawings(verdict, figures):
+            images |= drawing()
+    return _html(verdict, figures, images)
 
 
-def _images(verdict: Verdict, figures: Figures) -> dict[str, bytes]:
-    images = {}
-    for index, ranking in enumerate(verdict.rankings[:_RANKINGS_WITH_FIGURES]):
-        for name, figure in figures.of_ranking(ranking):
-            images[f"{name}/{index}"] = style.png(figure, small=True)
-    if budgets := figures.budgets():
-        images["budgets"] = style.png(budgets, small=True)
-    return images
+def _drawings(verdict: Verdict, figures: Figures) -> list[Callable[[], dict[str, bytes]]]:
+    named = {
+        f"{name}/{index}": draw
+        for index, ranking in enumerate(verdict.rankings[:_RANKINGS_WITH_FIGURES])
+        for name, draw in figures.of_ranking(ranking).items()
+    }
+    return [partial(_image, *each) for each in (named | {"budgets": figures.budgets}).items()]
+
+
+def _image(name: str, draw: Draw) -> dict[str, bytes]:
+    return {name: style.png(figure, small=True)} if (figure := draw()) else {}
 
 
 def _html(verdict: Verdict, figures: Figures, images: dict[str, bytes]) -> str:
