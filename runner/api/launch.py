@@ -9,6 +9,7 @@ from typing import Any
 from runner.base import console, ranks
 from runner.base.errors import ConfigError, FailFast, RunnerError, Stopped, WriteError
 from runner.base.files import display_path
+from runner.base.garbage_collection import importing
 from runner.base.idle_imports import import_when_idle
 from runner.base.metrics import describe
 from runner.config.job import Job
@@ -69,8 +70,9 @@ def run_alone(job: Job) -> int:
             f"{display_path(job.folder)} holds this run already; there is nothing to train."
         )
     else:
-        from runner.training.shared_services import Services
-        from runner.training.train import train
+        with importing():
+            from runner.training.shared_services import Services
+            from runner.training.train import train
 
         services = Services()
         try:

@@ -4,6 +4,8 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
+from runner.base.garbage_collection import importing
+
 _wanted: list[str] = []
 
 
@@ -15,5 +17,5 @@ def import_next() -> None:
     """Not in a thread, which would make a fork unsafe."""
     if _wanted:
         # Whoever needs the module imports it again, and gets the error.
-        with suppress(Exception):
+        with suppress(Exception), importing():
             import_module(_wanted.pop(0))

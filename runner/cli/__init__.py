@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from runner.base import console, ranks, signals
+from runner.base import console, garbage_collection, ranks, signals
 from runner.base.errors import RunnerError, Stopped
 from runner.base.files import displaying_paths_from_cwd
 from runner.cli.commands import COMMANDS, launch
@@ -26,11 +26,11 @@ def program() -> None:
         # torch's threads would spin for milliseconds after each kernel. If another program has a
         # core, they then keep the thread that they wait for from running.
         os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-    # Python would otherwise walk torch's million objects again and again, and once more to exit.
-    gc.set_threshold(50_000)
+    garbage_collection.tune()
     status = main(sys.argv[1:])
     if ranks.world_size() == 1:
-        # What is frozen is never destroyed, and gloo aborts if its threads outlive Python.
+        # Or it walks every object once more to exit. But what is frozen is never destroyed, and
+        # gloo aborts if its threads outlive Python.
         gc.freeze()
     sys.exit(status)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from runner.base.errors import ConfigError, closest
 from runner.base.files import absolute
+from runner.base.garbage_collection import importing
 from runner.cli.parser import CommandParser, own_words, refuse_mistyped_command, show_help_if_asked
 
 
@@ -12,7 +13,8 @@ def launch(words: list[str]) -> int:
         show_help_if_asked("-m", words)
     refuse_mistyped_command(words, COMMANDS)
 
-    from runner.api.launch import launch
+    with importing():
+        from runner.api.launch import launch
 
     return launch(words)
 
@@ -22,7 +24,8 @@ def study(words: list[str]) -> int:
     if "--" in words:
         CommandParser("study").refuse([w for w in own_words(words) if w.startswith("-")], words)
 
-    from runner.api.study import study_command
+    with importing():
+        from runner.api.study import study_command
 
     return study_command(words)
 

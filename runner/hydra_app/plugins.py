@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from runner.base import console, ranks
 from runner.base.errors import ConfigError
 from runner.base.files import display_path
+from runner.base.garbage_collection import importing
 from runner.config.job import Job, read_section
 from runner.config.overrides import names_launcher
 from runner.config.sections import LimitKeys
@@ -39,7 +40,8 @@ def sweep(
     most = read_section(LimitKeys, resolve(master, ["limits"]), "limits").jobs
     jobs = composer.read(expand(params, overrides, context.config_loader, most))
 
-    from runner.sweep.driver import Sweep
+    with importing():
+        from runner.sweep.driver import Sweep
 
     launcher = hide_words([word for word in master.hydra.overrides.hydra if names_launcher(word)])
     with Sweep(composer, ["-m", *flags_of(context), *overrides, *launcher]) as sweep:

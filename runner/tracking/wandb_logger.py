@@ -15,6 +15,7 @@ from typing import Any
 from runner.base import console
 from runner.base.errors import ConfigError, first_line
 from runner.base.files import absolute, display_path
+from runner.base.garbage_collection import importing
 from runner.base.idle_imports import import_when_idle
 from runner.base.secrets import hide, redact
 from runner.config.sections import LoggerKeys
@@ -47,7 +48,7 @@ class Wandb:
     def load(self, keys: LoggerKeys) -> None:
         """Import it now, so that forked workers need not. `open` reports a failure."""
         if (mode := _most_private(keys.mode, os.environ.get("WANDB_MODE"))) != "disabled":
-            with suppress(Exception):
+            with suppress(Exception), importing():
                 _import_wandb(mode)
             # wandb imports it to log the comparison's table.
             import_when_idle("pandas")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pkgutil import resolve_name
 
+from runner.base.garbage_collection import importing
 from runner.study.backends.base import Backend, TrainFunction
 
 # The first that accepts a study trains it. Those after it are not imported.
@@ -16,4 +17,5 @@ BACKENDS = [
 
 def backend_for(words: Sequence[str], train: TrainFunction | None = None) -> type[Backend]:
     kinds: map[type[Backend]] = map(resolve_name, BACKENDS)
-    return next(kind for kind in kinds if kind.accepts(words, train))
+    with importing():
+        return next(kind for kind in kinds if kind.accepts(words, train))
