@@ -132,7 +132,8 @@ class ConfigLoader(ConfigLoaderImpl):
 
     def _retargeted(self, config: DictConfig, overrides: list[str]) -> list[str]:
         """The groups whose `_target_` is no longer that of their default option."""
-        if _is_built_in(config) and not any("_target_" in word for word in overrides):
+        reads_users_files = bool(self._composed)
+        if not (reads_users_files or any("_target_" in word for word in overrides)):
             return []
         groups, typed = [], set(map(key_of, overrides))
         for group in PARTS:

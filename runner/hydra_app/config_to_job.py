@@ -13,7 +13,7 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from runner.base.errors import ConfigError, first_line, show
 from runner.base.files import absolute
 from runner.base.ranks import world_size
-from runner.config.job import Job, Origin, read_job
+from runner.config.job import TOP_LEVEL, Job, Origin, read_job
 from runner.config.overrides import key_of
 from runner.config.same_experiment import flatten
 from runner.config.secrets import digests, hide_config
@@ -53,19 +53,33 @@ def job_overrides(config: DictConfig) -> list[str]:
 
 def resolve(config: DictConfig, sections: Collection[str] = ()) -> dict[str, Any]:
     """The job's part of a config, or some sections of it, as plain values without secrets."""
-    raw = _unresolved(config)
+    return _resolve(config, _as_written(config), sections)
+
+
+def _resolve(
+    config: DictConfig, raw: dict[str, Any], sections: Collection[str] = ()
+) -> dict[str, Any]:
+    # Walking a DictConfig is slow, and most have nothing to fill in.
+    unresolved = {key for key, value in raw.items() if "${" in str(value) or "???" in str(value)}
+    if unresolved or raw.keys() - set(TOP_LEVEL):
+        raw = {**raw, "hydra": _unresolved(config.hydra)}
     require_bounded(raw)
     left_out = {"hydra", *user_variables(raw, map(key_of, job_overrides(config)))}
-    keys = [key for key in config if key not in left_out and (not sections or key in sections)]
+    keys = [key for key in raw if key not in left_out and (not sections or key in sections)]
     with resolving(config):
-        resolved = {str(key): _plain(config[key]) for key in keys}
+        resolved = {key: _plain((config if key in unresolved else raw)[key]) for key in keys}
         if "oc.env" in str(raw):
             resolved = with_references(config, resolved)
     return hide_config(resolved)
 
 
+def _as_written(config: DictConfig) -> dict[str, Any]:
+    """The job's part of a config, with each `${...}` as it stands."""
+    return {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
+
+
 def _unresolved(value: Any) -> Any:
-    return OmegaConf.to_container(value) if OmegaConf.is_config(value) else value
+    return OmegaConf.to_container(value, enum_to_str=True) if OmegaConf.is_config(value) else value
 
 
 def _plain(value: Any) -> Any:
@@ -87,13 +101,13 @@ def folder_at(config: DictConfig, *keys: str) -> Path:
 def make_job(config: DictConfig, flags: list[str], folder: Path) -> Job:
     with open_dict(config.hydra.runtime):
         config.hydra.runtime.output_dir = str(folder)
-    raw = {str(k): _unresolved(v) for k, v in config.items_ex(resolve=False) if k != "hydra"}
-    resolved, chosen = resolve(config), config.hydra.runtime.choices
+    raw, chosen = _as_written(config), _unresolved(config.hydra.runtime.choices)
+    resolved = _resolve(config, raw)
     origin = Origin(
         overrides=job_overrides(config),
         flags=flags,
         choices={group: chosen[group] for group in (*PARTS, "experiment") if chosen.get(group)},
-        formulas={k: show(v) for k, v in flatten(raw) if "${" in show(v)},
+        formulas={k: show(v) for k, v in flatten(raw) if "${" in str(v)},
         environment=digests(dict(flatten(resolved))),
         working_folder=config.hydra.runtime.cwd,
         folder=str(folder),

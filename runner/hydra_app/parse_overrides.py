@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import accumulate, product
 from typing import Any
 
@@ -76,10 +76,13 @@ def _is_one_path(key: str, value: str) -> bool:
     return names_path and os.path.exists(os.path.expanduser(value))  # noqa: PTH110, PTH111
 
 
+_parser = cache(OverridesParser.create)
+
+
 @lru_cache(maxsize=4096)
 def parse(word: str) -> Override:
     try:
-        override = OverridesParser.create().parse_override(word)
+        override = _parser().parse_override(word)
     except HydraException as error:
         raise ConfigError(
             f"{word} is not an override that Hydra can read: {first_line(error)}",

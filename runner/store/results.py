@@ -193,9 +193,9 @@ def _walk(
         yield Excluded(folder, "skipped", "holds no run: it has no summary.json")
 
 
-def read_result(folder: Path) -> Result | Excluded:
-    """A result only if it completed or diverged."""
-    read = _read(folder)
+def read_result(folder: Path, job: Job | None = None) -> Result | Excluded:
+    """A result only if it completed or diverged. Its `job`, if known, saves reading its config."""
+    read = _read(folder, job)
     if isinstance(read, Result) and not read.summary.finished:
         return _unfinished(read.job, read.summary)
     return read
@@ -206,10 +206,11 @@ def _unfinished(job: Job, summary: Summary) -> Excluded:
     return Excluded(job.folder, summary.status, reason, " ".join(job.origin.overrides))
 
 
-def _read(folder: Path) -> Result | Excluded:
+def _read(folder: Path, known: Job | None = None) -> Result | Excluded:
     try:
         summary = read_summary(folder)
-        job = stored_job(folder, summary)
+        sizes = summary.train_examples, summary.tokens_per_example
+        job = known.sized(*sizes) if known else stored_job(folder, summary)
     except ConfigError as error:
         reason = first_line(error).replace(f"{folder}{os.sep}", "")
         return Excluded(folder, "skipped", reason)

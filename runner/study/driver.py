@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from runner.analysis.observations import Observation, Trial
 from runner.analysis.study_result import StudyResult, StudyStatus, task_label
@@ -221,7 +221,13 @@ class _Study:
 
 def _one_thread() -> AbstractContextManager[object]:
     """The model's matrices are small, and more threads would only change their rounding."""
-    return threadpool_limits(1, "blas")  # type: ignore[no-any-return]
+    return _blas().limit(limits=1)  # type: ignore[no-any-return]
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    """Finding the libraries takes a while. numpy's and scipy's came with this module's imports."""
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _require_one_to_work(first: Sequence[Observation], task: str) -> None:

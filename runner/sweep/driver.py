@@ -80,6 +80,8 @@ class Sweep(ExitStack):
         self.jobs = dict(sorted((self.jobs | placed).items()))
         if whole:
             self._require_same_code()
+        if len(new) == len(jobs):
+            return list(placed)
         numbers = {experiment_of(job).identity: n for job, n in zip(new, placed, strict=True)}
         return [numbers[experiment_of(job).identity] for job in jobs]
 
@@ -117,9 +119,9 @@ class Sweep(ExitStack):
         with self.services.processes.sharing_errors():
             return self.services.processes.on_rank_zero(work)
 
-    def result(self, number: int) -> Result | Excluded:
+    def result(self, number: int, job: Job | None = None) -> Result | Excluded:
         folder = self.context.folder / self._manifest.runs[number].folder
-        return self.on_rank_zero(partial(read_result, folder))
+        return self.on_rank_zero(partial(read_result, folder, job))
 
     def pack(self, spread: bool = False) -> list[str]:
         """Decide which runs train together, and save that. Returns lines that describe it.

@@ -43,8 +43,10 @@ def check_with_data(job: Job, services: "Services", strict: bool = False, here: 
         if here:
             place(job.trainer, services.gpu)
         checked = check_job(job, services)
-        if job.model.built_in:
+        model = repr([job.config.get(key) for key in ("data", "task", "model", "param_groups")])
+        if job.model.built_in and model not in services.checked_models:
             sort_parameters(job.param_groups, build_model(job, services.data(job)))
+            services.checked_models.add(model)
         if not job.branch_from:
             return checked
         parent = find_parent(checked)

@@ -32,6 +32,8 @@ class Services:
     user_code: UserCode = field(default_factory=UserCode)
     # The warnings given so far, so that a sweep gives each only once.
     warned: set[str] = field(default_factory=set)
+    # The configs of the models that were built as a check, which takes seconds for a large one.
+    checked_models: set[str] = field(default_factory=set)
 
     def stopping(self) -> bool:
         """Whether any process has had a signal."""

@@ -166,7 +166,7 @@ class BuiltInBackend(Backend):
 
     def _observe(self, number: int) -> Observation:
         trial, job, _ = self._begun.pop(number)
-        result, metric = self._sweep.result(number), self.space.compare.metric
+        result, metric = self._sweep.result(number, job), self.space.compare.metric
         folder = os.path.relpath(result.folder, self.space.folder)
         if not isinstance(result, Result):
             return Observation(trial, "failed", cost=trial.cost, folder=folder, error=result.reason)
