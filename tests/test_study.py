@@ -10,9 +10,10 @@ import pytest
 from test_dead_run import CNN
 
 import runner
+from runner.store.history import History
 
 from forked_command import Forked, run_forked
-from support import at, finish, launch, toy, until
+from support import at, finish, launch, slow, toy, until
 from wandb_file import read_runs
 
 SMALL = ("data.val=12", "data.test=6", "scheduler=cosine,constant", "optimizer.lr=0.1")
@@ -215,6 +216,63 @@ def test_the_verdict_goes_to_wandb(study):
     assert (ours.info.job_type, ours.info.run_group) == ("comparison", first.info.run_group)
 
 
+def by_length(folder):
+    """A study's short runs, and its full ones."""
+    points = record(folder)["points"]
+    short = [at(f"{folder}/{point['folder']}") for point in points if point["length"] < 1]
+    full = [at(f"{folder}/{point['folder']}") for point in points if point["length"] == 1]
+    assert short and full
+    return short, full
+
+
+def files_of(run):
+    return {path.name for path in run.folder.iterdir() if path.name != ".lock"}
+
+
+@pytest.mark.parametrize("how", ["sweep.stack=true", *slow("sweep.stack=false")])
+def test_a_short_run_leaves_only_its_config_and_its_scores(study, monkeypatch, how):
+    monkeypatch.setattr("runner.tracking.recorder._SECONDS_WORTH_WATCHING", 1e9)
+    study(*LONGER, how, "study.max_runs=5", "logger=wandb")
+    short, full = by_length("study")
+    for run in short:
+        assert files_of(run) == {"config.yaml", "metrics.jsonl", "summary.json"}
+        assert (run.summary["status"], run.column("step")) == ("completed", [*range(1, 21)])
+        assert "val/loss" in run.summary["metrics"] and "test/loss" not in run.summary["metrics"]
+    for run in full:
+        assert files_of(run) >= {"model.pt", "wandb"}
+        assert run.checkpoints == [40]
+        assert "test/loss" in run.summary["metrics"]
+
+
+def test_a_short_run_that_takes_long_goes_to_wandb_with_its_earlier_rows(study, monkeypatch):
+    monkeypatch.setattr("runner.tracking.recorder._SECONDS_BETWEEN_WRITES", 0)
+    monkeypatch.setattr("runner.tracking.recorder._SECONDS_WORTH_WATCHING", 1e9)
+    append = History.append
+
+    def time_is_up_at_step_12(self, row):
+        limit = 0 if row["step"] >= 12 else 1e9
+        monkeypatch.setattr("runner.tracking.recorder._SECONDS_WORTH_WATCHING", limit)
+        append(self, row)
+
+    words = (*LONGER, "study.max_runs=5", "trainer.eval_every=40", "logger.every=5")
+    study(*words, folder="unlogged")
+    monkeypatch.setattr(History, "append", time_is_up_at_step_12)
+    study(*words, "logger=wandb")
+    for run in by_length("study")[0]:
+        (offline,) = read_runs(run.folder)
+        assert [row["_step"] for row in offline.history] == [1, 5, 10, 15, 20]
+        assert (offline.summary["status"], run.summary["wandb"]["sent"]) == ("completed", 20)
+    assert record("study")["points"] == record("unlogged")["points"]
+
+
+def test_a_stopped_short_run_goes_on_from_a_checkpoint_and_then_keeps_none(study, cli, interrupt):
+    interrupt(3)
+    study(*LONGER, "study.max_runs=5", status=130)
+    assert at("study/0").checkpoints == [3]
+    assert "Continuing study/0 after step 3" in cli("resume", "study").out
+    assert at("study/0").checkpoints == []
+
+
 @pytest.mark.slow
 def test_other_launchers_give_the_same_study(study):
     words = (*LONGER, "sweep.stack=false", "study.report=false", "study.max_runs=4")
@@ -226,6 +284,7 @@ def test_other_launchers_give_the_same_study(study):
         result = command("study", *toy(*words), *how.split(), f"hydra.sweep.dir=s{number}")
         assert result.status == 0, result.err
         assert record(f"s{number}") == record("plain")
+        assert files_of(at(f"s{number}/0")) == {"config.yaml", "metrics.jsonl", "summary.json"}
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

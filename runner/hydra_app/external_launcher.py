@@ -54,8 +54,10 @@ def _job(flags: list[str], config: DictConfig) -> Job:
     if not (sweep_folder / MANIFEST).exists():
         return job
     manifest = read_manifest(sweep_folder)
-    names = {sweep_folder / listed.folder: listed.name for listed in manifest.runs}
-    return replace(job, name=names.get(folder, job.name), wandb_group=manifest.group)
+    for listed in manifest.runs:
+        if sweep_folder / listed.folder == folder:
+            job = replace(job, name=listed.name, short=listed.short)
+    return replace(job, wandb_group=manifest.group)
 
 
 def score(job: Job, summary: Summary | None) -> float | None:

@@ -75,7 +75,7 @@ class SweepComposer(LaunchContext):
         folder = folder_at(config, "hydra.sweep.dir", "hydra.sweep.subdir")
         if not job.origin.uses_own_folder:
             return moved(job, folder)
-        kept = ("name", "data_fingerprint", "steps", "notices")
+        kept = ("name", "short", "data_fingerprint", "steps", "notices")
         known = {name: getattr(job, name) for name in kept}
         placed = self._job(config, folder)
         return replace(placed.sized(job.examples, job.tokens), **known)

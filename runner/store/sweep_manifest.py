@@ -29,6 +29,7 @@ class StoredJob:
     # As YAML text: JSON would lose infinities, and turn a user's number keys into strings.
     config: str
     updates: int
+    short: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,10 @@ class Manifest:
 
     def job(self, number: int, folder: Path, processes: int) -> Job:
         stored = self.runs[number]
-        known = {"origin": stored.origin, "name": stored.name, "wandb_group": self.group}
+        known = {"origin": stored.origin, "name": stored.name, "short": stored.short}
         config = parse_config(stored.config, folder / MANIFEST)
-        return read_job(config, processes, folder=absolute(folder / stored.folder), **known)
+        own = absolute(folder / stored.folder)
+        return read_job(config, processes, folder=own, wandb_group=self.group, **known)
 
     def write(self, folder: Path) -> None:
         save_secrets(folder, self)
@@ -80,7 +82,8 @@ class Manifest:
 
 def to_stored(job: Job, sweep_folder: Path) -> StoredJob:
     folder = os.path.relpath(job.folder, sweep_folder)
-    return StoredJob(folder, job.name or "", job.origin, dump_config(job.config), job.updates)
+    config = dump_config(job.config)
+    return StoredJob(folder, job.name or "", job.origin, config, job.updates, job.short)
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -17,6 +17,9 @@ from runner.tracking.wandb_logger import Wandb, WandbRun
 
 # Rows are written in bursts: one at a time, they slow a small model's updates.
 _SECONDS_BETWEEN_WRITES = 0.25
+# A study's short run goes to wandb only once it has trained this long. Nobody watches one that is
+# over sooner, and opening it there would take a good part of its time.
+_SECONDS_WORTH_WATCHING = 30
 
 
 class Recorder:
@@ -29,6 +32,8 @@ class Recorder:
         self._examples, self._seconds = 0, 0.0
         self._history: History | None = None
         self._wandb_run = WandbRun(None, previous.wandb if previous else None)
+        # Set while a short run has yet to be opened there.
+        self._postponed: Wandb | None = None
         self._last: Row | None = None
         self._unsent: list[Row] = []
         self._write_at = 0.0
@@ -61,6 +66,13 @@ class Recorder:
             write_config(job.folder, job.config)
             self.save()
             self._history = History(job.folder, self.summary.steps)
+        if job.short and not self.summary.wandb:
+            self._postponed = wandb
+        else:
+            self._open_in_wandb(wandb)
+
+    def _open_in_wandb(self, wandb: Wandb) -> None:
+        job, self._postponed = self._job, None
         self._wandb_run = wandb.open(
             job.logger,
             job.folder,
@@ -72,7 +84,7 @@ class Recorder:
         )
         if self._wandb_run.active:
             self.save()
-            # A parent's history, or rows that a kill took from wandb's buffer.
+            # The rows so far: also a parent's, or those that a kill took from wandb's buffer.
             for row in read_history(job.folder):
                 self._last = row
                 if self._goes_to_wandb(row):
@@ -87,6 +99,8 @@ class Recorder:
                 self._unsent.append(row)
             if time.monotonic() >= self._write_at:
                 self._write()
+                if self._postponed and time.monotonic() - self._clock > _SECONDS_WORTH_WATCHING:
+                    self._open_in_wandb(self._postponed)
 
     def note_warnings(self, warnings: list[str]) -> None:
         self.summary.warnings = list(dict.fromkeys([*self.summary.warnings, *warnings]))

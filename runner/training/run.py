@@ -65,6 +65,11 @@ class Run:
     def continues(self) -> bool:
         return not self.divergence and self.step < self.end
 
+    @property
+    def needs_checkpoint(self) -> bool:
+        """Of this step. A short run that has ended is not continued, nor branched from."""
+        return self.continues or not self.job.short
+
     def evaluates_after(self, step: int) -> bool:
         return step % self._eval_every == 0 or step == self.end
 
@@ -204,8 +209,8 @@ class Run:
 
     def prune(self, also_keep: int = 0) -> None:
         if self._savable and self.recorder.writes:
-            kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
-            files.prune(self.job.folder, kept)
+            kept = {also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
+            files.prune(self.job.folder, kept | {self.step} if self.needs_checkpoint else kept)
 
     def _export(self, engine: Engine) -> dict[str, Any]:
         run = {

@@ -110,7 +110,7 @@ class Entries:
             chosen.append(f"trainer.max_steps={keys['trainer.max_steps']}")
         (job,) = self._checked([self._composer.compose(words)])
         setting = filter(None, [task_label(self.space.tasks[spec.task].setting)])
-        return replace(job, name=" ".join([spec.label, *setting, *chosen]))
+        return replace(job, name=" ".join([spec.label, *setting, *chosen]), short=trial.length < 1)
 
     def begin_round(self) -> None:
         """A composed config is far larger than its job, and a study may have thousands."""
