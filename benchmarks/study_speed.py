@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import median
@@ -21,8 +22,8 @@ _MARGIN = 0.132
 
 class _Timing(NamedTuple):
     seconds: float
-    # Those in which some run was in its training loop.
-    training: float
+    # Those in which no run was in its training loop: before the first, between, after the last.
+    outside: tuple[float, ...]
     runs: int
     updates: int
     bound: float
@@ -31,12 +32,13 @@ class _Timing(NamedTuple):
 def _time_once(words: list[str], environment: Mapping[str, str]) -> _Timing:
     with tempfile.TemporaryDirectory() as name:
         words = ["study", *words, "hydra.sweep.dir=study"]
+        began = time.time()
         done = measure("runner", words, Path(name), environment=environment)
         folder = Path(name, "study")
         steps = [json.loads(path.read_text())["steps"] for path in folder.glob("*/summary.json")]
         bound = json.loads((folder / "study.json").read_text())["bound"]
-        training = 0.0 if environment else _covered(list(_loops(folder)))
-    print(timing := _Timing(done.seconds, training, len(steps), sum(steps), bound), file=sys.stderr)
+        outside = () if environment else _outside(sorted(_loops(folder)), began, done.seconds)
+    print(timing := _Timing(done.seconds, outside, len(steps), sum(steps), bound), file=sys.stderr)
     return timing
 
 
@@ -57,12 +59,12 @@ def _loops(folder: Path) -> Iterator[tuple[float, float]]:
             yield end - seconds, end
 
 
-def _covered(intervals: list[tuple[float, float]]) -> float:
-    total = reached = 0.0
-    for start, end in sorted(intervals):
-        total += max(0, end - max(start, reached))
+def _outside(loops: list[tuple[float, float]], began: float, seconds: float) -> tuple[float, ...]:
+    gaps, reached = [], began
+    for start, end in loops:
+        gaps.append(max(0, start - reached))
         reached = max(reached, end)
-    return total
+    return gaps[0], sum(gaps[1:]), began + seconds - reached
 
 
 def _check_out(folder: Path) -> dict[str, str]:
@@ -76,22 +78,29 @@ def _check_out(folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
+def _row(words: list[str], repeats: int, old: _Timing) -> list[str]:
+    """Medians."""
+    new = [_time_once(words, {}) for _ in range(repeats)]
+    seconds = [timing.seconds for timing in new]
+    parts = zip(*(timing.outside for timing in new), strict=True)
+    return [
+        f"`{' '.join(words)}`",
+        f"{median(timing.runs for timing in new):.0f}",
+        f"{median(timing.updates for timing in new):,.0f}",
+        f"{median(timing.bound for timing in new):.3g}",
+        f"{median(seconds):.3g} ({min(seconds):.3g}–{max(seconds):.3g})",
+        f"{old.seconds / median(seconds):.2f}",
+        f"{median(sum(timing.outside) / timing.seconds for timing in new):.0%}",
+        " + ".join(f"{median(part):.1f}" for part in parts),
+    ]
+
+
 def compare(repeats: int, folder: Path) -> None:
     # Once, since it takes minutes.
     old = _time_once([], _check_out(folder / "release"))
-    new = [_time_once([f"study.margin={_MARGIN}"], {}) for _ in range(repeats)]
-    seconds = [timing.seconds for timing in new]
-    ours = [
-        f"{median(seconds):.3g} ({min(seconds):.3g}–{max(seconds):.3g})",
-        f"{old.seconds / median(seconds):.2f}",
-        f"{median(1 - timing.training / timing.seconds for timing in new):.0%}",
-    ]
-    rows = [
-        [name, f"{timing.runs}", f"{timing.updates:,}", f"{timing.bound:.3g}", *times]
-        for name, timing, times in [
-            (f"`study.margin={_MARGIN}`", new[0], ours),
-            (f"release {_LAST_RELEASE}", old, [f"{old.seconds:.3g}", "1", ""]),
-        ]
-    ]
-    times = ["seconds", "× faster", "outside training"]
+    margin = f"study.margin={_MARGIN}"
+    rows = [_row(words, repeats, old) for words in ([margin], [margin, "sweep.workers=2"])]
+    figures = [f"{old.runs}", f"{old.updates:,}", f"{old.bound:.3g}", f"{old.seconds:.3g}"]
+    rows.append([f"release {_LAST_RELEASE}", *figures, "1", "", ""])
+    times = ["seconds", "× faster", "outside training", "before + between + after"]
     table(["study-speed", "runs", "updates", "bound", *times], rows)
