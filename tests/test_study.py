@@ -11,6 +11,7 @@ from test_dead_run import CNN
 
 import runner
 from runner.store.history import History
+from runner.tracking.recorder import Recorder
 
 from forked_command import Forked, run_forked
 from support import at, finish, launch, slow, toy, until
@@ -237,11 +238,10 @@ def test_a_short_run_leaves_only_its_config_and_its_scores(study, monkeypatch, h
     for run in short:
         assert files_of(run) == {"config.yaml", "metrics.jsonl", "summary.json"}
         assert (run.summary["status"], run.column("step")) == ("completed", [*range(1, 21)])
-        assert "val/loss" in run.summary["metrics"] and "test/loss" not in run.summary["metrics"]
+        assert run.summary["metrics"].keys() >= {"val/loss", "test/loss"}
     for run in full:
         assert files_of(run) >= {"model.pt", "wandb"}
         assert run.checkpoints == [40]
-        assert "test/loss" in run.summary["metrics"]
 
 
 def test_a_short_run_that_takes_long_goes_to_wandb_with_its_earlier_rows(study, monkeypatch):
@@ -263,6 +263,27 @@ def test_a_short_run_that_takes_long_goes_to_wandb_with_its_earlier_rows(study, 
         assert [row["_step"] for row in offline.history] == [1, 5, 10, 15, 20]
         assert (offline.summary["status"], run.summary["wandb"]["sent"]) == ("completed", 20)
     assert record("study")["points"] == record("unlogged")["points"]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_short_for_one_task_and_full_for_another_keeps_its_weights(study):
+    words = [word for word in SMALL if not word.startswith("study.m")]
+    study(*words, "trainer.max_steps=40,160", "study.max_runs=30", "sweep.workers=1")
+    short, full = by_length("study")
+    assert {run.folder for run in short} & {run.folder for run in full}
+    assert all("model.pt" in files_of(run) for run in full if run.summary["status"] == "completed")
+
+
+def test_a_short_run_has_its_checkpoints_until_it_is_recorded_as_completed(study, monkeypatch):
+    close, found = Recorder.close, []
+
+    def spy(self, status, error=None):
+        found.append((status, at(self._job.folder).checkpoints))
+        close(self, status, error)
+
+    monkeypatch.setattr(Recorder, "close", spy)
+    study(*LONGER, "study.max_runs=5", "trainer.checkpoint_every=5")
+    assert (found[0], at("study/0").checkpoints) == (("completed", [10, 15]), [])
 
 
 def test_a_stopped_short_run_goes_on_from_a_checkpoint_and_then_keeps_none(study, cli, interrupt):

@@ -106,7 +106,7 @@ class Job:
     # In a sweep: what sets this run apart, and the sweep's name.
     name: str | None = None
     wandb_group: str | None = None
-    # A study's short run. It is trained for its score, so it is not tested and keeps no weights.
+    # A study's short run. It is trained for its scores, so it keeps no weights.
     short: bool = False
     # The rest is filled in when the job is checked against its data.
     # The number of training examples: 0 for a stream.

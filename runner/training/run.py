@@ -65,11 +65,6 @@ class Run:
     def continues(self) -> bool:
         return not self.divergence and self.step < self.end
 
-    @property
-    def needs_checkpoint(self) -> bool:
-        """Of this step. A short run that has ended is not continued, nor branched from."""
-        return self.continues or not self.job.short
-
     def evaluates_after(self, step: int) -> bool:
         return step % self._eval_every == 0 or step == self.end
 
@@ -188,6 +183,9 @@ class Run:
         self._saved_at = time.monotonic()
         if self.step == self.saved_step or self.divergence or not self._savable:
             return
+        # Nothing goes on from the end of a short run.
+        if self.job.short and self.step == self.end:
+            return
         self.recorder.sync()
         try:
             engine.strategy.write(
@@ -209,8 +207,8 @@ class Run:
 
     def prune(self, also_keep: int = 0) -> None:
         if self._savable and self.recorder.writes:
-            kept = {also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
-            files.prune(self.job.folder, kept | {self.step} if self.needs_checkpoint else kept)
+            kept = {self.step, also_keep, *self._kept, *self.recorder.summary.kept_checkpoints}
+            files.prune(self.job.folder, kept)
 
     def _export(self, engine: Engine) -> dict[str, Any]:
         run = {

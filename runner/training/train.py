@@ -246,8 +246,7 @@ class _Trainer:
             run.recorder.summary.peak_memory_bytes = self._placement.peak_memory()
             run.recorder.note_warnings(loader.warnings)
             run.update_summary()
-            if run.needs_checkpoint:
-                run.save(engine, loader)
+            run.save(engine, loader)
 
     def record_failure(self, error: Exception) -> None:
         """Mark the open runs as failed. A new run with a bad config leaves no folder."""
@@ -298,9 +297,9 @@ def _close_ended(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> No
 def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
     for run in runs:
         run.restore_best(engine)
-    if loader.data.test and (tested := [run for run in runs if not run.job.short]):
-        totals = engine.evaluate(loader.held_out(loader.data.test), [run.slot for run in tested])
-        for run in tested:
+    if runs and loader.data.test:
+        totals = engine.evaluate(loader.held_out(loader.data.test), [run.slot for run in runs])
+        for run in runs:
             run.add_test(totals[run.slot])
             run.update_summary()
     for run in (run for run in runs if not run.divergence):
@@ -309,8 +308,9 @@ def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
             if run.recorder.writes:
                 export_model(run.job.folder, engine.model, weights, loader.data)
         run.recorder.sync()
-        run.prune()
         run.recorder.close("completed")
+        # Only now: after a kill, an open run with no checkpoint would take its stack back to 0.
+        run.prune()
 
 
 def _print_startup(run: Run, data: Data, placement: Placement) -> None:

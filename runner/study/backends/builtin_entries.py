@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, product
 from typing import Any
 
@@ -110,7 +110,17 @@ class Entries:
             chosen.append(f"trainer.max_steps={keys['trainer.max_steps']}")
         (job,) = self._checked([self._composer.compose(words)])
         setting = filter(None, [task_label(self.space.tasks[spec.task].setting)])
-        return replace(job, name=" ".join([spec.label, *setting, *chosen]), short=trial.length < 1)
+        # A short run of one task may also serve as a full run of a shorter task.
+        short = trial.length < 1 and job.timeline.total_steps not in self._longest_runs
+        return replace(job, name=" ".join([spec.label, *setting, *chosen]), short=short)
+
+    @cached_property
+    def _longest_runs(self) -> set[int]:
+        """The updates of each entry's longest runs."""
+        jobs, share = [job for job in self.jobs if job.steps], self.space.keys.max_length
+        if share < 1:
+            return {shorten(job, share)["trainer.max_steps"] for job in jobs}
+        return {job.timeline.total_steps for job in jobs}
 
     def begin_round(self) -> None:
         """A composed config is far larger than its job, and a study may have thousands."""
