@@ -11,7 +11,7 @@ import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from support import PROJECT, TESTS, finish, free_port
+from support import finish, free_port, inherited_environment
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _PRELOADED = [
@@ -30,8 +30,8 @@ class Forked:
 
     def __init__(self, *words, env=(), before=None):
         """`before` is called in the new process, and must be a module's own function."""
-        paths = {"PYTHONPATH": os.pathsep.join(map(str, (TESTS, PROJECT)))}
-        environment = {k: v for k, v in (os.environ | paths | dict(env)).items() if v is not None}
+        wanted = inherited_environment() | dict(env)
+        environment = {k: v for k, v in wanted.items() if v is not None}
         ours, theirs = zip(*(_CONTEXT.Pipe(duplex=False) for _ in range(2)), strict=True)
         _CONTEXT.set_forkserver_preload(_PRELOADED)
         arguments = list(map(str, words)), environment, theirs, before

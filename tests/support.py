@@ -27,6 +27,12 @@ TOY = (
 )
 
 
+def inherited_environment():
+    """For a command. It must not share the wandb service that an earlier test started here."""
+    paths = os.pathsep.join(map(str, (TESTS, PROJECT)))
+    return {**os.environ, "PYTHONPATH": paths, "WANDB_SERVICE": None}
+
+
 def toy(*overrides):
     """TOY, with later overrides replacing earlier ones of the same key."""
     words = {word.partition("=")[0].lstrip("+"): word for word in (*TOY, *overrides)}
@@ -124,8 +130,7 @@ def largest_gap(ours, theirs):
 
 
 def start(*words, env=(), python=(), module="runner", **options):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, (TESTS, PROJECT)))}
-    environment = {k: v for k, v in {**environment, **dict(env)}.items() if v is not None}
+    environment = {k: v for k, v in (inherited_environment() | dict(env)).items() if v is not None}
     defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *python, "-m", module, *map(str, words)]
     return subprocess.Popen(command, env=environment, text=True, **{**defaults, **options})

@@ -13,7 +13,7 @@ from wandb_server import Server
 from runner.tracking import wandb_logger
 
 from forked_command import Forked, run_forked
-from support import PROJECT, TESTS, at, finish, toy, until
+from support import at, finish, inherited_environment, toy, until
 
 pytestmark = pytest.mark.slow
 
@@ -37,8 +37,7 @@ def server():
 
 def shell(command, server):
     paths = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-    paths["PYTHONPATH"] = os.pathsep.join(map(str, (TESTS, PROJECT)))
-    env = {k: v for k, v in (os.environ | paths | server.env).items() if v is not None}
+    env = {k: v for k, v in (inherited_environment() | paths | server.env).items() if v is not None}
     done = subprocess.run(command, shell=True, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done

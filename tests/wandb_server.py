@@ -38,8 +38,6 @@ class Server:
     def env(self):
         return {
             "WANDB_MODE": None,
-            # Set once an earlier test has logged in this process. A command needs its own.
-            "WANDB_SERVICE": None,
             "WANDB_BASE_URL": f"http://127.0.0.1:{self.port}",
             "WANDB_API_KEY": KEY,
             "HOME": str(Path.cwd()),
