@@ -21,7 +21,6 @@ def in_parallel(drawings: Sequence[Callable[[], T]]) -> list[T]:
     # Only a fork has the figures' data already, and it is safe only without other threads.
     forks = sys.platform == "linux" and threading.active_count() == 1
     processes = min(len(os.sched_getaffinity(0)) if forks else 1, len(drawings), _MOST_PROCESSES)
-    done: dict[int, T] = {}
     with ExitStack() as cleanup:
         # A pipe gives each byte to one reader, and needs no lock that a killed one could keep.
         numbers, writer = os.pipe()
@@ -33,7 +32,7 @@ def in_parallel(drawings: Sequence[Callable[[], T]]) -> list[T]:
             return {n: drawings[n]() for (n,) in iter(lambda: os.read(numbers, 1), b"")}
 
         helpers = [_fork(draw, cleanup) for _ in range(processes - 1)]
-        done |= draw()
+        done = draw()
         for helper in helpers:
             with suppress(EOFError):
                 done |= helper.recv()

@@ -183,10 +183,10 @@ class Run:
         self._saved_at = time.monotonic()
         if self.step == self.saved_step or self.divergence or not self._savable:
             return
+        self.recorder.sync()
         # Nothing goes on from the end of a short run.
         if self.job.short and self.step == self.end:
             return
-        self.recorder.sync()
         try:
             engine.strategy.write(
                 self.job.folder, self._export(engine) | loader.bookmark(self.step)

@@ -307,7 +307,6 @@ def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
             weights = engine.strategy.full_state_dict(engine.weights(run.slot))
             if run.recorder.writes:
                 export_model(run.job.folder, engine.model, weights, loader.data)
-        run.recorder.sync()
         run.recorder.close("completed")
         # Only now: after a kill, an open run with no checkpoint would take its stack back to 0.
         run.prune()
