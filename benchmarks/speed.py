@@ -20,6 +20,8 @@ _GRID = "scheduler=one_cycle,cosine,wsd,constant lr=0.003,0.01,0.03 seed=0,1 ste
 _TWELVE = "scheduler=cosine,linear lr=0.001,0.002,0.004 seed=0,1"
 _ONE = "scheduler=cosine seed=0"
 _GPT = "model=gpt text=prose.txt"
+_RESNET = "model=resnet data=arrays data.path=images.npz"
+_LARGE = "model.channels=64 model.blocks=2 trainer.batch_size=128"
 
 # A program is a module and its own words. The first of a case is the baseline.
 _BARE = "runner -m logger=none sweep.report=false"
@@ -65,6 +67,11 @@ CASES = {
 GPU_CASES = {
     "gpu-cnn": (f"model=cnn {_GRID} trainer.device=cuda", _PACKINGS),
     "gpu-gpt": (f"{_GPT} {_TWELVE} steps=300 trainer.device=cuda", _PACKINGS),
+    "gpu-resnet": (f"{_RESNET} {_TWELVE} steps=300 trainer.device=cuda", _PACKINGS),
+    "gpu-large": (
+        f"{_RESNET} {_LARGE} {_TWELVE} steps=100 trainer.device=cuda",
+        {"as planned": _BARE, "stacked": f"{_BARE} sweep.stack=true"},
+    ),
 }
 
 
@@ -76,6 +83,13 @@ class Timing:
     runs: int
 
 
+def _write_images(path: Path) -> None:
+    """Of CIFAR's shape. Each class is a faint pattern under noise."""
+    random = np.random.default_rng(0)
+    patterns, classes = random.normal(0, 0.15, (10, 3, 32, 32)), np.arange(6000) % 10
+    np.savez(path, x=random.normal(patterns[classes]).astype(np.float32), y=classes)
+
+
 def time_once(program: str, work: str, environment: Mapping[str, str], processes: int) -> Timing:
     module, *words = program.split()
     words += work.split()
@@ -83,6 +97,8 @@ def time_once(program: str, work: str, environment: Mapping[str, str], processes
         folder = Path(name)
         # Python's own reference manual: prose that every installation has.
         (folder / "prose.txt").write_text("".join(topics.values()), "utf-8")
+        if _RESNET in work:
+            _write_images(folder / "images.npz")
         if module == "benchmarks.with_jax":
             # Holding out other examples would shift its mean accuracy.
             parts = Workload("mlp", 0).parts

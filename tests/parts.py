@@ -103,6 +103,18 @@ def net(input_shape, num_classes, dropout=0.3, norm=True, fail=False):
     return nn.Sequential(nn.Linear(input_shape[0], 8), *middle, nn.Linear(8, num_classes))
 
 
+class Strays(nn.Module):
+    """From its 20th batch on, it reads the column `by`."""
+
+    def __init__(self, input_shape, num_classes, by):
+        super().__init__()
+        self.head, self.by = nn.Linear(input_shape[0], num_classes), by
+        self.register_buffer("calls", torch.zeros(1, dtype=torch.long))
+
+    def forward(self, x):
+        return self.head(x + x[:, self.calls.add_(1) // 20 * self.by])
+
+
 def mostly_frozen():
     model = nn.Sequential(nn.Linear(5, 2000), nn.BatchNorm1d(2000), nn.Linear(2000, 3))
     model.requires_grad_(False)[2].bias.requires_grad_(True)

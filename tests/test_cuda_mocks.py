@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -27,14 +28,26 @@ def test_a_cpu_run_from_the_library_does_not_start_cuda(cli, monkeypatch):
     assert runner.run(*toy())["status"] == "completed"
 
 
-def test_a_run_leaves_its_gpus_generator_as_it_was(monkeypatch):
-    generator = torch.Generator().manual_seed(7)
+def on_a_gpu_with(generator, monkeypatch):
     monkeypatch.setattr(torch.cuda, "default_generators", (None, generator))
     for name in ("set_device", "reset_peak_memory_stats"):
         monkeypatch.setattr(torch.cuda, name, lambda _: None)
-    with Placement(torch.device("cuda", 1), TrainerKeys()).configured():
+    return Placement(torch.device("cuda", 1), TrainerKeys()).configured()
+
+
+def test_a_run_leaves_its_gpus_generator_and_autograd_as_they_were(monkeypatch):
+    generator = torch.Generator().manual_seed(7)
+    with on_a_gpu_with(generator, monkeypatch):
         generator.manual_seed(8)
+        assert not torch.autograd.is_multithreading_enabled()
     assert generator.initial_seed() == 7
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_a_generator_that_an_error_has_broken_does_not_hide_that_error(monkeypatch):
+    generator = Mock(**{"set_state.side_effect": RuntimeError("device-side assert triggered")})
+    with pytest.raises(RuntimeError, match="in the model"), on_a_gpu_with(generator, monkeypatch):
+        raise RuntimeError("device-side assert triggered in the model")
 
 
 class MockCuda:

@@ -12,7 +12,7 @@ from runner.cli import program
 from runner.training import eager_engine
 from runner.training.devices import Placement
 
-from support import largest_gap, toy
+from support import largest_gap, launch, toy
 
 needs_gpu = pytest.mark.skipif(
     not torch.cuda.is_available() and not os.environ.get("REQUIRE_GPU"), reason="there is no GPU"
@@ -124,6 +124,25 @@ def test_running_out_of_memory_suggests_the_same_update_in_smaller_batches(train
     assert "Traceback" not in error
 
 
+def test_a_summary_keeps_the_first_line_of_a_cuda_error(train, monkeypatch):
+    text = "CUDA error: device-side assert triggered\nFor debugging consider passing ..."
+    monkeypatch.setattr(eager_engine, "update", Mock(side_effect=RuntimeError(text)))
+    error = train(status=1).summary["error"]
+    assert error == "RuntimeError: CUDA error: device-side assert triggered"
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@needs_gpu
+def test_the_runs_after_a_real_device_side_assert_finish():
+    words = ("model._target_=parts.Strays", "+model.by=1000,0", "seed=0,1", "sweep.stack=true")
+    words += ("trainer.device=cuda", "trainer.max_steps=30", "hydra.sweep.dir=sweep")
+    result = launch("-m", *toy(*words), folder="sweep")
+    assert [run.summary["status"] for run in result.runs] == ["failed"] * 2 + ["completed"] * 2
+    assert "device-side assert" in result.run(0).summary["error"]
+    assert "During handling" not in result.err
+
+
 @pytest.mark.parametrize("on", [False, True])
 def test_the_switches_hold_during_a_run_and_no_longer(train, monkeypatch, on):
     def switches():
@@ -209,6 +228,18 @@ def test_a_stack_on_the_gpu_equals_lone_runs(sweep):
     for ours, theirs in zip(stacked.runs, alone.runs, strict=True):
         assert ours.summary["stack"]
         assert largest_gap(ours.weights, theirs.weights) < 1e-8
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@needs_gpu
+def test_a_resnet_in_bf16_stacks_on_the_gpu(sweep):
+    words = ("trainer.device=cuda", "trainer.precision=bf16", "model=resnet", "seed=0,1")
+    words += ("data._target_=stacking_parts.images", "trainer.batch_size=22", "optimizer.lr=1e-3")
+    stacked, alone = (sweep(*words, f"sweep.stack={stack}") for stack in ("true", "false"))
+    for ours, theirs in zip(stacked.runs, alone.runs, strict=True):
+        assert ours.summary["stack"]
+        assert ours.column("train/loss") == approx(theirs.column("train/loss"), abs=0.05)
 
 
 @pytest.mark.parametrize(

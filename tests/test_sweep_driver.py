@@ -3,11 +3,13 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from runner.base import idle_imports
 from runner.config.job import read_job
+from runner.stacking.probe import Probe
 from runner.sweep.capacity import Capacity
 from runner.sweep.driver import Sweep
 from runner.sweep.job_checks import check_with_data
@@ -125,6 +127,28 @@ def test_a_sweep_on_slurm_is_planned_for_the_node_that_it_asks_for(device, keys,
     capacity = Capacity(job(trainer={"device": device}), Services(), slurm, prober=None)
     assert (capacity.on_gpu, capacity.memory_per_worker) == (on_gpu, gigabytes * 2**30)
     assert capacity.placement(capacity.job).device.type == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "convolutions", "seeds", "stacked"),
+    [
+        # Those of resnet and gpt, and whether a stack of them was faster on an H100.
+        (165, True, 2, True),
+        (601, True, 2, False),
+        (613, False, 2, True),
+        (47, False, 1, True),
+        (2019, False, 1, False),
+    ],
+)
+def test_a_study_on_a_gpu_stacks_what_gains_there(megabytes, convolutions, seeds, stacked):
+    trainer, services = {"max_steps": 200, "batch_size": 4, "device": "cuda"}, Services()
+    jobs = {
+        n: check_with_data(job(seed=n, trainer=trainer), services, here=False) for n in range(seeds)
+    }
+    prober = Mock()
+    prober.probe.return_value = Probe(megabytes * 2**20, None, None, True, convolutions)
+    plan = Packer(jobs, services, slurm={"partition": "gpu"}, prober=prober).plan(jobs, spread=True)
+    assert {unit.stacked for unit in plan.units} == {stacked}
 
 
 @pytest.mark.slow

@@ -130,7 +130,8 @@ def test_the_plan_says_why_runs_train_alone(sweep, monkeypatch, words, reason):
 
 @pytest.mark.parametrize(("model", "stacked"), [("cnn", True), ("mlp", False)])
 def test_beyond_a_cpus_cache_only_convolutions_are_stacked(sweep, monkeypatch, model, stacked):
-    monkeypatch.setattr("runner.sweep.capacity._CACHE", 2)
+    for limit in ("_CACHE", "_FILLS_A_CORE"):
+        monkeypatch.setattr(f"runner.sweep.capacity.{limit}", 2)
     result = sweep(f"model={model}", "seed=0,1", "trainer.max_steps=100", "sweep.workers=1")
     assert [bool(run.summary["stack"]) for run in result.runs] == [stacked] * 2
 

@@ -21,13 +21,12 @@ from runner.stacking.recording import Unstackable
 class FastOps(TorchFunctionMode):
     """With `fast_layers`, results may have other strides than torch's, which a model can notice."""
 
-    def __init__(self, device: torch.device, fast_layers: bool, one_seed: bool) -> None:
+    def __init__(self, fast_layers: bool, one_seed: bool) -> None:
         super().__init__()
         self._fast_layers, self._reshaped = fast_layers, list[tuple[Tensor, int]]()
         dropout = _dropout_with_one_mask if one_seed else functional.dropout
         if fast_layers:
-            on_a_cpu = _FAST_LAYERS_ON_A_CPU if device.type == "cpu" else {}
-            self._table = _ALWAYS | _FAST_LAYERS | on_a_cpu | {functional.dropout: dropout}
+            self._table = _ALWAYS | _FAST_LAYERS | {functional.dropout: dropout}
         else:
             self._table = _ALWAYS | {functional.dropout: partial(_in_memory_order, dropout)}
 
@@ -208,11 +207,9 @@ _FAST_LAYERS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.cross_entropy: _cross_entropy,
     functional.conv1d: conv1d,
-    Tensor.view: _view,
-}
-_FAST_LAYERS_ON_A_CPU: dict[Any, Callable[..., Any]] = {
     functional.conv2d: _conv2d,
     functional.batch_norm: _batch_norm,
     **{pool: partial(_pool, pool) for pool in _POOLS},
     **dict.fromkeys((Tensor.argmax, torch.argmax), _argmax),
+    Tensor.view: _view,
 }

@@ -95,7 +95,7 @@ class StackedModel:
         try:
             for table, name, index in self._places:
                 table[name] = tensors[index]
-            with FastOps(self.placement.device, self.fast_layers, one_seed):
+            with FastOps(self.fast_layers, one_seed):
                 result = self.task(self.model, batch)
             if any(table[name] is not tensors[index] for table, name, index in self._places):
                 raise Unstackable("the model replaces its buffers")

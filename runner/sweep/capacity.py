@@ -19,8 +19,8 @@ MB = 2**20
 # A CPU gains nothing from a stack that is much larger than its cache, and loses once every update
 # has to fault its pages in anew.
 _CACHE, _KEPT_BY_MALLOC = 32 * MB, 256 * MB
-# Without the faster layers, a stack shares only overhead, which a larger run has little of.
-_LARGEST_WITHOUT_FAST_LAYERS = 4 * MB
+# A run of this size keeps its device busy: its kernels take longer than the Python between them.
+_FILLS_A_CORE, _FILLS_A_GPU = 4 * MB, 256 * MB
 # What a cluster's GPU, or a job that names no mem_gb, is taken to have.
 _GIGABYTES = 12
 
@@ -72,11 +72,19 @@ class Capacity:
 
     def too_large(self, trial: Probe) -> bool:
         """Whether a stack of such runs would not fit, or not gain."""
-        # Matrix products that large are as fast alone. Only convolutions still gain.
-        limit = self.largest if trial.has_convolutions else _CACHE // 2
-        if not trial.fast_layers:
-            limit = _LARGEST_WITHOUT_FAST_LAYERS
-        return trial.size >= min(self.largest, self._cpu_limit(limit))
+        if trial.size >= self.largest:
+            return True
+        if self.job.sweep.stack or self.gains_alone(trial):
+            return False
+        if self.on_gpu:
+            # A stack's grouped convolutions are slower there than one convolution for each run.
+            return trial.has_convolutions
+        # Matrix products beyond the cache are as fast alone. Only convolutions still gain.
+        return not (trial.fast_layers and (trial.has_convolutions or trial.size < _CACHE // 2))
+
+    def gains_alone(self, trial: Probe) -> bool:
+        """Whether even one run gains from a recording, which saves only the Python."""
+        return trial.size < (_FILLS_A_GPU if self.on_gpu else _FILLS_A_CORE)
 
     def rows(self, trial: Probe) -> int:
         """How many such runs one stack has room for."""

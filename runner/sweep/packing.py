@@ -36,7 +36,6 @@ _WORK_TO_COMPILE = 100_000 * MB
 # This much in all, about two seconds of training, repays starting workers.
 _WORK_FOR_WORKERS = 2500 * MB
 _FEWEST_UPDATES_TO_STACK = 200
-_LARGEST_STACK_OF_ONE = 4 * MB
 # A tree that computes less than this share of its runs' updates beats a stack.
 _TREE_BEATS_STACK = 0.4
 _FEWEST_UPDATES_FOR_WORKERS = 5000
@@ -79,7 +78,7 @@ class Packer:
     def plan(self, numbers: Collection[int], spread: bool, busy: int = 0) -> Plan:
         """For the jobs with these `numbers`. `spread` splits stacks so that no worker is idle,
         where some may be `busy` already."""
-        self._stacks_of_one = spread and not self._capacity.on_gpu
+        self._stacks_of_one = spread
         units = self._units(numbers)
         split = self._spread(units, max(1, self._capacity.max_workers - busy))
         if spread or (units and self._workers(split) > 1):
@@ -125,7 +124,7 @@ class Packer:
         """In a study even a stack of one may: a small run's recording is faster than its model."""
         if len(stack.runs) != 1 or not self._stacks_of_one or stack.form != "recorded":
             return len(stack.runs) > 1
-        return self._probe(stack.runs[0], 0).size < _LARGEST_STACK_OF_ONE
+        return self._capacity.gains_alone(self._probe(stack.runs[0], 0))
 
     def _halves(self, stack: list[int]) -> tuple[list[int], list[int]]:
         """Two stacks with about as many updates each. `stack` has its longest runs first."""

@@ -4,7 +4,7 @@ import copy
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -127,9 +127,13 @@ def _using_gpu(device: torch.device) -> Iterator[None]:
     generator = torch.cuda.default_generators[device.index]
     state = generator.get_state()
     try:
-        yield
+        # With one GPU, autograd's own thread adds only a hand-over in each backward pass.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
     finally:
-        generator.set_state(state)
+        # After a device-side assert this fails too, and would hide where that came from.
+        with suppress(RuntimeError):
+            generator.set_state(state)
 
 
 def _out_of_memory(placement: Placement) -> RunnerError:

@@ -326,4 +326,4 @@ def _print_startup(run: Run, data: Data, placement: Placement) -> None:
 def _one_line(error: Exception) -> str:
     if isinstance(error, RunnerError):
         return first_line(error)
-    return traceback.format_exception_only(error)[0].strip()
+    return traceback.format_exception_only(error)[0].strip().partition("\n")[0]
