@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.measure import ROOT, measure, table
 
@@ -24,6 +24,8 @@ class _Timing(NamedTuple):
     seconds: float
     # Those in which no run was in its training loop: before the first, between, after the last.
     outside: tuple[float, ...]
+    # What it would take if every worker trained without a pause from the first loop to the last.
+    at_best: float
     runs: int
     updates: int
     bound: float
@@ -37,14 +39,20 @@ def _time_once(words: list[str], environment: Mapping[str, str]) -> _Timing:
         folder = Path(name, "study")
         steps = [json.loads(path.read_text())["steps"] for path in folder.glob("*/summary.json")]
         bound = json.loads((folder / "study.json").read_text())["bound"]
-        outside = () if environment else _outside(sorted(_loops(folder)), began, done.seconds)
-    print(timing := _Timing(done.seconds, outside, len(steps), sum(steps), bound), file=sys.stderr)
+        outside: tuple[float, ...] = ()
+        at_best = done.seconds
+        if not environment:
+            manifest = json.loads((folder / "sweep.json").read_text())
+            loops = sorted(_loops(folder, manifest))
+            before, _, after = outside = _outside(loops, began, done.seconds)
+            at_best = before + sum(b - a for a, b in loops) / manifest["workers"] + after
+    timing = _Timing(done.seconds, outside, at_best, len(steps), sum(steps), bound)
+    print(timing, file=sys.stderr)
     return timing
 
 
-def _loops(folder: Path) -> Iterator[tuple[float, float]]:
+def _loops(folder: Path, manifest: Mapping[str, Any]) -> Iterator[tuple[float, float]]:
     """When each stack or lone run began and left its loop. One that wholly diverged has none."""
-    manifest = json.loads((folder / "sweep.json").read_text())
     for unit in manifest["units"]:
         completed = []
         for run in (folder / manifest["runs"][number]["folder"] for number in unit["runs"]):
@@ -92,6 +100,8 @@ def _row(words: list[str], repeats: int, old: _Timing) -> list[str]:
         f"{old.seconds / median(seconds):.2f}",
         f"{median(sum(timing.outside) / timing.seconds for timing in new):.0%}",
         " + ".join(f"{median(part):.1f}" for part in parts),
+        f"{old.seconds / median(timing.at_best for timing in new):.2f}",
+        f"{median((t.outside[0] + t.outside[-1]) / t.at_best for t in new):.0%}",
     ]
 
 
@@ -101,6 +111,7 @@ def compare(repeats: int, folder: Path) -> None:
     margin = f"study.margin={_MARGIN}"
     rows = [_row(words, repeats, old) for words in ([margin], [margin, "sweep.workers=2"])]
     figures = [f"{old.runs}", f"{old.updates:,}", f"{old.bound:.3g}", f"{old.seconds:.3g}"]
-    rows.append([f"release {_LAST_RELEASE}", *figures, "1", "", ""])
+    rows.append([f"release {_LAST_RELEASE}", *figures, "1", *[""] * 4])
     times = ["seconds", "× faster", "outside training", "before + between + after"]
-    table(["study-speed", "runs", "updates", "bound", *times], rows)
+    ideal = ["× faster with no pause", "outside training then"]
+    table(["study-speed", "runs", "updates", "bound", *times, *ideal], rows)

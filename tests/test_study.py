@@ -244,6 +244,22 @@ def test_a_short_run_leaves_only_its_config_and_its_scores(study, monkeypatch, h
         assert run.checkpoints == [40]
 
 
+@pytest.mark.parametrize(
+    ("words", "steps"),
+    [
+        ((), [20]),
+        (("trainer.select=best",), [5, 10, 15, 20]),
+        (("scheduler=plateau",), [5, 10, 15, 20]),
+    ],
+)
+def test_a_short_run_is_validated_before_its_end_only_if_that_steers_it(study, words, steps):
+    study(*LONGER, "study.max_runs=5", "trainer.eval_every=10", *words)
+    short, full = by_length("study")
+    for runs, expected in ((short, steps), (full, [10, 20, 30, 40])):
+        for run in runs:
+            assert [row["step"] for row in run.rows if "val/loss" in row] == expected
+
+
 def test_a_short_run_that_takes_long_goes_to_wandb_with_its_earlier_rows(study, monkeypatch):
     monkeypatch.setattr("runner.tracking.recorder._SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr("runner.tracking.recorder._SECONDS_WORTH_WATCHING", 1e9)

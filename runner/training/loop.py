@@ -48,7 +48,7 @@ def advance(
                 logged = engine.end_epoch(alive[0].row)
                 for run in alive:
                     run.add(logged)
-            if loader.data.val and (due := [run for run in alive if run.evaluates_after(run.step)]):
+            if loader.data.val and (due := [run for run in alive if run.validates_after(run.step)]):
                 batches = loader.held_out(loader.data.val, capped=True)
                 totals = engine.evaluate(batches, [run.slot for run in due])
                 for run in due:

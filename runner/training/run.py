@@ -68,6 +68,11 @@ class Run:
     def evaluates_after(self, step: int) -> bool:
         return step % self._eval_every == 0 or step == self.end
 
+    def validates_after(self, step: int) -> bool:
+        """A short run is trained for its last scores, so it takes others only if they steer it."""
+        read = not self.job.short or self.job.trainer.watches or self.schedules.monitors
+        return self.evaluates_after(step) if read else step == self.end
+
     def needs_results_after(self, step: int) -> bool:
         return self.evaluates_after(step) or self._saves_after(step)
 
