@@ -156,6 +156,29 @@ def hangs():
     return {"train": Hangs(12)}
 
 
+class Corrupt(Noisy):
+    def __getitem__(self, index):
+        if get_worker_info():
+            raise ValueError("17.png is corrupt")
+        return super().__getitem__(index)
+
+
+def corrupt():
+    return {"train": Corrupt(12)}
+
+
+class FailsInALaterEvaluation(nn.Linear):
+    def __init__(self):
+        super().__init__(5, 3)
+
+    def forward(self, x):
+        if not self.training and self.weight.grad is not None:
+            # A cycle, as torch's wrappers of errors make. It keeps the callers' frames.
+            error = ValueError("17.png is corrupt")
+            raise error
+        return super().forward(x)
+
+
 class Scaled(nn.Linear):
     def __init__(self):
         super().__init__(5, 3)

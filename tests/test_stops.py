@@ -80,6 +80,21 @@ def test_a_second_sigterm_quits_though_a_loader_hangs(sweep):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [
+        "data._target_=awkward.corrupt",
+        "model._target_=awkward.FailsInALaterEvaluation data.val=12",
+        "model._target_=awkward.FailsInALaterEvaluation data.test=12",
+    ],
+)
+def test_a_run_that_fails_with_loader_workers_exits(words):
+    process = start(*toy(*words.split(), "trainer.num_workers=1", "hydra.run.dir=run"))
+    assert finish(process, timeout=60).status == 1
+    assert at("run").summary["error"].endswith("17.png is corrupt")
+
+
+@pytest.mark.slow
 def test_one_stop_that_arrives_twice_still_saves():
     process = Forked(*toy(TRIP), "hydra.run.dir=run", env={"TRIP": "wait@3"})
     wait_for("waiting", process)

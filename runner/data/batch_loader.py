@@ -102,7 +102,7 @@ class BatchLoader:
         if not self._trainer.num_workers or not split.rows.is_cpu:
             yield from map(make, requests)
             return
-        yield from DataLoader(
+        loader: DataLoader[Any] = DataLoader(
             requests,  # type: ignore[arg-type]
             batch_size=None,
             num_workers=self._trainer.num_workers,
@@ -110,6 +110,15 @@ class BatchLoader:
             pin_memory=self._pinned,
             worker_init_fn=_leave_signals_to_parent,
         )
+        batches: Any = iter(loader)
+        try:
+            yield from batches
+        finally:
+            # torch does this when `batches` is freed, which a traceback can put off until the exit.
+            # Python would then wait for the workers forever, since they ignore its SIGTERM.
+            batches._shutdown_workers()
+            for worker in batches._workers:
+                worker.kill()
 
 
 class MultiSeedBatchLoader(BatchLoader):

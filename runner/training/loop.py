@@ -49,8 +49,8 @@ def advance(
                 for run in alive:
                     run.add(logged)
             if loader.data.val and (due := [run for run in alive if run.validates_after(run.step)]):
-                batches = loader.held_out(loader.data.val, capped=True)
-                totals = engine.evaluate(batches, [run.slot for run in due])
+                with closing(loader.held_out(loader.data.val, capped=True)) as batches:
+                    totals = engine.evaluate(batches, [run.slot for run in due])
                 for run in due:
                     run.add_validation(totals[run.slot])
 

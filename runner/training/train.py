@@ -298,7 +298,8 @@ def _complete(runs: Sequence[Run], engine: Engine, loader: BatchLoader) -> None:
     for run in runs:
         run.restore_best(engine)
     if runs and loader.data.test:
-        totals = engine.evaluate(loader.held_out(loader.data.test), [run.slot for run in runs])
+        with closing(loader.held_out(loader.data.test)) as batches:
+            totals = engine.evaluate(batches, [run.slot for run in runs])
         for run in runs:
             run.add_test(totals[run.slot])
             run.update_summary()
