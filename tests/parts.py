@@ -115,6 +115,11 @@ class Strays(nn.Module):
         return self.head(x + x[:, self.calls.add_(1) // 20 * self.by])
 
 
+def volume_net():
+    layers = nn.Unflatten(1, (1, 1, 1, 5)), nn.Conv3d(1, 2, 1), nn.Flatten(), nn.Linear(10, 3)
+    return nn.Sequential(*layers)
+
+
 def mostly_frozen():
     model = nn.Sequential(nn.Linear(5, 2000), nn.BatchNorm1d(2000), nn.Linear(2000, 3))
     model.requires_grad_(False)[2].bias.requires_grad_(True)

@@ -204,6 +204,12 @@ class CountsInAnAttribute(nn.Linear):
         return super().forward(x) * (2 if self.calls > 10 else 1)
 
 
+class CountsEvaluationsToo(CountsInAnAttribute):
+    def forward(self, x):
+        self.calls += not self.training
+        return super().forward(x) * (1 + self.calls / 10)
+
+
 class CountsInItsClass(nn.Linear):
     def __init__(self):
         super().__init__(5, 3)

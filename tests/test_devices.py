@@ -124,11 +124,10 @@ def test_running_out_of_memory_suggests_the_same_update_in_smaller_batches(train
     assert "Traceback" not in error
 
 
-def test_a_summary_keeps_the_first_line_of_a_cuda_error(train, monkeypatch):
-    text = "CUDA error: device-side assert triggered\nFor debugging consider passing ..."
-    monkeypatch.setattr(eager_engine, "update", Mock(side_effect=RuntimeError(text)))
-    error = train(status=1).summary["error"]
-    assert error == "RuntimeError: CUDA error: device-side assert triggered"
+@pytest.mark.parametrize(("kind", "kept"), [(torch.AcceleratorError, "failed"), (OSError, "more")])
+def test_a_summary_leaves_out_only_cudas_advice(train, monkeypatch, kind, kept):
+    monkeypatch.setattr(eager_engine, "update", Mock(side_effect=kind("failed\nand more")))
+    assert train(status=1).summary["error"].endswith(kept)
 
 
 @pytest.mark.gpu

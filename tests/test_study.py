@@ -260,6 +260,15 @@ def test_a_short_run_is_validated_before_its_end_only_if_that_steers_it(study, w
             assert [row["step"] for row in run.rows if "val/loss" in row] == expected
 
 
+def test_short_runs_that_validate_apart_do_not_share_a_model_that_counts_its_calls(study):
+    words = (*LONGER, "study.max_runs=4", "scheduler=plateau,cosine", "trainer.eval_every=10")
+    words += ("model._target_=stacking_parts.CountsEvaluationsToo", "trainer.precision=fp64")
+    study(*words)
+    study(*words, "sweep.stack=false", folder="alone")
+    for ours, theirs in zip(by_length("study")[0], by_length("alone")[0], strict=True):
+        assert ours.summary["metrics"] == pytest.approx(theirs.summary["metrics"], abs=1e-8)
+
+
 def test_a_short_run_that_takes_long_goes_to_wandb_with_its_earlier_rows(study, monkeypatch):
     monkeypatch.setattr("runner.tracking.recorder._SECONDS_BETWEEN_WRITES", 0)
     monkeypatch.setattr("runner.tracking.recorder._SECONDS_WORTH_WATCHING", 1e9)

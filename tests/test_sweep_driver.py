@@ -9,12 +9,13 @@ import pytest
 
 from runner.base import idle_imports
 from runner.config.job import read_job
-from runner.stacking.probe import Probe
+from runner.stacking.probe import Probe, probe
 from runner.sweep.capacity import Capacity
 from runner.sweep.driver import Sweep
 from runner.sweep.job_checks import check_with_data
 from runner.sweep.launch_context import LaunchContext
 from runner.sweep.packing import Packer
+from runner.training.devices import place
 from runner.training.shared_services import Services
 
 from support import TESTS, at
@@ -130,25 +131,32 @@ def test_a_sweep_on_slurm_is_planned_for_the_node_that_it_asks_for(device, keys,
 
 
 @pytest.mark.parametrize(
-    ("megabytes", "convolutions", "seeds", "stacked"),
+    ("megabytes", "share", "seeds", "stacked"),
     [
         # Those of resnet and gpt, and whether a stack of them was faster on an H100.
-        (165, True, 2, True),
-        (601, True, 2, False),
-        (613, False, 2, True),
-        (47, False, 1, True),
-        (2019, False, 1, False),
+        (165, 1.0, 2, True),
+        (601, 1.0, 2, False),
+        (613, 0.0, 2, True),
+        (47, 0.0, 1, True),
+        (2019, 0.0, 1, False),
     ],
 )
-def test_a_study_on_a_gpu_stacks_what_gains_there(megabytes, convolutions, seeds, stacked):
+def test_a_study_on_a_gpu_stacks_what_gains_there(megabytes, share, seeds, stacked):
     trainer, services = {"max_steps": 200, "batch_size": 4, "device": "cuda"}, Services()
     jobs = {
         n: check_with_data(job(seed=n, trainer=trainer), services, here=False) for n in range(seeds)
     }
     prober = Mock()
-    prober.probe.return_value = Probe(megabytes * 2**20, None, None, True, convolutions)
+    prober.probe.return_value = Probe(megabytes * 2**20, fast_layers=True, convolution_share=share)
     plan = Packer(jobs, services, slurm={"partition": "gpu"}, prober=prober).plan(jobs, spread=True)
     assert {unit.stacked for unit in plan.units} == {stacked}
+
+
+def test_convolutions_of_every_kind_count_by_their_weights():
+    services = Services()
+    own = check_with_data(job(model={"_target_": "parts.volume_net"}), services)
+    trial = probe(own, services.data(own), place(own.trainer), stack_below=2**30)
+    assert trial.convolution_share == (2 + 2) / (2 + 2 + 30 + 3)
 
 
 @pytest.mark.slow

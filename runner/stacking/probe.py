@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
 
 from runner.base.errors import first_line, refusing_exit
 from runner.base.mutation_check import code_of, generators_of
@@ -43,7 +44,10 @@ class Probe:
     # Why its update cannot be recorded, which a stack of several seeds needs.
     unrecordable: str | None = None
     fast_layers: bool = False
+    # Whether it has any of those that have a faster form.
     has_convolutions: bool = False
+    # The share of its weights that are in convolutions of any kind.
+    convolution_share: float = 0.0
     # Whether its results may depend on how often it has been called.
     stateful: bool = False
 
@@ -66,8 +70,8 @@ def probe(job: Job, data: Data, placement: Placement, stack_below: float) -> Pro
             for fast_layers in (True, False):
                 reasons[form] = _mismatch(alone, Unit([], True, form, fast_layers))
                 if not reasons[form]:
-                    traits = fast_layers, alone.has_convolutions, alone.stateful
-                    return Probe(alone.size, None, reasons["recorded"], *traits)
+                    traits = alone.has_convolutions, alone.convolution_share, alone.stateful
+                    return Probe(alone.size, None, reasons["recorded"], fast_layers, *traits)
     return Probe(alone.size, reasons["called"])
 
 
@@ -106,7 +110,8 @@ class _LoneRun:
         self._generators = list(map(generators_of, self._owners))
         self._python = PythonState(self._owners)
         self._frozen = {p: p._version for p in model.parameters() if not p.requires_grad}
-        self.has_convolutions = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in model.modules())
+        convolutions = nn.ModuleList(m for m in model.modules() if isinstance(m, _ConvNd))
+        self.has_convolutions = any(isinstance(m, nn.Conv1d | nn.Conv2d) for m in convolutions)
         self.unrecordable = None
         if data.stream or data.train.collate:
             self.unrecordable = "its batches come from a stream or a collate_fn"
@@ -122,6 +127,8 @@ class _LoneRun:
             self._next_loss()
         frozen = sum(p.nbytes for p in self._frozen)
         trained = sum(p.nbytes for p in model.parameters()) - frozen
+        convolved = sum(p.nbytes for p in convolutions.parameters())
+        self.convolution_share = convolved / max(1, trained + frozen)
         self.size = sum(kept.values()) + _COPIES * trained + frozen
         if frozen > 4 * trained:
             self.unrecordable = "it is mostly frozen, and runs of one seed share that work"

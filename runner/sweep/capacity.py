@@ -21,6 +21,8 @@ MB = 2**20
 _CACHE, _KEPT_BY_MALLOC = 32 * MB, 256 * MB
 # A run of this size keeps its device busy: its kernels take longer than the Python between them.
 _FILLS_A_CORE, _FILLS_A_GPU = 4 * MB, 256 * MB
+# A share of the weights. A vision transformer's patch embedding has less.
+_FEW_CONVOLUTIONS = 0.1
 # What a cluster's GPU, or a job that names no mem_gb, is taken to have.
 _GIGABYTES = 12
 
@@ -78,7 +80,7 @@ class Capacity:
             return False
         if self.on_gpu:
             # A stack's grouped convolutions are slower there than one convolution for each run.
-            return trial.has_convolutions
+            return trial.convolution_share > _FEW_CONVOLUTIONS
         # Matrix products beyond the cache are as fast alone. Only convolutions still gain.
         return not (trial.fast_layers and (trial.has_convolutions or trial.size < _CACHE // 2))
 

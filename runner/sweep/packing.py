@@ -27,6 +27,7 @@ from runner.sweep.capacity import MB, Capacity
 from runner.sweep.job_checks import differences
 from runner.sweep.prober import Prober
 from runner.training.devices import gpu_count
+from runner.training.run import validates_only_at_its_end
 from runner.training.shared_prefix import group_by_prefix, sample, updates_needed
 from runner.training.shared_services import Services
 
@@ -241,7 +242,7 @@ class Packer:
         if obstacle := next((reason for reason, holds in obstacles.items() if holds), None):
             return obstacle
         trial, model = self._probe(family[0], self._capacity.largest), self._model_label(family[0])
-        evaluations = {(self._length([n]), self._resolved[n]["trainer.eval_every"]) for n in family}
+        evaluations = {(self._length([n]), self._between_validations(n)) for n in family}
         differ = len(evaluations) > len(dict(evaluations)) or trainer.early_stopping
         if trial.stateful and (differ or trainer.ema is not None):
             return f"{model}: calling it changes a Python value, and the runs' evaluations differ"
@@ -252,6 +253,11 @@ class Packer:
             outcome = "would not gain" if fits else "would not fit in memory"
             return f"{model} takes {trial.size / MB:,.0f} MB a run, so a stack {outcome}"
         return None
+
+    def _between_validations(self, number: int) -> int:
+        job = self._jobs[number]
+        once = validates_only_at_its_end(job, self._schedules(number))
+        return job.updates if once else job.timeline.between_evaluations(job.trainer.eval_every)
 
     def _model_label(self, number: int) -> str:
         job, swept = self._jobs[number], self._differences[number]

@@ -33,6 +33,11 @@ def leaves_after(job: Job, last_step: int) -> int:
     return min(last_step + -last_step % every, job.timeline.total_steps)
 
 
+def validates_only_at_its_end(job: Job, schedules: Schedules) -> bool:
+    """A short run is trained for its last scores, so it takes others only if they steer it."""
+    return job.short and not (job.trainer.watches or schedules.monitors)
+
+
 class Run:
     def __init__(
         self, job: Job, schedules: Schedules, recorder: Recorder, processes: Processes
@@ -55,6 +60,7 @@ class Run:
         trainer, timeline = job.trainer, self._timeline
         self.end = schedules.main.end
         self._eval_every = timeline.between_evaluations(trainer.eval_every)
+        self._only_at_its_end = validates_only_at_its_end(job, schedules)
         self._save_every = trainer.checkpoint_every and timeline.steps(trainer.checkpoint_every)
         self._kept = {timeline.steps(duration) for duration in trainer.keep_checkpoints}
         # The step of its newest checkpoint, or 0.
@@ -69,9 +75,7 @@ class Run:
         return step % self._eval_every == 0 or step == self.end
 
     def validates_after(self, step: int) -> bool:
-        """A short run is trained for its last scores, so it takes others only if they steer it."""
-        read = not self.job.short or self.job.trainer.watches or self.schedules.monitors
-        return self.evaluates_after(step) if read else step == self.end
+        return step == self.end if self._only_at_its_end else self.evaluates_after(step)
 
     def needs_results_after(self, step: int) -> bool:
         return self.evaluates_after(step) or self._saves_after(step)

@@ -258,12 +258,12 @@ class _Trainer:
                 if run and run.recorder.is_open:
                     run.step = run.recorder.last_step
                     run.update_summary()
-                    run.recorder.close("failed", _one_line(error))
+                    run.recorder.close("failed", _cause(error))
                     run.recorder.settle()
                 elif fresh and not (bad_config or self._jobs[1:] or (run and run.recorder.opened)):
                     recorder = Recorder(job, None)
                     recorder.open(self._services.wandb)
-                    recorder.close("failed", _one_line(error))
+                    recorder.close("failed", _cause(error))
                     recorder.settle()
             if bad_config and fresh and not (run and run.recorder.last_step):
                 run_folder.discard(job.folder, self._own_wandb)
@@ -324,7 +324,9 @@ def _print_startup(run: Run, data: Data, placement: Placement) -> None:
         console.warn(warning)
 
 
-def _one_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
     if isinstance(error, RunnerError):
         return first_line(error)
-    return traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+    text = traceback.format_exception_only(error)[0].strip()
+    # The other lines of CUDA's errors are advice on debugging.
+    return text.partition("\n")[0] if isinstance(error, torch.AcceleratorError) else text
