@@ -20,7 +20,7 @@ _GRID = "scheduler=one_cycle,cosine,wsd,constant lr=0.003,0.01,0.03 seed=0,1 ste
 _TWELVE = "scheduler=cosine,linear lr=0.001,0.002,0.004 seed=0,1"
 _ONE = "scheduler=cosine seed=0"
 _GPT = "model=gpt text=prose.txt"
-_RESNET = "model=resnet data=arrays data.path=images.npz trainer.test_fraction=0.1"
+_RESNET = "model=resnet data=arrays data.path=images.npz"
 _LARGE = "model.channels=64 model.blocks=2 trainer.batch_size=128"
 
 # A program is a module and its own words. The first of a case is the baseline.
