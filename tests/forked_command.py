@@ -30,8 +30,7 @@ class Forked:
 
     def __init__(self, *words, env=(), before=None):
         """`before` is called in the new process, and must be a module's own function."""
-        wanted = inherited_environment() | dict(env)
-        environment = {k: v for k, v in wanted.items() if v is not None}
+        environment = inherited_environment(env)
         ours, theirs = zip(*(_CONTEXT.Pipe(duplex=False) for _ in range(2)), strict=True)
         _CONTEXT.set_forkserver_preload(_PRELOADED)
         arguments = list(map(str, words)), environment, theirs, before

@@ -27,10 +27,14 @@ TOY = (
 )
 
 
-def inherited_environment():
-    """For a command. It must not share the wandb service that an earlier test started here."""
+def inherited_environment(changes):
+    """For a command. It must not share the wandb service that an earlier test started here.
+
+    A change to None removes its variable.
+    """
     paths = os.pathsep.join(map(str, (TESTS, PROJECT)))
-    return {**os.environ, "PYTHONPATH": paths, "WANDB_SERVICE": None}
+    wanted = {**os.environ, "PYTHONPATH": paths, "WANDB_SERVICE": None, **dict(changes)}
+    return {name: value for name, value in wanted.items() if value is not None}
 
 
 def toy(*overrides):
@@ -130,7 +134,7 @@ def largest_gap(ours, theirs):
 
 
 def start(*words, env=(), python=(), module="runner", **options):
-    environment = {k: v for k, v in (inherited_environment() | dict(env)).items() if v is not None}
+    environment = inherited_environment(env)
     defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *python, "-m", module, *map(str, words)]
     return subprocess.Popen(command, env=environment, text=True, **{**defaults, **options})

@@ -37,7 +37,7 @@ def server():
 
 def shell(command, server):
     paths = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
-    env = {k: v for k, v in (inherited_environment() | paths | server.env).items() if v is not None}
+    env = inherited_environment(paths | server.env)
     done = subprocess.run(command, shell=True, env=env, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     return done
