@@ -147,7 +147,8 @@ def compare(case: str, repeats: int, folder: Path, without: Collection[str]) -> 
             f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})",
             f"{median(t.command for t in timings[name]) if single_run else values[0]:.3g}",
             f"{each[name] / next(iter(each.values())):.2f}",
-            f"{mean(t.accuracy for t in timings[name]):.1%}",
+            # The made-up images have no test split.
+            "" if _RESNET in work else f"{mean(t.accuracy for t in timings[name]):.1%}",
         ]
         for name, values in times_of.items()
     ]
