@@ -4,6 +4,7 @@ import json
 import shlex
 import signal
 import time
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -334,13 +335,28 @@ def test_other_launchers_give_the_same_study(study):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_free_worker_gets_new_runs_while_another_is_slow(study):
-    """A run of the first round ends only once the last run that the budget allows has begun."""
+@pytest.mark.parametrize("workers", ["2", "auto"])
+def test_a_free_worker_gets_new_runs_while_another_is_slow(study, monkeypatch, workers):
+    """A run of the first round ends only once all but the budget's last two runs have begun."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
     waits = ("callbacks.a._target_=parts.WaitsForFolder", "callbacks.a.seed=${seed}")
     keys = ("study.max_runs=12", "study.margin=1e-6", "study.min_length=1", "study.report=false")
-    result = study(*SMALL, *keys, *waits, "callbacks.a.folder=study/11", "sweep.workers=2")
+    keys += ("trainer.max_steps=160", f"sweep.workers={workers}")
+    result = study(*SMALL, *keys, *waits, "callbacks.a.folder=study/9")
     assert [run.summary["status"] for run in result.runs] == ["completed"] * 12
     assert len({point["stage"] for point in record("study")["points"]}) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_many_cores_do_not_spend_the_budget_at_once(study, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 16)
+    keys = ("study.max_runs=40", "study.margin=1e-6", "study.lr_range=[0.001,1]")
+    study(*LONGER, *keys, "trainer.max_steps=80", "study.min_length=1", "study.report=false")
+    assert json.loads(Path("study/sweep.json").read_text())["workers"] > 8
+    lines = map(json.loads, Path("study/runs.jsonl").read_text().splitlines())
+    full = [line["status"] for line in lines if line["stage"] == "confirm"]
+    assert max(accumulate(1 if status == "pending" else -1 for status in full)) == 8
 
 
 @pytest.mark.slow

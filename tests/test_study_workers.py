@@ -54,6 +54,17 @@ def test_longer_runs_wait_for_the_last_shorter_one_of_their_entry():
     assert {trial.entry for trial in unended if trial.length > 1 / 16} == {1, 2, 3}
 
 
+def test_the_last_two_runs_of_a_budget_wait_until_the_leader_is_known():
+    log = run_study(WINNER, ask(WINNER))[1]
+    short, unended = [run for run in log if run.trial.length < 1], {}
+    question = ask(WINNER, budget=sum(run.cost for run in short) + 8, deviations=0.1)
+    while asked := pending.plan(Fit(question, short), unended, 20):
+        unended |= dict.fromkeys(asked.trials, asked.stage)
+    assert [trial.length for trial in unended] == [1] * 6
+    full = [observe(WINNER, 0, trial, stage="confirm") for trial in unended]
+    assert pending.plan(Fit(question, short + full), {}, 20).stage == "confirm"
+
+
 def test_a_scan_is_not_extended_on_the_guessed_scores_of_its_pending_runs():
     question = ask(TIES, 0.001, workers=8)
     scan = [observe(TIES, 0, trial, stage="scan") for trial in plan(Fit(question, [])).trials]
@@ -85,9 +96,9 @@ def test_a_pending_run_that_may_be_past_a_cliff_is_not_expected_to_end_well():
 
 
 def test_the_study_goes_on_while_one_run_is_slow_and_waits_for_it(cli):
-    """Run 1 ends only once the last run that the budget allows has begun."""
+    """Run 1 ends only once all but the budget's last two runs have begun."""
     code = "import math, os, sys, time; lr, name, seed, folder = sys.argv[1:]\n"
-    code += "while folder.endswith('/1') and not os.path.exists('study/11'): time.sleep(0.02)\n"
+    code += "while folder.endswith('/1') and not os.path.exists('study/9'): time.sleep(0.02)\n"
     code += "print('val_loss', (math.log10(float(lr)) + 2) ** 2 + len(name) + int(seed) / 97)"
     words = (sys.executable, "-Sc", code, "{lr}", "{scheduler}", "{seed}", "{dir}")
     keys = ("sweep.workers=2", "study.max_runs=12", "study.margin=1e-6", "study.timeout=30")

@@ -3,18 +3,21 @@
 import subprocess
 import sys
 from pathlib import Path
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 
 from runner.base import idle_imports
 from runner.config.job import read_job
 from runner.stacking.probe import Probe, probe
+from runner.store.sweep_manifest import Manifest
 from runner.sweep.capacity import Capacity
+from runner.sweep.dispatch import Dispatcher, Overlap
 from runner.sweep.driver import Sweep
 from runner.sweep.job_checks import check_with_data
 from runner.sweep.launch_context import LaunchContext
 from runner.sweep.packing import Packer
+from runner.sweep.work_item import WorkItem
 from runner.training.devices import place
 from runner.training.shared_services import Services
 
@@ -84,6 +87,19 @@ def test_a_study_starts_workers_for_a_first_round_that_would_not_repay_them(monk
     jobs = {n: check_with_data(job(seed=n, trainer=trainer), services) for n in range(10)}
     plans = [Packer(jobs, services).plan(jobs, spread) for spread in (False, True)]
     assert [plan.workers for plan in plans] == [1, 2]
+
+
+@pytest.mark.parametrize(("gpus", "cores", "started"), [(0, 4, 4), (1, 4, 4), (0, 2, 2)])
+def test_a_sweep_on_a_cpu_gets_the_workers_that_its_cores_allow(monkeypatch, gpus, cores, started):
+    """It was planned on four cores. A GPU that it does not use has no say."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: cores)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
+    monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("runner.sweep.dispatch.WorkerPool", pool := MagicMock())
+    dispatcher = Dispatcher(LaunchContext(Path("sweep")), Services())
+    dispatcher.add([WorkItem({n: job(seed=n)}, None, None) for n in range(8)], job().sweep)
+    list(dispatcher.train(Manifest(workers=4, threads=1), Overlap()))
+    assert pool.call_args.args[:2] == (started, 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -202,7 +202,7 @@ class _Study:
             self._so_far = None
         ended.append(run)
         if backend.overlaps:
-            task.pace.record_one(run, backend.seconds.pop(run.trial, None))
+            task.pace.record_one(run, backend.seconds.pop(run.trial, None), backend.workers)
         else:
             task.pace.record(round.began, ended)
         # Two for each entry, since one rate or one entry may fail alone.

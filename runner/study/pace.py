@@ -29,8 +29,9 @@ class Pace:
             longest, cost = max(run.trial.cost for run in trained), sum(r.cost for r in trained)
             self._rounds[began] = longest, seconds, cost
 
-    def record_one(self, run: Observation, seconds: float | None) -> None:
+    def record_one(self, run: Observation, seconds: float | None, workers: int) -> None:
         """In place of `record`, where runs overlap. Those of one size count as one round."""
+        self._workers = workers
         if seconds and run.status != "failed":
             size = run.trial.cost
             _, before, cost = self._rounds.get(-size, (size, 0.0, 0.0))

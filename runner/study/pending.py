@@ -23,6 +23,8 @@ Pending = dict[Trial, str]
 
 # A pending run with less of a chance not to break down is expected to diverge.
 _SAFE = 0.75
+# The budget's last full runs go to either side of the leader, so they wait until it is known.
+_LAST_RUNS = 2
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,8 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
         believed = [_expected(fit, trial, stage) for trial, stage in pending.items()]
         # The planner pads a wider round with guesses. It is asked again while a worker is free.
         question = replace(fit.question, workers=min(free, 2))
-        asked = planner.plan(_Believer(question, [*fit.log, *believed], fit))
+        asked = planner.plan(believer := _Believer(question, [*fit.log, *believed], fit))
+        free = min(free, max(0, int(planner.budget_left(believer)) - _LAST_RUNS))
     if not asked or _scans_too_early(asked, pending):
         return None
     trials = [trial for trial in asked.trials if not _too_early(trial, pending)]

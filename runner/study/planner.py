@@ -92,7 +92,7 @@ def _stages(fit: Fit) -> Iterator[tuple[str, list[_Setting]]]:
     yield "scan", _fill(fit, 1.0)
 
 
-def _left(fit: Fit) -> float:
+def budget_left(fit: Fit) -> float:
     return fit.question.budget - math.fsum(each.cost for each in fit.log) + _ROUNDING
 
 
@@ -133,9 +133,9 @@ def _affordable(fit: Fit, counts: list[int], share: float) -> list[int]:
     lengths = np.array([each.lengths[0] for each in fit.coverage])
     if not any(counts):
         return counts
-    allowed = _left(fit) - len(_without_full_run(fit))
+    allowed = budget_left(fit) - len(_without_full_run(fit))
     if (counts * (lengths == 1)).any():
-        allowed = min(allowed, _left(fit) - (1 - share) * fit.question.budget)
+        allowed = min(allowed, budget_left(fit) - (1 - share) * fit.question.budget)
     part = float(np.clip(allowed / (counts @ lengths), 0, 1))
     return [int(part * count) for count in counts]
 
@@ -153,7 +153,7 @@ def _thinned(fit: Fit, entry: int, rates: Floats, keep: int) -> Floats:
 def _search_keys(fit: Fit) -> list[_Setting]:
     """For entries with tuned keys: short runs where the model is hopeful."""
     waiting = _without_full_run(fit)
-    room = min(_left(fit) - len(waiting), _left(fit) - (1 - _SEARCH_SHARE) * fit.question.budget)
+    room = budget_left(fit) - max(len(waiting), (1 - _SEARCH_SHARE) * fit.question.budget)
     entries = [entry for entry in fit.keyed if entry in waiting]
     for length in sorted({length for e in entries for length in fit.coverage[e].lengths[:-1]}):
         settings = []
@@ -183,7 +183,7 @@ def _refine(fit: Fit) -> list[_Setting]:
     }
     if not middles:
         return []
-    each = max(0, int((_left(fit) - len(waiting)) / sum(middles.values())))
+    each = max(0, int((budget_left(fit) - len(waiting)) / sum(middles.values())))
     best = {entry: _best(fit, entry).rate for entry in middles}
     return [_Setting(e, best[e] + step, middles[e]) for step in _AROUND[:each] for e in middles]
 
@@ -192,7 +192,7 @@ def _first_full_runs(fit: Fit) -> list[_Setting]:
     best = [_best(fit, entry) for entry in _without_full_run(fit)]
     if not best:
         return []
-    each = max(1, int(min(fit.question.workers, _left(fit) / 2) / len(best)))
+    each = max(1, int(min(fit.question.workers, budget_left(fit) / 2) / len(best)))
     return [one._replace(rate=one.rate + step / 2) for step in _AROUND[:each] for one in best]
 
 
@@ -237,13 +237,13 @@ def _trend(fit: Fit) -> list[_Setting]:
 
 
 def _narrow(fit: Fit) -> list[_Setting]:
-    if _left(fit) < 1:
+    if budget_left(fit) < 1:
         return []
     if not fit.choices:
         return _retreat(fit)
     if fit.question.targets and not _helps_the_forecast(fit):
         return []
-    return _at_their_lengths(fit, most_informative(fit, int(_left(fit))))
+    return _at_their_lengths(fit, most_informative(fit, int(budget_left(fit))))
 
 
 def _helps_the_forecast(fit: Fit) -> bool:
@@ -268,7 +268,7 @@ def _retreat(fit: Fit) -> list[_Setting]:
 
 def _trials(fit: Fit, settings: list[_Setting]) -> list[Trial]:
     """Those that the budget allows, each on a new seed, so that their luck is independent."""
-    question, left, trials = fit.question, _left(fit), list[Trial]()
+    question, left, trials = fit.question, budget_left(fit), list[Trial]()
     seen = {each.trial for each in fit.log}
     seeds: Iterator[int] = count(max([question.seed + 1, *(trial.seed + 1 for trial in seen)]))
     if not question.seeded:

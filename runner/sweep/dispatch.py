@@ -11,10 +11,10 @@ from runner.config.sections import SweepKeys
 from runner.stacking.kept_recordings import KeptRecordings
 from runner.store.sweep_manifest import Manifest
 from runner.sweep.launch_context import LaunchContext
+from runner.sweep.prober import gpu_workers
 from runner.sweep.slurm import SlurmQueue
 from runner.sweep.work_item import Outcomes, WorkItem
 from runner.sweep.worker_pool import WorkerPool
-from runner.training.devices import gpu_count
 from runner.training.shared_services import Services
 
 
@@ -38,11 +38,16 @@ class Dispatcher:
         self._pool: WorkerPool | None = None
         self._kept = KeptRecordings()
         self._under_way: Generator[Outcomes] | None = None
+        self._cores = torch.get_num_threads()
 
     @property
     def busy(self) -> int:
         """How many items wait or train."""
         return len(self._unended)
+
+    def cpu_workers(self, manifest: Manifest) -> int:
+        """As many as were planned, unless the sweep was resumed on a smaller machine."""
+        return min(manifest.workers, max(1, self._cores // (manifest.threads or self._cores)))
 
     def add(self, items: Sequence[WorkItem], keys: SweepKeys) -> None:
         self._keys = keys
@@ -81,15 +86,15 @@ class Dispatcher:
             queue = SlurmQueue(context.slurm, context.folder)
             yield from queue.train(waiting, overlap.while_waiting)
             return
-        available = torch.get_num_threads()
+        if not waiting:
+            return
+        first, available = waiting[0].first, self._cores
         # The threads that the plan gave each run, since their number decides the rounding.
         threads = manifest.threads or available
-        # A sweep may be resumed on a smaller machine.
-        room = gpu_count() or max(1, available // threads)
-        count = self._keys.workers or overlap.workers or min(manifest.workers, room)
+        count = self._keys.workers or gpu_workers(first) or self.cpu_workers(manifest)
         busy = min(count, len(waiting))
         if busy > 1 and not (self._pool or manifest.in_process or services.processes.size > 1):
-            services.wandb.load(waiting[0].first.logger)
+            services.wandb.load(first.logger)
             self._pool = WorkerPool(count, min(threads, max(1, available // busy)), services)
         fewer_threads = not self._pool and threads != available
         if fewer_threads:

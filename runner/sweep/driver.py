@@ -58,6 +58,11 @@ class Sweep(ExitStack):
         return self._dispatcher.busy
 
     @property
+    def cpu_workers(self) -> int:
+        """What sweep.workers=auto comes to on a CPU. 1 until the first jobs have been packed."""
+        return self._dispatcher.cpu_workers(self._manifest)
+
+    @property
     def has_stacks(self) -> bool:
         return any(unit.stacked for unit in self._manifest.units)
 

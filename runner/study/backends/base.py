@@ -46,7 +46,7 @@ class Backend(ExitStack):
 
     @property
     def workers(self) -> int:
-        """How many runs train at once, and so how many a round should hold."""
+        """How many runs train at once. It may rise once the first round has begun."""
         return self.space.sweep.workers or 1
 
     @property

@@ -33,8 +33,9 @@ from runner.sweep.work_item import Outcomes
 
 T = TypeVar("T")
 
-# Where runs overlap, a free worker gets a stack of up to so many. It takes little longer than one.
-_STACK_WIDTH = 4
+# Stacks, and a CPU's cores, could take many more runs at once. But each is then chosen with less
+# known: a study costs about a fifth more with so many, and three quarters more with 32.
+_RUNS_AT_ONCE = 8
 
 
 class _Begun(NamedTuple):
@@ -60,11 +61,11 @@ class BuiltInBackend(Backend):
 
     @property
     def workers(self) -> int:
-        """Not those that a CPU gets unasked: they keep to rounds, so the study repeats exactly."""
         entries, asked = self._entries, self.space.sweep.workers
         if slurm := self._sweep.context.slurm:
             return jobs_of_a_study(slurm, asked)
-        return asked or (entries.here and gpu_workers(entries.jobs[0])) or 1
+        on_gpus = entries.here and gpu_workers(entries.jobs[0])
+        return asked or on_gpus or min(self._sweep.cpu_workers, _RUNS_AT_ONCE)
 
     @property
     def overlaps(self) -> bool:
@@ -73,7 +74,7 @@ class BuiltInBackend(Backend):
 
     def room(self, pending: Collection[Trial]) -> int:
         idle = self.workers - self._sweep.busy - len(set(pending) - self._taken)
-        return idle * (_STACK_WIDTH if self._sweep.has_stacks else 1)
+        return idle * (max(1, _RUNS_AT_ONCE // self.workers) if self._sweep.has_stacks else 1)
 
     def open(self) -> None:
         self.enter_context(self._sweep).lock()
