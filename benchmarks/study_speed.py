@@ -24,8 +24,6 @@ class _Timing(NamedTuple):
     seconds: float
     # Those in which no run was in its training loop: before the first, between, after the last.
     outside: tuple[float, ...]
-    # What it would take if every worker trained without a pause from the first loop to the last.
-    at_best: float
     runs: int
     updates: int
     bound: float
@@ -40,13 +38,10 @@ def _time_once(words: list[str], environment: Mapping[str, str]) -> _Timing:
         steps = [json.loads(path.read_text())["steps"] for path in folder.glob("*/summary.json")]
         bound = json.loads((folder / "study.json").read_text())["bound"]
         outside: tuple[float, ...] = ()
-        at_best = done.seconds
         if not environment:
             manifest = json.loads((folder / "sweep.json").read_text())
-            loops = sorted(_loops(folder, manifest))
-            before, _, after = outside = _outside(loops, began, done.seconds)
-            at_best = before + sum(b - a for a, b in loops) / manifest["workers"] + after
-    timing = _Timing(done.seconds, outside, at_best, len(steps), sum(steps), bound)
+            outside = _outside(sorted(_loops(folder, manifest)), began, done.seconds)
+    timing = _Timing(done.seconds, outside, len(steps), sum(steps), bound)
     print(timing, file=sys.stderr)
     return timing
 
@@ -86,32 +81,44 @@ def _check_out(folder: Path) -> dict[str, str]:
     return {"PYTHONPATH": str(folder)}
 
 
-def _row(words: list[str], repeats: int, old: _Timing) -> list[str]:
-    """Medians."""
-    new = [_time_once(words, {}) for _ in range(repeats)]
-    seconds = [timing.seconds for timing in new]
-    parts = zip(*(timing.outside for timing in new), strict=True)
-    return [
-        f"`{' '.join(words)}`",
-        f"{median(timing.runs for timing in new):.0f}",
-        f"{median(timing.updates for timing in new):,.0f}",
-        f"{median(timing.bound for timing in new):.3g}",
+def _row(name: str, timings: list[_Timing], release: float) -> list[str]:
+    """Medians. `release` is the last release's seconds."""
+    seconds = [timing.seconds for timing in timings]
+    cells = [
+        name,
+        f"{median(timing.runs for timing in timings):.0f}",
+        f"{median(timing.updates for timing in timings):,.0f}",
+        f"{median(timing.bound for timing in timings):.3g}",
         f"{median(seconds):.3g} ({min(seconds):.3g}–{max(seconds):.3g})",
-        f"{old.seconds / median(seconds):.2f}",
-        f"{median(sum(timing.outside) / timing.seconds for timing in new):.0%}",
+        f"{release / median(seconds):.2f}",
+    ]
+    if not timings[0].outside:
+        return cells + [""] * 2
+    parts = zip(*(timing.outside for timing in timings), strict=True)
+    return [
+        *cells,
+        f"{median(sum(timing.outside) / timing.seconds for timing in timings):.0%}",
         " + ".join(f"{median(part):.1f}" for part in parts),
-        f"{old.seconds / median(timing.at_best for timing in new):.2f}",
-        f"{median((t.outside[0] + t.outside[-1]) / t.at_best for t in new):.0%}",
     ]
 
 
 def compare(repeats: int, folder: Path) -> None:
-    # Once, since it takes minutes.
-    old = _time_once([], _check_out(folder / "release"))
-    margin = f"study.margin={_MARGIN}"
-    rows = [_row(words, repeats, old) for words in ([margin], [margin, "sweep.workers=2"])]
-    figures = [f"{old.runs}", f"{old.updates:,}", f"{old.bound:.3g}", f"{old.seconds:.3g}"]
-    rows.append([f"release {_LAST_RELEASE}", *figures, "1", *[""] * 4])
+    release, margin = _check_out(folder / "release"), f"study.margin={_MARGIN}"
+    old, default, alone, other_seeds = ([] for _ in range(4))
+    for repeat in range(repeats):
+        old.append(_time_once([], release))
+        default.append(_time_once([margin], {}))
+        alone.append(_time_once([margin, "sweep.workers=1"], {}))
+        # How many runs a decision takes is partly luck.
+        for seed in range(3 * repeat + 1, 3 * repeat + 4):
+            other_seeds.append(_time_once([margin, f"seed={1000 * seed}"], {}))
+    found = {
+        f"`{margin}`": default,
+        f"from {len(other_seeds)} other first seeds": other_seeds,
+        "with `sweep.workers=1`": alone,
+        f"release {_LAST_RELEASE}": old,
+    }
+    seconds = median(timing.seconds for timing in old)
     times = ["seconds", "× faster", "outside training", "before + between + after"]
-    ideal = ["× faster with no pause", "outside training then"]
-    table(["study-speed", "runs", "updates", "bound", *times, *ideal], rows)
+    rows = [_row(name, timings, seconds) for name, timings in found.items()]
+    table(["study-speed", "runs", "updates", "bound", *times], rows)
