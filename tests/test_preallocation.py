@@ -71,7 +71,9 @@ def test_a_tensor_may_change_its_shape_in_place():
     assert_replays(lambda state, x: (y := x + 1) + y.sin().t_() * state, (3, 3), (3, 3))
 
 
-def test_a_narrow_product_over_many_examples_replays():
+@pytest.mark.parametrize("on_amd", [False, True])
+def test_a_narrow_product_over_many_examples_replays(monkeypatch, on_amd):
+    monkeypatch.setattr("runner.stacking.preallocation._IS_AMD", on_amd)
     assert_replays(lambda g, x: g.bmm(x.mT) + 1, (2, 3, 256), (2, 5, 256))
 
 

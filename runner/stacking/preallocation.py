@@ -16,6 +16,8 @@ from runner.stacking.recording import Recording, aten, layout_of
 
 # Beyond these bytes, results are allocated in each update. Kernels that large gain little.
 _MOST_BYTES = 64 * 2**20
+# MKL has other kernels for these. torch names the CPU from 2.11 on.
+_IS_AMD = "AMD" in str(getattr(torch.cpu, "get_capabilities", dict)())
 _ALLOCATIONS = {aten.new_empty.default, aten.empty.memory_format, aten.empty_like.default}
 
 
@@ -159,7 +161,7 @@ def _with_out(node: fx.Node, survey: _Survey) -> tuple[Callable[..., Any], str] 
         (_, height, inner), strides = survey.layouts[inputs[0]][0], survey.layouts[inputs[-1]][1]
         # As in the weight gradient of a narrow convolution. With AVX-512, MKL takes up to five
         # times as long for this as for its transpose.
-        if height < 32 and inner >= 256 and strides[1] == 1:
+        if height < 32 and inner >= 256 and strides[1] == 1 and not _IS_AMD:
             return _bmm_transposed, "out"
     return _out_variant(node.target) if node in survey.layouts else None
 
