@@ -87,6 +87,26 @@ class CountsEvaluations(nn.Linear):
         return super().forward(x) * (1 + self.evaluations / 10)
 
 
+class EvaluatesOtherwise(nn.Linear):
+    """Only an evaluation reads its batch in Python, or draws. It prints each call there."""
+
+    def __init__(self, how):
+        super().__init__(5, 3)
+        self.how = how
+
+    def forward(self, x):
+        if self.training:
+            return super().forward(x)
+        print("evaluating")
+        if self.how == "tolist":
+            x = x + x.tolist()[0][0]
+        elif self.how == "mask":
+            x = x + x[x > 0].sum() / len(x[x > 0])
+        elif self.how == "dropout":
+            x = functional.dropout(x, 0.5)
+        return super().forward(x)
+
+
 class DiesAtOnce(nn.Linear):
     """Only the first batch gives its bias a gradient."""
 

@@ -109,7 +109,7 @@ def cuda(monkeypatch):
     mock = MockCuda()
     for name, function in mock.functions.items():
         monkeypatch.setattr(torch.cuda, name, function)
-    monkeypatch.setattr("runner.stacking.replay._direct", lambda _: mock.add)
+    monkeypatch.setattr("runner.stacking.replay.bind_kernels", lambda _: mock.add)
     return mock
 
 

@@ -124,7 +124,8 @@ def test_an_encoder_with_a_padding_mask_equals_its_run_alone(sweep, keys, device
     if device == "cuda" and not torch.version.cuda:
         pytest.skip("a CPU that imitates a GPU has no nested tensors")
     words = ("model._target_=stacking_parts.Encodes", "data._target_=stacking_parts.padded_tokens")
-    words += ("seed=0,1", "optimizer=sgd", "trainer.max_steps=6", f"trainer.device={device}")
+    words += ("seed=0,1", "optimizer=sgd", "trainer.max_steps=8", "trainer.eval_every=1")
+    words += (f"trainer.device={device}",)
     assert forms(assert_stacked_runs_equal_lone_ones(sweep, *words, *keys.split())) == ["recorded"]
 
 

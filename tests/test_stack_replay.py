@@ -163,6 +163,21 @@ def test_a_model_that_can_tell_how_it_is_computed_still_equals_its_run_alone(swe
     assert_stacked_runs_equal_lone_ones(sweep, *words)
 
 
+OFTEN = ("model._target_=stacking_parts.EvaluatesOtherwise", "seed=0,1", "data.val=12")
+OFTEN += ("trainer.max_steps=20", "trainer.eval_every=1")
+
+
+def test_frequent_evaluations_are_replayed_without_the_models_python(sweep):
+    words = (*OFTEN, "model.how=plainly", "metrics=[f1]")
+    assert assert_stacked_runs_equal_lone_ones(sweep, *words).out.count("evaluating") < 20
+
+
+@pytest.mark.parametrize("how", ["tolist", "mask", "dropout"])
+def test_an_evaluation_that_a_recording_would_get_wrong_calls_the_model(sweep, how):
+    result = assert_stacked_runs_equal_lone_ones(sweep, *OFTEN, f"model.how={how}")
+    assert forms(result) == ["recorded"]
+
+
 def test_a_mostly_frozen_model_is_stacked_seed_by_seed(sweep):
     result = sweep("model._target_=parts.mostly_frozen", "seed=0,1", "lr_scale=1,2", STACK)
     assert forms(result) == ["called", "called"]

@@ -21,6 +21,7 @@ from runner.data.splits import Data
 from runner.optim.optimizer_group import column, ema_share
 from runner.schedules.group_schedules import Rates
 from runner.stacking.evaluation import evaluate_rows, statistics_of_averages
+from runner.stacking.evaluation_replay import EvaluationReplays
 from runner.stacking.kept_recordings import KeptRecordings, Replays
 from runner.stacking.model import StackedModel, row_totals
 from runner.stacking.optimizer import StackedOptimizer
@@ -41,6 +42,8 @@ from runner.training.engine import Outcome, Step
 _SECONDS_PER_BLOCK, _MAX_BLOCK_SIZE = 0.25, 100
 # An epoch's last update has a shape of its own. Many more would not repay their recordings.
 _MAX_RECORDINGS = 4
+# Recording an evaluation takes about as long as it saves in so many.
+_EVALUATIONS_TO_REPAY = 8
 # A momentum of 0.8 or more takes longer than this to decay from vanishing to denormal.
 _STEPS_BETWEEN_DROPS = 64
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -66,6 +69,11 @@ def build_stack(
             (batches,) = loader.updates(range(step, step + 1))
             engine.prepare(placement.batch(batches))
     return engine, loader
+
+
+def _validates_often(job: Job) -> bool:
+    between = job.timeline.between_evaluations(job.trainer.eval_every)
+    return not job.short and job.updates >= _EVALUATIONS_TO_REPAY * between
 
 
 class StackedEngine:
@@ -97,6 +105,8 @@ class StackedEngine:
                 f"it uses {self._python.unverifiable}, which a recording would freeze"
             )
         self._seat(range(len(members)))
+        repays = not called and any(map(_validates_often, members))
+        self._evaluations = EvaluationReplays(stack, bool(self._job.metrics)) if repays else None
         given = self._job, placement.data(data), 0, placement.device
         self.loader = BatchLoader(*given) if called else MultiSeedBatchLoader(*given, self._seeds)
 
@@ -187,11 +197,14 @@ class StackedEngine:
                 batch = tree_map(lambda tensor: tensor.index_select(0, self._seed_index), batch)
             count, sums, _ = self.stack.score([*leaves, *others], batch, batch_per_row)
             before, loss = totals.count, sums["loss"]
-            totals.add(row_totals(count, sums))
+            if index:
+                totals.add(row_totals(count, sums))
+            else:
+                totals = row_totals(count, sums)
             if not loss.requires_grad:
                 continue
-            share = 1 / one_if_zero(totals.count)
-            parts = torch.autograd.grad((loss * share).sum(), leaves, allow_unused=True)
+            share = one_if_zero(totals.count).reciprocal()
+            parts = torch.autograd.grad(loss.dot(share.to(loss.dtype)), leaves, allow_unused=True)
             if any(part is None for part in parts):
                 raise Unstackable("some of its parameters get no gradient")
             new = torch.cat([part.reshape(len(rows), -1) for part in parts], dim=1)
@@ -275,8 +288,9 @@ class StackedEngine:
         for row, cadence in enumerate(cadences):
             peers.get(cadence, []).append(row)
         wanted = {self._row[slot] for slot in slots}
+        groups, replays = list(peers.values()), self._evaluations
         with self._statistics(slots):
-            totals = evaluate_rows(self.stack, list(peers.values()), wanted, batches, self._job)
+            totals = evaluate_rows(self.stack, groups, wanted, batches, self._job, replays)
         return {slot: totals[self._row[slot]] for slot in slots}
 
     def _statistics(self, slots: Sequence[int]) -> AbstractContextManager[None]:

@@ -11,6 +11,7 @@ from runner.base.seeding import reseed
 from runner.config.job import Job
 from runner.data.splits import Data
 from runner.stacking.cuda_graph import restored
+from runner.stacking.evaluation_replay import EvaluationReplays
 from runner.stacking.model import StackedModel, row_totals
 from runner.training.batch_norm import recomputed_statistics, training_norms
 from runner.training.batch_results import evaluating
@@ -24,6 +25,7 @@ def evaluate_rows(
     wanted: Collection[int],
     batches: Iterable[Any],
     job: Job,
+    replays: EvaluationReplays | None,
 ) -> dict[int, Totals]:
     """The totals of the `wanted` rows. Each group of rows is scored in one call."""
     placement, predict = stack.placement, bool(job.metrics)
@@ -32,8 +34,10 @@ def evaluate_rows(
     with evaluating(stack.model):
         for index, batch in enumerate(map(placement.batch, batches)):
             for rows, tensors, totals in parts:
-                reseed("evaluation", index, 0, device=placement.device)
-                count, sums, outputs = stack.score(tensors, batch, False, predict)
+                if not (scores := replays.score(tensors, batch) if replays else None):
+                    reseed("evaluation", index, 0, device=placement.device)
+                    scores = stack.score(tensors, batch, False, predict)
+                count, sums, outputs = scores
                 totals.add(row_totals(count, sums))
                 for place, row in enumerate(rows if predict else ()):
                     if row in wanted:

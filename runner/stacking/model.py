@@ -22,6 +22,9 @@ from runner.training.build_parts import build_model, build_task
 from runner.training.captured_values import PythonState
 from runner.training.devices import Placement
 
+# For each row: the counts, the sums by name, and the predictions and targets if they are asked for.
+Scores = tuple[Tensor, dict[str, Tensor], list[Tensor]]
+
 
 class StackedModel:
     """`rows` is a matrix of the trainable weights, with one run in each row.
@@ -75,8 +78,8 @@ class StackedModel:
 
     def score(
         self, tensors: Sequence[Tensor], batch: Any, batch_per_row: bool, predict: bool = False
-    ) -> tuple[Tensor, dict[str, Tensor], list[Tensor]]:
-        """Call the task for each row. Returns the counts, the sums, and the outputs if `predict`.
+    ) -> Scores:
+        """Call the task for each row.
 
         With `batch_per_row`, each row has its own batch and its own random numbers.
         """

@@ -30,9 +30,9 @@ class Replay:
             self._program: Program = partial(program, *fixed)
         elif all(device.type == "cpu" for device in recording.devices):
             module, places = preallocate(recording, fixed)
-            self._program = torch.inference_mode()(partial(_direct(module), *places))
+            self._program = torch.inference_mode()(partial(bind_kernels(module), *places))
         else:
-            self._program = partial(_direct(recording.program), *fixed)
+            self._program = partial(bind_kernels(recording.program), *fixed)
         if all(device.type == "cuda" for device in recording.devices):
             try:
                 self._program = CudaGraph(self._program, recording.inputs[len(fixed) :], state)
@@ -63,7 +63,7 @@ def _compile(recording: Recording) -> Program | None:
     return program
 
 
-def _direct(program: fx.GraphModule) -> Program:
+def bind_kernels(program: fx.GraphModule) -> Program:
     """The program with its kernels bound in advance: a lookup takes longer than a small kernel."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(program.graph, {}))
