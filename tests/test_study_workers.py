@@ -65,6 +65,13 @@ def test_the_last_two_runs_of_a_budget_wait_until_the_leader_is_known():
     assert pending.plan(Fit(question, short + full), {}, 20).stage == "confirm"
 
 
+@pytest.mark.parametrize(("budget", "whole"), [(30, False), (70, True)])
+def test_only_a_long_study_queues_more_runs_than_it_has_free_workers(budget, whole):
+    log = run_study(TIES, ask(TIES, budget=budget, deviations=0.01))[1]
+    fit = Fit(ask(TIES, budget=1000, deviations=0.01), log[:-1])
+    assert (len(pending.plan(fit, {log[-1].trial: "confirm"}, 1).trials) > 1) == whole
+
+
 def test_a_scan_is_not_extended_on_the_guessed_scores_of_its_pending_runs():
     question = ask(TIES, 0.001, workers=8)
     scan = [observe(TIES, 0, trial, stage="scan") for trial in plan(Fit(question, [])).trials]

@@ -120,9 +120,7 @@ class _Study:
                 else:
                     return
                 self._begin(runs)
-                # Where runs overlap, a free worker would wait for it.
-                if not backend.overlaps:
-                    self.release_memory()
+                self.release_memory()
                 progress.begin_round(runs, result, math.fsum(run.cost for run in self._log))
                 if not (backend.overlaps and (unfinished or self._free > 0)):
                     self._train(progress)

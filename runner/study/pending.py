@@ -25,6 +25,9 @@ Pending = dict[Trial, str]
 _SAFE = 0.75
 # The budget's last full runs go to either side of the leader, so they wait until it is known.
 _LAST_RUNS = 2
+# From so many runs on, planning takes long and one more score changes little. A round is then not
+# cut down to the free workers.
+_MANY_RUNS = 100
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
 
     So a study ends only when all its runs have, and its verdict cannot favour the quick ones.
     """
+    most = free if len(fit.log) < _MANY_RUNS else len(fit.log)
     if not pending:
         asked = planner.plan(fit)
     # The model knows too little yet, or nothing of what a forecast's smaller runs will score.
@@ -65,13 +69,13 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
         # The planner pads a wider round with guesses. It is asked again while a worker is free.
         question = replace(fit.question, workers=min(free, 2))
         asked = planner.plan(believer := _Believer(question, [*fit.log, *believed], fit))
-        free = min(free, max(0, int(planner.budget_left(believer)) - _LAST_RUNS))
+        most = min(most, max(0, int(planner.budget_left(believer)) - _LAST_RUNS))
     if not asked or _scans_too_early(asked, pending):
         return None
     trials = [trial for trial in asked.trials if not _too_early(trial, pending)]
     # The other stages' runs are a set, and do not depend on each other's scores.
     if asked.stage == "confirm":
-        trials = trials[:free]
+        trials = trials[:most]
     return Round(asked.stage, trials) if trials else None
 
 
