@@ -141,9 +141,11 @@ def test_a_run_leaves_its_stack_at_its_end_and_equals_its_run_alone(sweep, width
     assert widths == [3] * 4 + [2] * 3 + [1] * 4
 
 
-def test_an_evaluation_of_one_run_leaves_the_others_untouched(sweep):
+@pytest.mark.parametrize("metrics", ["[]", "[f1]"])
+def test_an_evaluation_of_one_run_leaves_the_others_untouched(sweep, metrics):
+    """With metrics, each run is also evaluated before its first update."""
     words = ("model._target_=stacking_parts.CountsEvaluations", "data.val=4", "data.test=4")
-    assert_stacked_runs_equal_lone_ones(sweep, *words, *LENGTHS[:2])
+    assert_stacked_runs_equal_lone_ones(sweep, *words, *LENGTHS[:2], f"metrics={metrics}")
 
 
 @pytest.mark.slow

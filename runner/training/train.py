@@ -158,7 +158,7 @@ class _Trainer:
         ]
         with services.stop.obeying():
             engine, loader = stacker(members, self._data, self._placement)
-        with self._checked(max(runs, key=lambda run: run.end).job, engine, loader):
+        with self._checked(runs, engine, loader):
             for run in runs:
                 restore(run, engine, loader, services, fill_slot=True)
             while runs:
@@ -201,7 +201,7 @@ class _Trainer:
         first, services = group[0], self._services
         learner = Learner(first.job, self._data, self._placement, services.processes)
         engine = EagerEngine(learner)
-        with self._checked(max(group, key=lambda run: run.end).job, engine, loader):
+        with self._checked(group, engine, loader):
             if first.recorder.is_open:
                 state = engine.strategy.read(files.path_of(first.job.folder, first.step))
                 engine.load(0, state.pop("engine"))
@@ -221,8 +221,9 @@ class _Trainer:
             _close_ended(group, engine, loader)
 
     @contextmanager
-    def _checked(self, job: Job, engine: Engine, loader: BatchLoader) -> Iterator[None]:
+    def _checked(self, runs: list[Run], engine: Engine, loader: BatchLoader) -> Iterator[None]:
         """Check a new model, and let it train. Meanwhile a signal waits for the update to end."""
+        job = max(runs, key=lambda run: run.end).job
         for text in model_warnings(job, engine.model, engine.task):
             if text not in self._services.warned:
                 self._services.warned.add(text)
@@ -230,7 +231,7 @@ class _Trainer:
         # Each run of a sweep must find the user's globals as a run on its own would.
         with changes_undone(code_of(engine.model, engine.task) if self._quiet else []):
             check_batch_norm(job, engine, self._data, self._placement)
-            sanity_check_evaluation(job, engine, loader)
+            sanity_check_evaluation(job, engine, loader, sorted({run.slot for run in runs}))
             with self._services.stop.deferring():
                 yield
 

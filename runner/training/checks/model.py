@@ -1,6 +1,6 @@
 """Checks that need the built model, made before its first update."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from fnmatch import filter as matching
 from itertools import islice
@@ -68,14 +68,19 @@ def check_batch_norm(job: Job, engine: Engine, data: Data, placement: Placement)
         engine.strategy.call(lambda: engine.task(model, batch))
 
 
-def sanity_check_evaluation(job: Job, engine: Engine, loader: BatchLoader) -> None:
-    """Evaluate two batches, so that a metric or a monitor that cannot work fails at once."""
+def sanity_check_evaluation(
+    job: Job, engine: Engine, loader: BatchLoader, slots: Sequence[int]
+) -> None:
+    """Evaluate two batches, so that a metric or a monitor that cannot work fails at once.
+
+    In every slot, as for each run alone: a model may write to its buffers while it is evaluated.
+    """
     split = loader.data.val or loader.data.test
     needed = job.metrics or job.trainer.watches
     if not (split and needed) or any(map(is_lazy, engine.model.parameters())):
         return
     with closing(loader.held_out(split)) as batches:
-        totals = engine.evaluate(islice(batches, 2), [0])[0]
+        totals = engine.evaluate(islice(batches, 2), slots)[slots[0]]
     # A callback may log anything, and a task other things while it trains.
     if not job.callbacks and not job.trainer.monitor.startswith("train/"):
         require_monitor_among(job.trainer, totals.means("val/"))
