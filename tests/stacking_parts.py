@@ -107,6 +107,19 @@ class EvaluatesOtherwise(nn.Linear):
         return super().forward(x)
 
 
+def named_pairs():
+    """The test split has its names in the other order."""
+    generator = torch.Generator().manual_seed(0)
+    pairs = torch.randn(24, 2, 5, generator=generator)
+    named = [{"x": x, "y": 3 * y} for x, y in pairs]
+    test = [dict(reversed(each.items())) for each in named[16:]]
+    return {"train": named[:8], "val": named[8:16], "test": test}
+
+
+def predict_y(model, batch):
+    return BatchResult((model(batch["x"]) - batch["y"]).square().sum(), len(batch["x"]))
+
+
 class DiesAtOnce(nn.Linear):
     """Only the first batch gives its bias a gradient."""
 

@@ -178,6 +178,13 @@ def test_an_evaluation_that_a_recording_would_get_wrong_calls_the_model(sweep, h
     assert forms(result) == ["recorded"]
 
 
+def test_a_replayed_evaluation_goes_by_the_names_in_a_batch(sweep):
+    parts = ("data._target_=stacking_parts.named_pairs", "task._target_=stacking_parts.predict_y")
+    model = ("model._target_=torch.nn.Linear", "model.in_features=5", "model.out_features=5")
+    words = (*parts, *model, "seed=0,1", "trainer.max_steps=8", "trainer.eval_every=1")
+    assert forms(assert_stacked_runs_equal_lone_ones(sweep, *words)) == ["recorded"]
+
+
 def test_a_mostly_frozen_model_is_stacked_seed_by_seed(sweep):
     result = sweep("model._target_=parts.mostly_frozen", "seed=0,1", "lr_scale=1,2", STACK)
     assert forms(result) == ["called", "called"]

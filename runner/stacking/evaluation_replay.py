@@ -19,16 +19,16 @@ class EvaluationReplays:
 
     def __init__(self, stack: StackedModel, predict: bool) -> None:
         self._score = partial(stack.score, predict=predict)
-        # By the layouts of their inputs.
+        # By how their inputs are nested, named and laid out.
         self._programs: dict[Any, _Program | None] = {}
 
     def score(self, tensors: Sequence[Tensor], batch: Any) -> Scores | None:
         """As `StackedModel.score` with one batch for all rows. None if a replay could differ."""
-        inputs = tree_leaves((tensors, batch))
+        inputs, nesting = tree_flatten((tensors, batch))
         layouts = tuple(layout_of(each) if isinstance(each, Tensor) else None for each in inputs)
-        if layouts not in self._programs:
-            self._programs[layouts] = self._record(tensors, batch)
-        program = self._programs[layouts]
+        if (kind := (str(nesting), layouts)) not in self._programs:
+            self._programs[kind] = self._record(tensors, batch)
+        program = self._programs[kind]
         return program(inputs) if program else None
 
     def _record(self, tensors: Sequence[Tensor], batch: Any) -> _Program | None:
