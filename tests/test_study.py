@@ -12,6 +12,7 @@ from test_dead_run import CNN
 
 import runner
 from runner.store.history import History
+from runner.study.backends.builtin import BuiltInBackend
 from runner.tracking.recorder import Recorder
 
 from forked_command import Forked, run_forked
@@ -345,6 +346,17 @@ def test_a_free_worker_gets_new_runs_while_another_is_slow(study, monkeypatch, w
     result = study(*SMALL, *keys, *waits, "callbacks.a.folder=study/9")
     assert [run.summary["status"] for run in result.runs] == ["completed"] * 12
     assert len({point["stage"] for point in record("study")["points"]}) > 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_resumed_study_knows_its_workers_before_it_trains(study, monkeypatch):
+    """So all its unfinished rounds go on at once, and a stack that spans two stays whole."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: 2)
+    words = (*SMALL, "trainer.max_steps=160", "study.min_length=1", "study.report=false")
+    study(*words)
+    with BuiltInBackend([*toy(*words), "hydra.sweep.dir=study"]) as backend:
+        backend.open()
+        assert (backend.workers, backend.overlaps) == (2, True)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import closing
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -16,8 +17,10 @@ from runner.study.backends.cluster import _CommandJob
 from runner.study.backends.subprocesses import Commands, Exit
 from runner.study.planner import plan
 
+from benchmarks.forecasts import LENGTH
 from benchmarks.problems import PROBLEMS, MadeUp, cliff
 from benchmarks.replay import ask, observe, run_study
+from benchmarks.scaling_families import Family
 from benchmarks.simulated_workers import CLOCKS, run_on_workers
 from scripts import loss
 from support import launch, until
@@ -70,6 +73,14 @@ def test_only_a_long_study_queues_more_runs_than_it_has_free_workers(budget, who
     log = run_study(TIES, ask(TIES, budget=budget, deviations=0.01))[1]
     fit = Fit(ask(TIES, budget=1000, deviations=0.01), log[:-1])
     assert (len(pending.plan(fit, {log[-1].trial: "confirm"}, 1).trials) > 1) == whole
+
+
+def test_a_forecasts_trend_waits_for_the_runs_that_could_decline_it():
+    truth = Family(0, exponents=(-0.5, 0.3))
+    question = ask(truth, targets=(LENGTH,))
+    before = list(takewhile(lambda run: run.stage != "trend", run_study(truth, question)[1]))
+    assert pending.plan(Fit(question, before), {}, 8).stage == "trend"
+    assert pending.plan(Fit(question, before[:-1]), {before[-1].trial: "confirm"}, 8) is None
 
 
 def test_a_scan_is_not_extended_on_the_guessed_scores_of_its_pending_runs():

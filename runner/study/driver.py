@@ -194,13 +194,15 @@ class _Study:
 
     def _record(self, run: Observation, round: _OpenRound, progress: StudyProgress) -> None:
         backend, task, ended = self._backend, round.task, round.ended
+        for each in self._tasks:
+            each.plan_for(backend.workers)
         self._log.record(run)
         self._unsaved = True
         if not backend.overlaps or time.monotonic() > self._saved_at + _FRESH_ANSWER:
             self._so_far = None
         ended.append(run)
         if backend.overlaps:
-            task.pace.record_one(run, backend.seconds.pop(run.trial, None), backend.workers)
+            task.pace.record_one(run, backend.seconds.pop(run.trial, None))
         else:
             task.pace.record(round.began, ended)
         # Two for each entry, since one rate or one entry may fail alone.

@@ -16,7 +16,7 @@ class Pace:
 
     def __init__(self, limit: float | None, workers: int) -> None:
         """`limit` is in seconds from now."""
-        self._deadline, self._workers = time.monotonic() + (limit or math.inf), workers
+        self._deadline, self.workers = time.monotonic() + (limit or math.inf), workers
         # By the time that a round began: its longest length, its seconds and its cost.
         self._rounds: dict[float, tuple[float, float, float]] = {}
 
@@ -25,17 +25,16 @@ class Pace:
         # A crash says nothing of how long a run takes.
         if trained := [run for run in ended if run.cost and run.status != "failed"]:
             # With fewer runs than workers, the idle ones could have trained more in that time.
-            seconds = (time.monotonic() - began) * min(1.0, len(trained) / self._workers)
+            seconds = (time.monotonic() - began) * min(1.0, len(trained) / self.workers)
             longest, cost = max(run.trial.cost for run in trained), sum(r.cost for r in trained)
             self._rounds[began] = longest, seconds, cost
 
-    def record_one(self, run: Observation, seconds: float | None, workers: int) -> None:
+    def record_one(self, run: Observation, seconds: float | None) -> None:
         """In place of `record`, where runs overlap. Those of one size count as one round."""
-        self._workers = workers
         if seconds and run.status != "failed":
             size = run.trial.cost
             _, before, cost = self._rounds.get(-size, (size, 0.0, 0.0))
-            self._rounds[-size] = size, before + seconds / self._workers, cost + run.cost
+            self._rounds[-size] = size, before + seconds / self.workers, cost + run.cost
 
     def seconds(self, cost: float) -> float | None:
         """For so many full-length runs, with every worker busy. None before any has been timed."""
@@ -56,11 +55,11 @@ class Pace:
         if self._deadline == math.inf:
             return len(lengths)
         if not self._rounds:
-            return self._workers if time.monotonic() < self._deadline else 0
-        if max(lengths) * self._workers > self._room:
+            return self.workers if time.monotonic() < self._deadline else 0
+        if max(lengths) * self.workers > self._room:
             return 0
         # Half of what seems to fit, since these runs will time the next.
-        return max(self._workers, int(self._room / 2 / max(lengths)))
+        return max(self.workers, int(self._room / 2 / max(lengths)))
 
     @property
     def seconds_left(self) -> float:
@@ -68,7 +67,7 @@ class Pace:
 
     @property
     def out_of_time(self) -> bool:
-        return self._room < self._workers or time.monotonic() > self._deadline
+        return self._room < self.workers or time.monotonic() > self._deadline
 
     @property
     def _longest(self) -> float:

@@ -6,6 +6,7 @@ Parallelize Optimization" (2010). Those scores only choose trials. No verdict re
 """
 
 import math
+import sys
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -58,7 +59,7 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
 
     So a study ends only when all its runs have, and its verdict cannot favour the quick ones.
     """
-    most = free if len(fit.log) < _MANY_RUNS else len(fit.log)
+    most = free if len(fit.log) < _MANY_RUNS else sys.maxsize
     if not pending:
         asked = planner.plan(fit)
     # The model knows too little yet, or nothing of what a forecast's smaller runs will score.
@@ -70,7 +71,8 @@ def plan(fit: Fit, pending: Pending, free: int) -> Round | None:
         question = replace(fit.question, workers=min(free, 2))
         asked = planner.plan(believer := _Believer(question, [*fit.log, *believed], fit))
         most = min(most, max(0, int(planner.budget_left(believer)) - _LAST_RUNS))
-    if not asked or _scans_too_early(asked, pending):
+    # A forecast's trend is half of its cost, and the pending runs may show that it is of no use.
+    if not asked or _scans_too_early(asked, pending) or (asked.stage == "trend" and pending):
         return None
     trials = [trial for trial in asked.trials if not _too_early(trial, pending)]
     # The other stages' runs are a set, and do not depend on each other's scores.

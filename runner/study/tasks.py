@@ -46,6 +46,12 @@ class Task:
         self.fit = Fit(question, [])
         self._pending: pending.Pending = {}
 
+    def plan_for(self, workers: int) -> None:
+        """Our trainer knows how many it has only once its first runs have begun."""
+        if workers != self.pace.workers:
+            self.pace.workers = workers
+            self.fit = Fit(replace(self.fit.question, workers=workers), self.fit.log)
+
     def observe(self, every: Sequence[Observation], unended: pending.Pending) -> None:
         self._pending = {
             trial._replace(entry=self.members.index(trial.entry)): stage

@@ -79,8 +79,7 @@ class Sweep(ExitStack):
             if not self._manifest.runs:
                 # Once to refuse a wrong folder before touching it, and again under its lock.
                 assign_folders(new, self.context, self._earlier_manifest(), whole, {})
-                self.lock()
-                self._manifest = self._earlier_manifest()
+                self.open()
             placed = assign_folders(new, self.context, self._manifest, whole, self._identities)
         self.jobs = dict(sorted((self.jobs | placed).items()))
         if whole:
@@ -109,6 +108,11 @@ class Sweep(ExitStack):
                 for job in grouped_by_data(jobs, lambda job: job):
                     self._require_same_data(job)
         self._train_with_progress()
+
+    def open(self) -> None:
+        """Take the folder, with the runs and the workers that it has from before."""
+        self.lock()
+        self._manifest = self._earlier_manifest()
 
     def lock(self) -> None:
         """Take the folder, unless this sweep has it already. Rank 0 holds it."""
@@ -190,7 +194,7 @@ class Sweep(ExitStack):
     def train_again(self, job: Job, first_folder: str | None, folder: Path) -> Result | Excluded:
         """Train a job anew in `folder`. If it first trained in a stack of this sweep, the whole
         stack trains again, so that its rounding is the same."""
-        self._manifest = manifest = self._earlier_manifest()
+        manifest = self._manifest
         number = next((n for n, run in enumerate(manifest.runs) if run.folder == first_folder), -1)
         stack = next((u for u in manifest.units if u.stacked and number in u.runs), None)
         stored = manifest.jobs(self.context.folder, manifest.processes)

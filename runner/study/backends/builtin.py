@@ -77,7 +77,7 @@ class BuiltInBackend(Backend):
         return idle * (max(1, _RUNS_AT_ONCE // self.workers) if self._sweep.has_stacks else 1)
 
     def open(self) -> None:
-        self.enter_context(self._sweep).lock()
+        self.enter_context(self._sweep).open()
         warn_once(self._entries.jobs)
         self.enter_context(self._entries.request.multirun())
 
